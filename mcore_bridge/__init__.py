@@ -1,0 +1,32 @@
+"""Convert checkpoints between Megatron-Core and Hugging Face."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mcore_bridge.version import __version__
+
+if TYPE_CHECKING:
+    from mcore_bridge.arguments import ExportArguments
+    from mcore_bridge.conversion import ExportResult, export
+    from mcore_bridge.errors import BridgeError, PrecisionError
+
+__all__ = ["BridgeError", "ExportArguments", "ExportResult", "PrecisionError", "__version__", "export"]
+
+# Imported on first use, so that a name which needs torch costs nothing to those who do not use it.
+_HOMES = {
+    "BridgeError": "errors",
+    "PrecisionError": "errors",
+    "ExportArguments": "arguments",
+    "ExportResult": "conversion",
+    "export": "conversion",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,4 @@
+from mcore_bridge.cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,165 @@
+"""`ExportArguments`: a conversion's settings. Its fields are the command line's flags."""
+
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from mcore_bridge.checkpoints import args_file, huggingface
+from mcore_bridge.checkpoints.sources import detect_format
+from mcore_bridge.checkpoints.summary import has_experts
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.huggingface.hub import absolute, is_hub_id
+from mcore_bridge.formats.torch_dist.folders import root_of
+from mcore_bridge.mapping.dtypes import parse_float_dtype
+from mcore_bridge.sizes import parse_size
+from mcore_bridge.transfer.staging import require_vacant
+
+WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
+PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the check)"
+INHERITED = "inherited from the source's args.json unless given"
+RECORDED = "Megatron settings, recorded in the output's args.json"
+
+
+def _flag(group: str, text: str = "", default: Any = None) -> Any:
+    return field(default=default, metadata={"group": group, "help": text})
+
+
+@dataclass(kw_only=True)
+class ExportArguments:
+    """Checked and completed on construction: afterwards the direction and `output_dir` are set.
+
+    Raises `BridgeError` for a bad setting, and `FileExistsError` for an output that is not empty.
+    """
+
+    model: str | None = _flag(
+        WHAT, "a Hugging Face folder, safetensors file or hub id; beside another source, only its config and tokenizer"
+    )
+    mcore_model: str | None = _flag(WHAT, "a Megatron checkpoint: its root or an iteration's folder")
+    to_mcore: bool = _flag(WHAT, "write a Megatron checkpoint (the default for a Hugging Face source)", False)
+    to_hf: bool = _flag(WHAT, "write a Hugging Face folder (the default for any other source)", False)
+    skip: list[str] | None = _flag(WHAT, "glob patterns of source tensors to leave out")
+
+    output_dir: str | None = _flag(HOW, "default: <source>-mcore or <source>-hf, beside the source")
+    exist_ok: bool = _flag(HOW, "write into a folder that is not empty, replacing an earlier output", False)
+    torch_dtype: str | None = _flag(HOW, "float32, float16 or bfloat16; default: each tensor keeps its own")
+    max_shard_size: str | int = _flag(HOW, "the largest weight file", "5GB")
+    transformer_impl: Literal["transformer_engine", "local"] = _flag(
+        HOW, "the layer spec whose key names to write", "transformer_engine"
+    )
+    layer_keys: Literal["stacked", "numbered"] | None = _flag(
+        HOW, "default: what stock Megatron asks for with this model"
+    )
+    dry_run: bool = _flag(HOW, "check and plan everything, and write nothing", False)
+    threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 2 to 8")
+
+    test_convert_precision: bool = _flag(CHECK, "compare the output's logits with the source's", False)
+    test_convert_dtype: str = _flag(CHECK, "the dtype that both models run in", "float32")
+
+    tensor_model_parallel_size: int = _flag(PARALLEL, default=1)
+    pipeline_model_parallel_size: int = _flag(PARALLEL, default=1)
+    virtual_pipeline_model_parallel_size: int | None = _flag(PARALLEL)
+    context_parallel_size: int = _flag(PARALLEL, default=1)
+    expert_model_parallel_size: int = _flag(PARALLEL, default=1)
+    expert_tensor_parallel_size: int | None = _flag(PARALLEL, "default: the tensor-parallel size")
+    num_layers_in_first_pipeline_stage: int | None = _flag(PARALLEL)
+    num_layers_in_last_pipeline_stage: int | None = _flag(PARALLEL)
+
+    tuner_type: str | None = _flag(INHERITED)
+    target_modules: list[str] | None = _flag(INHERITED)
+    target_regex: str | None = _flag(INHERITED)
+    modules_to_save: list[str] | None = _flag(INHERITED)
+    lora_rank: int | None = _flag(INHERITED)
+    lora_alpha: float | None = _flag(INHERITED)
+    lora_dropout: float | None = _flag(INHERITED)
+    lora_bias: str | None = _flag(INHERITED)
+    lora_dtype: str | None = _flag(INHERITED)
+    use_rslora: bool | None = _flag(INHERITED)
+    task_type: str | None = _flag(INHERITED)
+    num_labels: int | None = _flag(INHERITED)
+    problem_type: str | None = _flag(INHERITED)
+
+    padding_free: bool = _flag(RECORDED, default=False)
+    attention_backend: str = _flag(RECORDED, default="unfused")
+    recompute_granularity: Literal["none", "selective", "full"] = _flag(RECORDED, default="none")
+    moe_grouped_gemm: bool = _flag(RECORDED, "set for a MoE model", False)
+    sequence_parallel: bool = _flag(RECORDED, "set for a MoE model with tensor parallelism", False)
+    no_save_optim: bool = _flag(RECORDED, "always set", True)
+    no_save_rng: bool = _flag(RECORDED, "always set", True)
+    no_load_optim: bool = _flag(RECORDED, "always set", True)
+    no_load_rng: bool = _flag(RECORDED, "always set", True)
+    finetune: bool = _flag(RECORDED, "always set", True)
+
+    def __post_init__(self) -> None:
+        self._normalise()
+        source = self.mcore_model or self.model
+        if not source:
+            raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
+        self._source: str = source
+        # An inherited base model yields to a config that the checkpoint carries. A named one does not.
+        self._named_model = self.model if self.mcore_model else None
+        self._choose_direction()
+        self._inherit()
+        self._choose_output()
+        self.no_save_optim = self.no_save_rng = self.no_load_optim = self.no_load_rng = self.finetune = True
+        if has_experts(source, self._named_model):
+            self.moe_grouped_gemm = True
+            self.sequence_parallel |= self.tensor_model_parallel_size > 1
+
+    def _normalise(self) -> None:
+        for name in ("model", "mcore_model"):
+            if value := getattr(self, name):
+                is_id = isinstance(value, str) and name == "model" and is_hub_id(value)
+                setattr(self, name, value if is_id else str(absolute(value)))
+        if self.torch_dtype is not None:
+            keep = self.torch_dtype == "auto"
+            self.torch_dtype = None if keep else parse_float_dtype(self.torch_dtype, "torch_dtype").name
+        self.test_convert_dtype = parse_float_dtype(self.test_convert_dtype, "test_convert_dtype").name
+        if isinstance(self.skip, str):
+            self.skip = [self.skip]
+        if self.threads is not None and self.threads < 1:
+            raise BridgeError(f"threads is {self.threads}, but it must be at least 1.")
+        parse_size(self.max_shard_size, "max_shard_size")
+        Parallel.from_options(vars(self))
+        for option in fields(self):
+            choices, value = choices_of(option.type), getattr(self, option.name)
+            if choices and value not in (*choices, option.default):
+                raise BridgeError(f"{option.name} is {value!r}; choose {' or '.join(choices)}.")
+
+    def _choose_direction(self) -> None:
+        if self.to_mcore and self.to_hf:
+            raise BridgeError("Both to_mcore and to_hf are set. Choose one direction.")
+        if not (self.to_mcore or self.to_hf):
+            try:
+                self.to_mcore = not self.mcore_model and detect_format(self._source) == huggingface.FORMAT
+            except BridgeError as error:
+                raise BridgeError(f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}") from None
+            self.to_hf = not self.to_mcore
+
+    def _inherit(self) -> None:
+        if os.path.exists(self._source):
+            for name, value in args_file.inheritable(Path(self._source)).items():
+                if getattr(self, name) is None:
+                    setattr(self, name, value)
+
+    def _choose_output(self) -> None:
+        source = absolute(self._source.rpartition("/")[2] if is_hub_id(self._source) else self._source)
+        if self.output_dir is None:
+            name = source.stem if source.is_file() else source.name
+            output = source.with_name(f"{name}-{'mcore' if self.to_mcore else 'hf'}")
+        else:
+            output = absolute(self.output_dir)
+        self.output_dir = str(output)
+        require_vacant(output, self.exist_ok)
+        inputs = [Path(name) for name in (self._source, self._named_model) if name and not is_hub_id(name)]
+        for path in inputs:
+            folder = path if path.is_dir() else path.parent
+            if output.resolve() in (folder.resolve(), root_of(folder).resolve()):
+                raise BridgeError(f"{output} holds the input {path}, which is never written to. Choose another output.")
+
+
+def choices_of(annotation: Any) -> tuple[str, ...]:
+    """The values of a `Literal`, also of an optional one."""
+    literal = next((kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal), None)
+    return get_args(literal)

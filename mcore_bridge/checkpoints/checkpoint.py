@@ -1,0 +1,105 @@
+"""An opened checkpoint, and the description of its model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.registry import Model
+from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
+from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.mapping.store import RenamedStore, Store, same_bits
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of a model but its weights."""
+
+    config: dict[str, Any]
+    origin: str
+    assets: Mapping[str, Path] = field(default_factory=dict)  # with config.json, unless it was rebuilt
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "Description":
+        if not (folder / CONFIG).exists():
+            raise BridgeError(f"{folder} has no {CONFIG}. Put the model's own there.")
+        return cls(read_json(folder / CONFIG), str(folder / CONFIG), find_assets(folder))
+
+    @classmethod
+    def of_model(cls, name: str) -> "Description":
+        """`name` is a folder, a file in it, or a hub id."""
+        path = locate(name, weights=False)
+        return cls.of_folder(path if path.is_dir() else path.parent)
+
+    @cached_property
+    def model(self) -> Model:
+        return Model.from_config(Config(self.config, self.origin))
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        return next((path.parent for name, path in self.assets.items() if name.startswith("tokenizer")), None)
+
+
+@dataclass(frozen=True)
+class OpenOptions:
+    model: str | None = None  # named by the user: it wins over a config that the checkpoint carries
+    fallback: str | Description | None = None  # for a checkpoint that carries none
+    skip: Sequence[str] = ()
+
+
+@dataclass
+class Account:
+    """What was not simply carried over, so that nothing happens in silence."""
+
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # tensor names, by the reason
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def skip(self, store: Store, names: Iterable[str], reason: str) -> Store:
+        """The store without these tensors."""
+        left_out = set(names)
+        if not left_out:
+            return store
+        self.skipped.setdefault(reason, []).extend(name for name in store.tensors if name in left_out)
+        return RenamedStore(store, {name: name for name in store.tensors if name not in left_out})
+
+    def skip_matching(self, store: Store, patterns: Sequence[str], reason: str = "matched by --skip") -> Store:
+        return self.skip(store, (n for n in store.tensors if any(fnmatchcase(n, p) for p in patterns)), reason)
+
+    def skip_tied_copy(self, store: Store, copy: str, original: str, origin: object) -> Store:
+        if copy not in store.tensors or original not in store.tensors:
+            return store
+        if not same_bits(store, copy, original):
+            raise BridgeError(
+                f"{origin}: the config ties the embeddings, but {copy} differs from {original}. Set "
+                f"tie_word_embeddings to false to keep both, or pass --skip {copy} to drop it."
+            )
+        return self.skip(store, [copy], "a copy of the tied embedding")
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    path: Path  # the file or folder that holds the weights
+    weights: Store
+    files: Sequence[Path]
+    known_description: Description | None  # None only for weights without a config.json
+    account: Account = field(default_factory=Account)
+    # What the checkpoint's saved args say of the model, which a config may contradict.
+    trained_as: Architecture | None = None
+
+    @property
+    def description(self) -> Description:
+        if self.known_description is None:
+            raise BridgeError(f"{self.path} has no {CONFIG} with it. Put the model's own beside the weights.")
+        return self.known_description
+
+    @property
+    def model(self) -> Model:
+        return self.description.model

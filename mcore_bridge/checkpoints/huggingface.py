@@ -1,0 +1,59 @@
+"""Opens a Hugging Face checkpoint, and lays one out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.formats.files import json_bytes
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.huggingface.reader import open_weights
+from mcore_bridge.formats.output import OutputFile
+from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.store import RenamedStore, Store
+
+FORMAT = "huggingface"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+_COMPILED = "_orig_mod."
+_RECOMPUTED = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.sin_cached")
+
+
+def open_huggingface(path: Path, options: OpenOptions) -> Checkpoint:
+    stored, files = open_weights(path)
+    folder = path if path.is_dir() else path.parent
+    description = None
+    if options.model:
+        description = Description.of_model(options.model)
+    elif (folder / CONFIG).exists():
+        description = Description.of_folder(folder)
+    account = Account()
+    weights = tidy(stored, description, options.skip, account, path)
+    return Checkpoint(FORMAT, path, weights, files, description, account)
+
+
+def tidy(store: Store, description: Description | None, skip: Sequence[str], account: Account, origin: Path) -> Store:
+    """Tensors with Hugging Face names, less the harmless extras that savers leave among them."""
+    store = account.skip_matching(store, skip)
+    plain = {name.replace(_COMPILED, ""): name for name in store.tensors}
+    if len(plain) == len(store.tensors) and plain.keys() != store.tensors.keys():
+        store = RenamedStore(store, plain)
+        account.notes.append(f"Removed torch.compile's {_COMPILED} from the tensor names.")
+    store = account.skip_matching(store, _RECOMPUTED, "a buffer that the model computes itself")
+    if description and description.config.get("tie_word_embeddings"):
+        if HEAD in store.tensors and EMBEDDING not in store.tensors:
+            store = RenamedStore(store, {EMBEDDING if name == HEAD else name: name for name in store.tensors})
+            account.notes.append(f"The tied embedding was stored as {HEAD}.")
+        store = account.skip_tied_copy(store, HEAD, EMBEDDING, origin)
+    return store
+
+
+def companion_files(description: Description, dtype: DType | None) -> list[OutputFile]:
+    """The description as files. All are copies, but for a config that has to state a new `dtype`."""
+    files = {name: OutputFile.copying(name, path) for name, path in description.assets.items()}
+    config = description.config
+    if dtype is not None:
+        spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
+        config = config | dict.fromkeys(spellings, dtype.name)
+    if CONFIG not in files or config != description.config:
+        files[CONFIG] = OutputFile.holding(CONFIG, json_bytes(config))
+    return list(files.values())

@@ -1,0 +1,177 @@
+"""Opens a Megatron checkpoint, and lays one out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.megatron_args import to_args
+from mcore_bridge.families.registry import Model, plainest_config
+from mcore_bridge.families.saved_args import architecture_as_trained, architecture_from_args
+from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
+from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.formats.torch_dist import folders, writer
+from mcore_bridge.formats.torch_dist.reader import open_torch_dist
+from mcore_bridge.mapping.layout import Layout, Placement, extra_state_keys
+from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
+
+FORMAT = "torch_dist"
+EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+
+# If the config is wrong about these, tensors of the right shape are cut in the wrong places.
+_STRUCTURAL = ("heads", "kv_heads", "head_dim")
+
+
+def open_megatron(path: Path, options: OpenOptions) -> Checkpoint:
+    saved = open_torch_dist(folders.iteration_folder(path))
+    account = Account()
+    if saved.training_state:
+        account.skipped["optimizer and other training state"] = saved.training_state
+    return view_as_huggingface(FORMAT, saved.folder, saved.weights, saved.args, saved.files, options, account)
+
+
+def view_as_huggingface(
+    format_name: str,
+    folder: Path,
+    stored: Store,
+    args: Mapping[str, Any],
+    files: Sequence[Path],
+    options: OpenOptions,
+    account: Account,
+) -> Checkpoint:
+    """`stored` has the names of Megatron's sharded state dict, in any layout."""
+    stored = without_prefix(account.skip_matching(stored, options.skip))
+    origin = f"The args saved in {folder}"
+    description = _find_description(folder, options)
+    if description is None:
+        description = _rebuild_description(stored, args, origin, account)
+    description = _with_own_tokenizer(description, folder)
+    model = description.model
+    trained_as = architecture_as_trained(args, model.arch, origin)
+    weights = huggingface_view(model, stored, str(folder), account)
+    _compare(model.arch, trained_as, description.origin, folder, account)
+    return Checkpoint(format_name, folder, weights, files, description, account, trained_as)
+
+
+def without_prefix(store: Store) -> Store:
+    """NeMo saves under `module.`, and verl under a prefix of the user's choice."""
+    prefixes = [name.removesuffix(EMBEDDING) for name in store.tensors if name.endswith(EMBEDDING)]
+    if len(prefixes) != 1 or not prefixes[0] or not all(name.startswith(prefixes[0]) for name in store.tensors):
+        return store
+    return RenamedStore(store, {name.removeprefix(prefixes[0]): name for name in store.tensors})
+
+
+def huggingface_view(model: Model, stored: Store, origin: str, account: Account) -> Store:
+    if model.arch.tied_embeddings:
+        stored = account.skip_tied_copy(stored, HEAD, EMBEDDING, origin)
+    layout = Layout.detect(model.rules, stored.tensors)
+    correspondence = Placement(model.rules, layout).correspondence(stored.tensors)
+    zeros = [window for window in correspondence.zeros if window.name in stored.tensors]
+    weights = replace(correspondence, zeros=zeros).far_view(stored, origin)
+    for window in zeros:
+        if stored.read(window.name, window.box).any():
+            raise BridgeError(
+                f"{origin}: {window.name} is not zero, but the model's config has no such bias, so it would be "
+                f"lost. Turn the bias on in the config, or drop it with --skip {window.name}."
+            )
+    if zeros:
+        account.skipped["a zero bias that only Megatron has"] = list(dict.fromkeys(w.name for w in zeros))
+    account.notes += (f"Trimmed {w.size[0]} padding rows from {w.name}." for w in correspondence.padding)
+    return weights
+
+
+def _find_description(folder: Path, options: OpenOptions) -> Description | None:
+    if options.model:
+        return Description.of_model(options.model)
+    for place in (folder, folders.root_of(folder)):
+        if (place / CONFIG).exists():
+            return Description.of_folder(place)
+    if isinstance(options.fallback, str):
+        try:
+            return Description.of_model(options.fallback)
+        except BridgeError as error:
+            raise BridgeError(
+                f"The checkpoint's args.json names a base model that cannot be read: {error} Pass it with --model."
+            ) from error
+    return options.fallback
+
+
+def _rebuild_description(stored: Store, args: Mapping[str, Any], origin: str, account: Account) -> Description:
+    config = plainest_config(architecture_from_args(args, stored.tensors, origin), origin)
+    config |= dict.fromkeys(("dtype", "torch_dtype"), main_dtype(stored.tensors).name)
+    # Left out, these would take the family's defaults, and generation would stop at a wrong token.
+    config |= dict.fromkeys(("bos_token_id", "eos_token_id"))
+    account.notes.append(
+        f"Rebuilt config.json from the saved args, as {config['model_type']}: the plainest family that computes "
+        "the same function. It names no special tokens; --model supplies those and a tokenizer."
+    )
+    return Description(config, origin)
+
+
+def _with_own_tokenizer(description: Description, folder: Path) -> Description:
+    """Megatron-LM and Megatron-Bridge can save one in the iteration's folder."""
+    if description.tokenizer_folder:
+        return description
+    for place in (folders.root_of(folder), folder / "tokenizer"):
+        assets = {name: path for name, path in find_assets(place).items() if name != CONFIG}
+        if Description({}, "", assets).tokenizer_folder:
+            return replace(description, assets={**assets, **description.assets})
+    return description
+
+
+def _compare(claimed: Architecture, trained: Architecture, config: str, folder: Path, account: Account) -> None:
+    for name, (ours, theirs) in claimed.differences(trained).items():
+        conflict = f"{config} gives {name} = {ours}, but the args saved in {folder} give {theirs}."
+        if name in _STRUCTURAL:
+            raise BridgeError(f"{conflict} Pass the model that this one was trained from with --model.")
+        account.warnings.append(f"{conflict} The config is used, so the result differs from the trained model.")
+
+
+def lay_out(
+    model: Model,
+    weights: Store,
+    layout: Layout,
+    companions: Sequence[OutputFile],
+    max_shard_size: int,
+    writers: int,
+    origin: str,
+    account: Account,
+) -> tuple[Store, Output]:
+    """The weights under Megatron's names, and the files that will hold them."""
+    placement = Placement(model.rules, layout)
+    correspondence = placement.correspondence()
+    store = correspondence.near_view(weights, origin)
+    if zeros := dict.fromkeys(window.name for window in correspondence.zeros):
+        account.notes.append(
+            f"Megatron has one switch for all linear biases, so {some_of(zeros)} were written as zeros. "
+            "Keep them frozen: the Hugging Face model has no place for them."
+        )
+    common = common_state(model.arch, main_dtype(store.tensors).name, layout)
+    objects = extra_state_keys(placement)
+    return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
+
+
+def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, Any]:
+    """What Megatron-LM, ms-swift, Megatron-Bridge and slime read beside the tensors."""
+    args = {
+        **to_args(arch),
+        "layernorm_epsilon": arch.norm_eps,  # the name that newer versions use
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+        "expert_model_parallel_size": 1,
+        "moe_grouped_gemm": arch.moe is not None,
+        "q_lora_rank": None,
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
+        "transformer_impl": "local" if layout.local else "transformer_engine",
+        "ckpt_format": "torch_dist",
+        "no_save_optim": True,
+        "no_save_rng": True,
+    }
+    content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    if not layout.stacked:
+        content["non_homogeneous_layers"] = True
+    return {"args": args, "checkpoint_version": 3.0, "content_metadata": content}

@@ -1,0 +1,86 @@
+"""What a checkpoint is, from its headers alone."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.checkpoints import huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Description, OpenOptions
+from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.torch_dist.folders import iteration_folder
+from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.store import TensorInfo, total_bytes
+
+_SAVED_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
+
+
+def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
+    """A checkpoint that is sound but cannot be converted as it is gets a `problem`, not an error."""
+    summary: dict[str, Any] = {"format": detect_format(name), "family": None, "problem": None}
+    if summary["format"] == megatron.FORMAT:
+        saved = open_torch_dist(iteration_folder(locate(name, weights=True)))
+        summary |= _contents(saved.folder, saved.weights.tensors, saved.files) | {"layout": _layout(saved)}
+        try:
+            summary["family"] = open_checkpoint(name, options).model.family.model_type
+        except BridgeError as error:
+            summary["problem"] = str(error)
+        return summary
+    checkpoint = open_checkpoint(name, options)
+    summary |= _contents(checkpoint.path, checkpoint.weights.tensors, checkpoint.files)
+    summary["layout"] = {"shards": len(checkpoint.files)}
+    try:
+        model = checkpoint.model
+        summary["family"] = model.family.model_type
+        placement = Placement(model.rules, Layout(stacked=False))
+        placement.correspondence().near_view(checkpoint.weights, str(checkpoint.path))
+    except BridgeError as error:
+        summary["problem"] = str(error)
+    return summary
+
+
+def _contents(path: Path, tensors: Mapping[str, TensorInfo], files: Any) -> dict[str, Any]:
+    return {
+        "path": str(path),
+        "tensors": len(tensors),
+        "parameters": sum(math.prod(info.shape) for info in tensors.values()),
+        "bytes": total_bytes(tensors),
+        "dtypes": dict(Counter(info.dtype.name for info in tensors.values())),
+        "files": len(files),
+    }
+
+
+def _layout(saved: TorchDist) -> dict[str, Any]:
+    names = megatron.without_prefix(saved.weights).tensors
+    layout = {
+        "layer_keys": "stacked" if Layout.detect([], names).stacked else "numbered",
+        "iteration": saved.common.get("iteration"),
+        "training_state_tensors": len(saved.training_state),
+        **{key: saved.args.get(key) for key in _SAVED_SIZES},
+    }
+    # The two specs name a dense model's tensors alike.
+    if any("mlp.router." in name for name in names):
+        engine = any(name.endswith("pre_mlp_layernorm.weight") for name in names)
+        layout["transformer_impl"] = "transformer_engine" if engine else "local"
+    return {key: value for key, value in layout.items() if isinstance(value, int | str)}
+
+
+def has_experts(name: str, model: str | None) -> bool:
+    """False too where it cannot be told. The conversion itself then reports why."""
+    with suppress(BridgeError, OSError):
+        return Description.of_model(model or name).model.arch.moe is not None
+    with suppress(BridgeError, OSError):
+        if detect_format(name) != huggingface.FORMAT:
+            return any(".experts." in tensor for tensor in _stored_names(name))
+    return False
+
+
+def _stored_names(name: str) -> Mapping[str, TensorInfo]:
+    if detect_format(name) == megatron.FORMAT:
+        return open_torch_dist(iteration_folder(locate(name, weights=False))).weights.tensors
+    return open_checkpoint(name).weights.tensors

@@ -1,0 +1,1 @@
+"""The command line: parsing and display, and no conversion logic."""

@@ -1,0 +1,122 @@
+"""What each command does. Each returns its exit code."""
+
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from dataclasses import asdict, fields
+from typing import Any
+
+from mcore_bridge.arguments import ExportArguments
+from mcore_bridge.checkpoints import huggingface
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
+from mcore_bridge.checkpoints.summary import summarise
+from mcore_bridge.cli import render
+from mcore_bridge.cli.progress import show_progress
+from mcore_bridge.conversion import run_export
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.registry import FAMILIES
+from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.mapping.dtypes import parse_float_dtype
+from mcore_bridge.transfer.progress import Progress
+
+
+def convert(flags: Namespace) -> int:
+    if flags.output and "output_dir" in flags:
+        raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
+    if flags.output:
+        flags.output_dir = flags.output
+    if detect_format(flags.checkpoint) != huggingface.FORMAT:
+        flags.mcore_model = flags.checkpoint
+    elif "model" in flags:
+        raise BridgeError(f"{flags.checkpoint} is a Hugging Face model itself, so --model has no use here.")
+    else:
+        flags.model = flags.checkpoint
+    return export(flags)
+
+
+def export(flags: Namespace) -> int:
+    given = {option.name: getattr(flags, option.name) for option in fields(ExportArguments) if option.name in flags}
+    with show_progress() as progress, redirect_stdout(sys.stderr):
+        result = run_export(ExportArguments(**given), progress)
+    passed = result.precision is None or result.precision.passed
+    return _finish(flags, passed, asdict(result), render.export_lines(result))
+
+
+def verify(flags: Namespace) -> int:
+    if flags.logits and not flags.second:
+        raise BridgeError("--logits compares two checkpoints. Name the second.")
+    with show_progress() as progress, redirect_stdout(sys.stderr):
+        report, lines = (_verify_pair if flags.second else _verify_files)(flags, progress)
+    return _finish(flags, report["passed"], report, lines)
+
+
+def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any], list[str]]:
+    from mcore_bridge.verify.checksums import check_files
+
+    report = check_files(locate(flags.first, weights=True), progress, flags.threads)
+    return asdict(report), render.difference_lines(report.differences, report.compared, "files", "are as written")
+
+
+def _verify_pair(flags: Namespace, progress: Progress) -> tuple[dict[str, Any], list[str]]:
+    progress.begin("Reading the checkpoints")
+    first, second = _open_pair(flags)
+    warnings = [*first.account.warnings, *second.account.warnings]
+    if flags.logits:
+        dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
+        progress.begin("Checking the logits")
+        from mcore_bridge.verify.logits import compare_logits
+
+        logits = compare_logits(first, second, dtype.name)
+        report, lines = asdict(logits), [logits.verdict]
+    else:
+        from mcore_bridge.verify.tensors import compare_tensors
+
+        tensors = compare_tensors(first.weights, second.weights, progress, flags.threads)
+        report = asdict(tensors)
+        lines = render.difference_lines(tensors.differences, tensors.compared, "tensors", "are equal, bit for bit")
+    return report | {"warnings": warnings}, [*(f"Warning: {warning}" for warning in warnings), *lines]
+
+
+def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
+    """A side that carries no config borrows that of a Hugging Face side."""
+    names = (flags.first, flags.second)
+    opened = {
+        name: open_checkpoint(name, OpenOptions(skip=flags.skip))
+        for name in names
+        if detect_format(name) == huggingface.FORMAT
+    }
+    borrowed = next((checkpoint.known_description for checkpoint in opened.values()), None)
+    first, second = (opened.get(n) or open_checkpoint(n, OpenOptions(flags.model, borrowed, flags.skip)) for n in names)
+    return first, second
+
+
+def inspect(flags: Namespace) -> int:
+    summary = summarise(flags.path, OpenOptions(flags.model, skip=flags.skip))
+    (render.show_json if flags.json else render.show_summary)(summary)
+    return 0
+
+
+def families(flags: Namespace) -> int:
+    rows = [
+        {
+            "model_type": family.model_type,
+            "checked": f"real weights ({family.checked_on})" if family.checked_on else "random weights",
+            "stock_megatron": family.stock,
+        }
+        for family in FAMILIES.values()
+    ]
+    if flags.json:
+        render.show_json({"families": rows})
+    else:
+        cells = [(str(r["model_type"]), str(r["checked"]), "yes" if r["stock_megatron"] else "no") for r in rows]
+        render.show_table(("model_type", "logits checked with", "trains in stock Megatron"), cells)
+    return 0
+
+
+def _finish(flags: Namespace, passed: bool, report: dict[str, Any], lines: list[str]) -> int:
+    if flags.json:
+        render.show_json({"ok": passed, **report})
+    else:
+        render.show(lines)
+    return 0 if passed else 1

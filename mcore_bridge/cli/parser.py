@@ -1,0 +1,141 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Collection
+from dataclasses import Field, fields
+from typing import Any, NoReturn, get_args, get_origin
+
+from mcore_bridge.arguments import ExportArguments, choices_of
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.version import __version__
+
+_EXAMPLES = {
+    "convert": [
+        "HuggingFaceTB/SmolLM2-135M-Instruct --test_convert_precision",
+        "runs/qwen3/checkpoints runs/qwen3/hf --model Qwen/Qwen3-8B",
+    ],
+    "export": ["--model Qwen/Qwen3-8B --to_mcore true", "--mcore_model Qwen3-8B-mcore --to_hf true"],
+    "verify": ["model model-mcore", "model model-mcore --logits", "model-mcore"],
+    "inspect": ["runs/qwen3/checkpoints"],
+    "families": ["--json"],
+}
+_EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or usage"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BridgeError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Shows each flag once, not in both of its spellings."""
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        if not action.option_strings or action.nargs == 0:
+            return super()._format_action_invocation(action)
+        return f"{action.option_strings[0]} {self._format_args(action, action.dest.upper())}"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="mcore-bridge",
+        description="Convert checkpoints between Megatron-Core and Hugging Face, and prove the result.",
+        epilog=_examples(*_EXAMPLES),
+        formatter_class=_Formatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, usage: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name,
+            help=text,
+            description=text[0].upper() + text[1:] + ". --a_b and --a-b both work.",
+            usage=f"%(prog)s {usage}",
+            epilog=_examples(name),
+            formatter_class=_Formatter,
+            allow_abbrev=False,
+        )
+        _add(sub, "json", bool, "print one JSON object on stdout", default=False)
+        return sub
+
+    convert = command("convert", "convert a checkpoint; its format gives the direction", "SOURCE [OUTPUT] [flags]")
+    convert.add_argument("checkpoint", metavar="SOURCE", help="a folder, a file or a hub id")
+    convert.add_argument("output", metavar="OUTPUT", nargs="?", help="the same as --output_dir")
+    _add_export_flags(convert, leave_out=("mcore_model",))
+    _add_export_flags(
+        command("export", "the same job, spelled as in ms-swift", "(--model M | --mcore_model C) [flags]")
+    )
+
+    verify = command("verify", "compare two checkpoints, or one with its manifest", "A [B] [flags]")
+    verify.add_argument("first", metavar="A")
+    verify.add_argument("second", metavar="B", nargs="?")
+    _add(verify, "logits", bool, "run both models, instead of comparing bits", default=False)
+    _add(verify, "test_convert_dtype", str, "the dtype that they run in (default: float32)", default="float32")
+    _add(verify, "threads", int, "reads under way at once", default=None)
+    inspect = command("inspect", "show a checkpoint's format, family, layout, dtypes and size", "PATH [flags]")
+    inspect.add_argument("path", metavar="PATH")
+    for sub in (verify, inspect):
+        _add(sub, "model", str, "the Hugging Face model whose config describes another format's weights", default=None)
+        _add(sub, "skip", list[str], "glob patterns of tensors to leave out", default=[])
+    command("families", "list what is supported, and how far each family was checked", "[--json]")
+    return parser
+
+
+def _examples(*commands: str) -> str:
+    lines = [f"  mcore-bridge {name} {example}" for name in commands for example in _EXAMPLES[name]]
+    return "\n".join(["examples:", *lines, "", _EXIT_CODES])
+
+
+def _add_export_flags(parser: argparse.ArgumentParser, leave_out: Collection[str] = ()) -> None:
+    groups: dict[str, Any] = {}
+    for option in fields(ExportArguments):
+        if option.name not in leave_out:
+            title = option.metadata["group"]
+            if title not in groups:
+                groups[title] = parser.add_argument_group(title)
+            _add(groups[title], option.name, option.type, _help(option))
+
+
+def _help(option: Field[Any]) -> str:
+    shown = option.default is not None and not isinstance(option.default, bool)
+    return option.metadata["help"] + (f" (default: {option.default})" if shown else "")
+
+
+def _add(parser: Any, name: str, annotation: Any, text: str, default: Any = argparse.SUPPRESS) -> None:
+    kinds = (annotation, *get_args(annotation))
+    how: dict[str, Any] = {"metavar": "VALUE"}
+    if choices := choices_of(annotation):
+        how = {"choices": choices}
+    elif bool in kinds:
+        how = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+    elif any(get_origin(kind) is list for kind in kinds):
+        how |= {"nargs": "+", "action": "extend"}
+    elif str not in kinds:
+        how = {"type": int if int in kinds else float, "metavar": "N"}
+    spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
+    parser.add_argument(*spellings, dest=name, default=default, help=text, **how)
+
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _boolean(text: str) -> bool:
+    return _BOOLEANS[text.lower()]
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """A bare boolean flag must not swallow the path after it, and paths may stand between flags."""
+    parser = build_parser()
+    commands = next(action for action in parser._actions if isinstance(action, argparse._SubParsersAction)).choices
+    if not argv or argv[0] not in commands:
+        return parser.parse_args(argv)
+    command = commands[argv[0]]
+    switches = {flag for action in command._actions if action.type is _boolean for flag in action.option_strings}
+    words = []
+    for word, following in zip(argv[1:], [*argv[2:], ""], strict=False):
+        flag, equals, value = word.partition("=")
+        if equals and flag in switches and value.lower() not in _BOOLEANS:
+            command.error(f"{flag} takes true or false, not {value!r}")
+        words.append(f"{word}=true" if word in switches and following.lower() not in _BOOLEANS else word)
+    return command.parse_intermixed_args(words, argparse.Namespace(command=argv[0]))

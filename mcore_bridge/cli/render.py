@@ -1,0 +1,100 @@
+"""Results as text for people, or as one JSON object."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mcore_bridge.conversion import ExportResult
+from mcore_bridge.errors import some_of
+from mcore_bridge.sizes import format_size
+
+_LISTED_DIFFERENCES = 50
+_LINE_WIDTH = 96
+
+
+def printable(text: str) -> str:
+    """Names come from files that anyone may have written, so no control character reaches the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def show(lines: Iterable[str], stream: Any = None) -> None:
+    print("\n".join(map(printable, lines)), file=stream or sys.stdout, flush=True)
+
+
+def show_json(value: Mapping[str, Any]) -> None:
+    print(json.dumps(_finite(value), indent=2), flush=True)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def export_lines(result: ExportResult) -> list[str]:
+    what = f"{result.tensors:,} tensors ({format_size(result.bytes)}) of a {result.family} model"
+    lines = [f"{'Would write' if result.dry_run else 'Wrote'} {what} to {result.output_dir}"]
+    if result.dry_run:
+        free = "unknown" if result.free_bytes is None else format_size(result.free_bytes)
+        lines.append(
+            f"{result.source_format} to {result.output_format}, {len(result.files)} files; free space: {free}."
+        )
+    else:
+        resumed = f", of which {format_size(result.resumed_bytes)} was already there" if result.resumed_bytes else ""
+        lines.append(f"{result.source_format} to {result.output_format} in {result.seconds:.1f} s{resumed}.")
+    lines += (f"Left out ({reason}): {some_of(names, 3)}." for reason, names in result.skipped.items())
+    lines += result.notes
+    lines += (f"Warning: {warning}" for warning in result.warnings)
+    if result.precision:
+        lines.append(result.precision.verdict)
+    if result.megatron_flags:
+        lines += ["", "Megatron-LM flags for this model (--use-checkpoint-args restores only some):"]
+        lines += _wrap_flags(result.megatron_flags)
+    return lines
+
+
+def _wrap_flags(flags: Sequence[str]) -> list[str]:
+    rows = [" "]
+    for flag in flags:
+        if len(rows[-1]) + len(flag) > _LINE_WIDTH:
+            rows[-1] += " \\"
+            rows.append(" ")
+        rows[-1] += f" {flag}"
+    return rows
+
+
+def difference_lines(differences: Mapping[str, str], compared: int, what: str, all_well: str) -> list[str]:
+    if not differences:
+        return [f"All {compared:,} {what} {all_well}."]
+    listed = [f"  {name}: {how}" for name, how in list(differences.items())[:_LISTED_DIFFERENCES]]
+    more = len(differences) - len(listed)
+    rest = [f"  and {more:,} more, which --json lists"] if more else []
+    return [f"{len(differences):,} of {compared:,} {what} differ:", *listed, *rest]
+
+
+def show_summary(summary: Mapping[str, Any]) -> None:
+    rows = {
+        "path": summary["path"],
+        "format": summary["format"],
+        "family": summary["family"] or "unknown",
+        "size": f"{format_size(summary['bytes'])}, {summary['parameters']:,} parameters",
+        "tensors": ", ".join(f"{count:,} {dtype}" for dtype, count in summary["dtypes"].items()),
+        **summary["layout"],
+        **({"problem": summary["problem"]} if summary["problem"] else {}),
+    }
+    show_table(None, [(name, str(value)) for name, value in rows.items()])
+
+
+def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:
+    from rich.console import Console  # Only the commands that draw a table pay for the import.
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(heading, overflow="fold") for heading in headings or ("", "")]
+    table = Table(*columns, show_header=bool(headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)

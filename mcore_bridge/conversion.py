@@ -1,0 +1,169 @@
+"""`export`: open the source, lay out the output, write it, check it."""
+
+import time
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.arguments import INHERITED, PARALLEL, RECORDED, ExportArguments
+from mcore_bridge.checkpoints import args_file, huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.sources import open_checkpoint
+from mcore_bridge.errors import BridgeError, PrecisionError
+from mcore_bridge.families.megatron_args import stock_gaps, to_args, to_flags
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.huggingface import writer as huggingface_writer
+from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.mapping.dtypes import DTYPES
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.store import Store, main_dtype, total_bytes
+from mcore_bridge.sizes import parse_size
+from mcore_bridge.transfer.executor import Job, free_bytes
+from mcore_bridge.transfer.progress import Progress
+from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.verify.report import LogitsReport
+
+# The settings that change which bytes are written.
+_SHAPING = ("to_mcore", "to_hf", "torch_dtype", "max_shard_size", "transformer_impl", "layer_keys", "skip")
+
+
+@dataclass(kw_only=True)
+class ExportResult:
+    source: str
+    source_format: str
+    output_dir: str
+    output_format: str
+    family: str
+    tensors: int  # in the output
+    bytes: int  # of those tensors
+    files: list[str]
+    dry_run: bool
+    free_bytes: int | None  # on the output's disk, before the run
+    seconds: float = 0.0
+    resumed_bytes: int = 0
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # source tensors, by the reason
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    megatron_flags: list[str] = field(default_factory=list)
+    precision: LogitsReport | None = None
+
+
+def export(args: ExportArguments) -> ExportResult:
+    """Run a conversion. Raises `BridgeError` for bad input, and `PrecisionError` if the check fails."""
+    result = run_export(args, Progress())
+    if result.precision and not result.precision.passed:
+        raise PrecisionError(f"{result.output_dir}: {result.precision.verdict}")
+    return result
+
+
+def run_export(args: ExportArguments, progress: Progress) -> ExportResult:
+    started = time.monotonic()
+    ranks = Ranks()
+    progress.begin("Reading the source")
+    source = ranks.own(lambda: open_checkpoint(args._source, OpenOptions(args._named_model, skip=args.skip or ())))
+    progress.begin("Planning")
+    parallel = Parallel.from_options(vars(args))
+    parallel.check_model(source.model.arch)
+    store, output = ranks.own(lambda: _plan(args, source, ranks.size))
+    folder = Path(str(args.output_dir))
+    result = ExportResult(
+        source=str(source.path),
+        source_format=source.format,
+        output_dir=str(folder),
+        output_format=megatron.FORMAT if args.to_mcore else huggingface.FORMAT,
+        family=source.model.family.model_type,
+        tensors=len(store.tensors),
+        bytes=total_bytes(store.tensors),
+        files=[file.name for file in output.all_files],
+        dry_run=args.dry_run,
+        free_bytes=free_bytes(folder),
+        megatron_flags=_training_flags(args, source, store, parallel) if args.to_mcore else [],
+        **vars(source.account),
+    )
+    if not args.dry_run:
+        options = {name: getattr(args, name) for name in _SHAPING}
+        provenance = {"source": args._source, "source_format": source.format, "options": options}
+        job = Job(output, folder, provenance, source.files, args.exist_ok, args.threads, ranks, progress)
+        result.resumed_bytes = job.run(lambda writer: writer.write(store, args.threads))
+    result.seconds = time.monotonic() - started
+    if args.test_convert_precision and not args.dry_run:
+        progress.begin("Checking the logits")
+        result.precision = _check(args, source)
+    return result
+
+
+def _plan(args: ExportArguments, source: Checkpoint, writers: int) -> tuple[Store, Output]:
+    model, weights, origin = source.model, source.weights, str(source.path)
+    if args.torch_dtype:
+        from mcore_bridge.transforms.cast import CastStore  # A pure copy is spared the import.
+
+        weights = CastStore(weights, DTYPES[args.torch_dtype])
+    # A config that came from another model may state another dtype than these tensors have.
+    dtype = main_dtype(weights.tensors) if args.torch_dtype or args._named_model else None
+    companions = [*huggingface.companion_files(source.description, dtype), _args_file(args, source)]
+    shard_size = parse_size(args.max_shard_size, "max_shard_size")
+    if args.to_hf:
+        if source.format == huggingface.FORMAT:  # No rule has looked at these tensors yet.
+            Placement(model.rules, Layout(stacked=False)).correspondence().near_view(weights, origin)
+        return weights, huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
+    _warn_of_megatron_traps(args, source, source.account)
+    stacked = args.layer_keys == "stacked" if args.layer_keys else model.arch.uniform_layers
+    layout = Layout(stacked, local=args.transformer_impl == "local")
+    return megatron.lay_out(model, weights, layout, companions, shard_size, writers, origin, source.account)
+
+
+def _args_file(args: ExportArguments, source: Checkpoint) -> OutputFile:
+    kept = (INHERITED, RECORDED, PARALLEL)
+    settings = {f.name: getattr(args, f.name) for f in fields(args) if f.metadata["group"] in kept}
+    # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
+    settings |= {"model": args.model, "tuner_type": "full", "torch_dtype": args.torch_dtype}
+    return args_file.lay_out(args_file.read(source.path), settings)
+
+
+def _warn_of_megatron_traps(args: ExportArguments, source: Checkpoint, account: Account) -> None:
+    if gaps := stock_gaps(source.model.arch):
+        account.warnings.append(
+            f"Stock Megatron lacks {'; and '.join(gaps)}. It would load these weights and compute something "
+            "else. The model that mcore-bridge builds applies them."
+        )
+    state = Path(str(args.output_dir)) / "latest_train_state.pt"
+    if state.exists():
+        raise BridgeError(f"{state} would make loaders ignore the new checkpoint. Choose another output.")
+
+
+def _training_flags(args: ExportArguments, source: Checkpoint, store: Store, parallel: Parallel) -> list[str]:
+    arch, dtype = source.model.arch, main_dtype(store.tensors).name
+    settings: dict[str, Any] = {
+        **to_args(arch, parallel.tensor),
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
+    }
+    flag_names = {
+        "virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank",
+        "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
+        "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
+    }
+    for option in fields(parallel):
+        if (size := getattr(parallel, option.name)) != option.default:
+            settings[flag_names.get(option.name, option.name)] = size
+    for name in (
+        "sequence_parallel",
+        "moe_grouped_gemm",
+        "transformer_impl",
+        "finetune",
+        "no_load_optim",
+        "no_load_rng",
+    ):
+        settings[name] = getattr(args, name)
+    if source.description.tokenizer_folder:
+        settings |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": args.output_dir}
+    # Without the last flag, a mistyped path trains from random weights.
+    settings |= {"ckpt_format": "torch_dist", "load": args.output_dir, "exit_on_missing_checkpoint": True}
+    return to_flags(settings)
+
+
+def _check(args: ExportArguments, source: Checkpoint) -> LogitsReport:
+    from mcore_bridge.verify.logits import compare_logits  # Only the check needs torch.
+
+    written = open_checkpoint(str(args.output_dir))
+    return compare_logits(source, written, args.test_convert_dtype, round_first_to=args.torch_dtype)

@@ -1,0 +1,18 @@
+"""The errors that a user can cause, and helpers for wording them."""
+
+from collections.abc import Iterable
+
+
+class BridgeError(ValueError):
+    """Bad input or usage. The message names the file, tensor or setting, and the way out."""
+
+
+class PrecisionError(RuntimeError):
+    """The output was written, but it does not compute what the source computes."""
+
+
+def some_of(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    shown = ", ".join(listed[:limit])
+    return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"

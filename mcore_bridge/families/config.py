@@ -1,0 +1,77 @@
+"""Checked access to a table of settings: a `config.json`, or the args that Megatron saved."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from mcore_bridge.errors import BridgeError
+
+
+class Config:
+    """`origin` names the table in errors, and `remedy` tells what to do about a setting that it lacks."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str, remedy: str = "Add it.") -> None:
+        self.values, self.origin, self._remedy = values, origin, remedy
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **self.values}, self.origin, self._remedy)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        value = self.number(key, default)
+        if value != int(value) or value < minimum:
+            self._reject(key, f"a whole number of at least {minimum}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._required(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            self._reject(key, "a number")
+        return float(value)
+
+    def flag(self, key: str, default: bool | None = False) -> bool:
+        value = self._required(key, default)
+        if value not in (True, False):
+            self._reject(key, "true or false")
+        return bool(value)
+
+    def items(self, key: str) -> list[Any]:
+        value = self.get(key, [])
+        if not isinstance(value, list | tuple):
+            self._reject(key, "a list")
+        return list(value)
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            self._reject(key, "a table of settings")
+        return Config(value, f"{self.origin} ({key})", self._remedy)
+
+    def require(self, key: str, *allowed: Any) -> None:
+        """Refuse a setting that is there with a value other than the `allowed` ones."""
+        value = self.get(key)
+        if value is not None and value not in allowed:
+            self.refuse(key, f"Supported: {' or '.join(map(repr, allowed))}." if allowed else "")
+
+    def refuse(self, key: str, detail: str = "") -> NoReturn:
+        raise BridgeError(
+            f"{self.origin}: {key} = {_brief(self.values.get(key))} changes what the model computes, "
+            f"and the conversion cannot express it. {detail}".rstrip()
+        )
+
+    def _required(self, key: str, default: Any) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise BridgeError(f"{self.origin}: {key} is not given, and it cannot be guessed. {self._remedy}")
+        return value
+
+    def _reject(self, key: str, kind: str) -> NoReturn:
+        raise BridgeError(f"{self.origin}: {key} is {_brief(self.values.get(key))}, but it must be {kind}.")
+
+
+def _brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 120 else text[:117] + "..."

@@ -1,0 +1,19 @@
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.family import Family, with_attention_bias
+
+
+class Llama(Family):
+    model_type = "llama"
+    model_class = "LlamaForCausalLM"
+    checked_on: ClassVar[str | None] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    def read(self, config: Config) -> Architecture:
+        arch = with_attention_bias(super().read(config), config)
+        return replace(arch, mlp_bias=config.flag("mlp_bias"))
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        return super().write(arch) | {"attention_bias": arch.qkv_bias, "mlp_bias": arch.mlp_bias}

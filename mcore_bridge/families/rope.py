@@ -1,0 +1,106 @@
+"""Rotary position embeddings, and their two spellings in a `config.json`."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mcore_bridge.families.config import Config
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """The defaults are the values that Megatron has built in."""
+
+    factor: float
+    original_max_position_embeddings: int = 8192
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+
+    @property
+    def attention_factor(self) -> float:
+        growth = 0.1 * math.log(max(self.factor, 1.0))
+        return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling
+_TYPE_NAMES = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    scaling: Scaling | None = None
+
+
+def read_rope(config: Config) -> Rope:
+    """Where a config has both spellings, the precedence is that of transformers 5."""
+    table = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    for place in (config, table):
+        place.require("partial_rotary_factor", 1.0)
+    for key, value in table.values.items():
+        if isinstance(value, dict) or key == "mrope_section":
+            table.refuse(key)
+    theta = table.number("rope_theta", config.number("rope_theta"))
+    return Rope(theta, read_scaling(table, config))
+
+
+def read_scaling(table: Config, config: Config) -> Scaling | None:
+    type_key = "rope_type" if table.get("rope_type") else "type"
+    table.require(type_key, "default", *_TYPE_NAMES.values())
+    kind = table.get(type_key, "default")
+    if kind == "default":
+        return None
+    if kind == "linear":
+        return LinearScaling(table.number("factor"))
+    longest = config.count("max_position_embeddings")
+    key = "original_max_position_embeddings"
+    original = config.count(key, table.count(key, longest))
+    if kind == "llama3":
+        low, high = table.number("low_freq_factor"), table.number("high_freq_factor")
+        return Llama3Scaling(table.number("factor"), original, low, high)
+    factor = table.number("factor", longest / original)
+    beta_fast, beta_slow = table.number("beta_fast", 0) or 32.0, table.number("beta_slow", 0) or 1.0
+    mscales = _yarn_mscales(table, factor)
+    return YarnScaling(factor, original, beta_fast, beta_slow, table.flag("truncate", True), *mscales)
+
+
+def _yarn_mscales(table: Config, factor: float) -> tuple[float, float]:
+    """Megatron takes no attention factor, only the two numbers that it is computed from."""
+    if table.get("attention_factor") is None:
+        mscales = table.number("mscale", 0), table.number("mscale_all_dim", 0)
+        return mscales if all(mscales) else (1.0, 0.0)
+    wanted = table.number("attention_factor")
+    if factor <= 1:
+        table.require("attention_factor", 1.0)
+        return 1.0, 0.0
+    return round((wanted - 1) / (0.1 * math.log(factor)), 12), 0.0
+
+
+def write_rope(rope: Rope) -> dict[str, Any]:
+    """Both spellings, since transformers 4 silently ignores `rope_parameters`."""
+    scaling = None
+    if rope.scaling is not None:
+        scaling = {"rope_type": _TYPE_NAMES[type(rope.scaling)], **asdict(rope.scaling)}
+        if isinstance(rope.scaling, YarnScaling) and not (scaling["mscale"] and scaling["mscale_all_dim"]):
+            # transformers reads these two only when both are set.
+            mscales = scaling.pop("mscale"), scaling.pop("mscale_all_dim")
+            if mscales != (1, 0):
+                scaling["attention_factor"] = rope.scaling.attention_factor
+    parameters = {**(scaling or {"rope_type": "default"}), "rope_theta": rope.theta}
+    return {"rope_theta": rope.theta, "rope_scaling": scaling, "rope_parameters": parameters}

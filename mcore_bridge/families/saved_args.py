@@ -1,0 +1,183 @@
+"""The architecture that a Megatron checkpoint's saved args describe."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.architecture import Architecture, Moe, SlidingWindow
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.megatron_args import to_args
+from mcore_bridge.families.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, read_scaling
+
+ASK_FOR_MODEL = "Pass --model with the Hugging Face model that this one was trained from."
+
+# Arguments that change the computation, and the values at which a supported family can follow.
+_EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
+    "normalization": ("RMSNorm",),
+    "swiglu": (True,),
+    "position_embedding_type": ("rope", "yarn"),
+    "rotary_percent": (1.0,),
+    "softmax_type": ("vanilla",),
+    "moe_router_score_function": ("softmax",),
+    "moe_router_topk_scaling_factor": (1.0,),
+    "moe_router_num_groups": (1,),
+    **dict.fromkeys(
+        (
+            "activation_func_clamp_value",
+            "activation_func_tanh_clamp_scale",
+            "apply_layernorm_1p",
+            "apply_residual_connection_post_layernorm",
+            "attention_output_gate",
+            "experimental_attention_variant",
+            "glu_linear_offset",
+            "layernorm_zero_centered_gamma",
+            "moe_apply_probs_on_input",
+            "moe_num_hash_layers",
+            "moe_router_enable_expert_bias",
+            "moe_shortcut_connection",
+            "multi_latent_attention",
+            "no_rope_freq",
+            "qk_l2_norm",
+            "quick_geglu",
+            "rotary_interleaved",
+            "squared_relu",
+            "use_mup",
+        ),
+        (False,),
+    ),
+}
+
+
+def describes_model(args: Mapping[str, Any]) -> bool:
+    """Megatron-LM's args hold the architecture. Those of ms-swift 4 hold only the training's settings."""
+    return all(args.get(key) is not None for key in ("num_layers", "hidden_size", "position_embedding_type"))
+
+
+def architecture_from_args(args: Mapping[str, Any], names: Collection[str], origin: str) -> Architecture:
+    """From the args and the checkpoint's tensor names alone. What these do not tell is an error."""
+    if not describes_model(args):
+        raise BridgeError(f"{origin} do not give num_layers, hidden_size and the rest of the model. {ASK_FOR_MODEL}")
+    seen = {
+        "qk_layernorm": any(name.endswith("q_layernorm.weight") for name in names),
+        "add_qkv_bias": any(name.endswith("linear_qkv.bias") for name in names),
+        "add_bias_linear": any(name.endswith("linear_proj.bias") for name in names),
+    }
+    arch = _read(Config({**args, **seen}, origin, ASK_FOR_MODEL))
+    if arch.softmax_scale is not None:
+        raise BridgeError(
+            f"{origin} set softmax_scale = {arch.softmax_scale}, as a Granite model does. Megatron does not save "
+            f"Granite's embedding_multiplier, residual_multiplier and logits_scaling. {ASK_FOR_MODEL}"
+        )
+    return arch
+
+
+def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, origin: str) -> Architecture:
+    """`claimed`, which a config gave, with each setting that the args state differently replaced."""
+    if not describes_model(args):
+        return claimed
+    claimed_args = to_args(claimed)
+    stated = {key: value for key, value in args.items() if value is not None}
+    if stated.get("layernorm_epsilon"):
+        claimed_args.pop("norm_epsilon")
+    # A setting that is saved as None is off. One that is absent is unknown, and so as claimed.
+    optional = ("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale")
+    switched_off = {key: None for key in optional if key in args}
+    trained = _read(Config({**claimed_args, **switched_off, **stated}, origin))
+    if trained.rope.scaling == _read_rope(Config(claimed_args, origin)).scaling:
+        trained = replace(trained, rope=replace(trained.rope, scaling=claimed.rope.scaling))
+    # The args are silent on multipliers, and the tensors themselves settle the rest.
+    settled = ("multipliers", "vocab_size", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm")
+    return replace(trained, **{name: getattr(claimed, name) for name in settled})
+
+
+def _read(args: Config) -> Architecture:
+    for key, allowed in _EXPRESSIBLE.items():
+        args.require(key, *allowed)
+    layers, hidden, heads = (args.count(key) for key in ("num_layers", "hidden_size", "num_attention_heads"))
+    head_dim = args.count("kv_channels", hidden // heads)
+    moe = _read_moe(args, layers) if args.get("num_experts") else None
+    biased = args.flag("add_bias_linear")
+    return Architecture(
+        layers=layers,
+        hidden_size=hidden,
+        heads=heads,
+        # Without the switch, num_query_groups keeps a default that means nothing.
+        kv_heads=args.count("num_query_groups", heads) if args.flag("group_query_attention", True) else heads,
+        head_dim=head_dim,
+        ffn_size=None if moe and len(moe.layers) == layers else args.count("ffn_hidden_size"),
+        vocab_size=args.count("vocab_size"),
+        norm_eps=args.number("layernorm_epsilon" if args.get("layernorm_epsilon") else "norm_epsilon"),
+        rope=_read_rope(args),
+        tied_embeddings=not args.flag("untie_embeddings_and_output_weights", None),
+        qkv_bias=biased or args.flag("add_qkv_bias"),
+        attention_output_bias=biased,
+        mlp_bias=biased,
+        qk_norm=args.flag("qk_layernorm"),
+        softmax_scale=args.number("softmax_scale") if args.get("softmax_scale") else None,
+        window=_read_window(args, layers),
+        moe=moe,
+        max_positions=args.count("max_position_embeddings"),
+        attention_dropout=args.number("attention_dropout", 0.0),
+    )
+
+
+def _read_rope(args: Config) -> Rope:
+    scalings: list[Scaling | None] = []
+    if args.get("position_embedding_type") == "yarn":
+        yarn = YarnScaling(
+            args.number("rotary_scaling_factor"),
+            args.count("yarn_original_max_position_embeddings", 4096),
+            args.number("yarn_beta_fast", 32.0),
+            args.number("yarn_beta_slow", 1.0),
+            args.flag("yarn_correction_range_round_to_int", True),
+            args.number("mscale", 1.0),
+            args.number("mscale_all_dim", 0.0),
+        )
+        scalings.append(yarn)
+    elif args.flag("use_rope_scaling"):
+        scalings.append(Llama3Scaling(args.number("rope_scaling_factor", 8.0)))
+    elif isinstance(args.get("rope_scaling"), dict):  # ms-swift 3 keeps transformers' table
+        scalings.append(read_scaling(args.section("rope_scaling"), args))
+    if args.number("rotary_seq_len_interpolation_factor", 1) != 1:
+        scalings.append(LinearScaling(args.number("rotary_seq_len_interpolation_factor")))
+    if len(scalings) > 1:
+        args.refuse("rotary_seq_len_interpolation_factor", "transformers applies one rope scaling at a time.")
+    return Rope(args.number("rotary_base"), scalings[0] if scalings else None)
+
+
+def _read_window(args: Config, layers: int) -> SlidingWindow | None:
+    size = args.items("window_size")
+    if not size:
+        return None
+    if len(size) != 2 or not isinstance(size[0], int) or size[0] < 0 or size[1] != 0:
+        args.refuse("window_size", "Only a window that ends at the current token is supported.")
+    if isinstance(args.get("window_attn_skip_freq"), list):
+        sliding = _marked_layers(args, "window_attn_skip_freq")
+    else:
+        period = args.count("window_attn_skip_freq", layers + 1)
+        sliding = tuple(layer for layer in range(layers) if (layer + 1) % period)
+    return SlidingWindow(size[0] + 1, sliding) if sliding else None
+
+
+def _read_moe(args: Config, layers: int) -> Moe | None:
+    if args.get("moe_router_load_balancing_type") == "sinkhorn":
+        args.refuse("moe_router_load_balancing_type")
+    if isinstance(args.get("moe_layer_freq"), list):
+        sparse = _marked_layers(args, "moe_layer_freq")
+    else:
+        sparse = tuple(range(0, layers, args.count("moe_layer_freq", 1)))
+    aux_loss = args.get("moe_aux_loss_coeff")
+    moe = Moe(
+        experts=args.count("num_experts"),
+        top_k=args.count("moe_router_topk"),
+        ffn_size=args.count("moe_ffn_hidden_size", args.get("ffn_hidden_size")),
+        layers=sparse,
+        normalize_top_k=not args.flag("moe_router_pre_softmax"),
+        aux_loss_coeff=float(aux_loss) if isinstance(aux_loss, int | float) else 0.0,
+    )
+    return moe if sparse else None
+
+
+def _marked_layers(args: Config, key: str) -> tuple[int, ...]:
+    return tuple(layer for layer, marked in enumerate(args.items(key)) if marked)

@@ -1,0 +1,1 @@
+"""The bytes of each checkpoint format. Nothing here knows what a tensor means."""

@@ -1,0 +1,100 @@
+"""Tensors that lie in files as uncompressed chunks, as they do in every format."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import COPY_AGAIN
+from mcore_bridge.mapping.boxes import Box, BoxIndex, Shape, describe, find_tiling_fault, positions
+from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo, part_of
+
+# Reading through a gap of this size costs about as much as one more call does.
+_CHEAP_GAP_BYTES = 32 << 10
+
+
+class Location(NamedTuple):
+    path: Path
+    offset: int  # of the first element, in bytes
+    strides: Shape  # in elements
+
+
+# A function is for formats in which finding the bytes costs a read.
+Chunk = tuple[Box, Location | Callable[[], Location]]
+
+
+def row_major(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+class ChunkStore(Store):
+    """Holds no file open between reads. It can only be made if the chunks tile each tensor."""
+
+    def __init__(
+        self, tensors: Mapping[str, TensorInfo], chunks: Mapping[str, Sequence[Chunk]], origin: object
+    ) -> None:
+        self.tensors, self._chunks = tensors, chunks
+        self._indexes: dict[str, BoxIndex[Chunk]] = {}
+        for name, info in tensors.items():
+            _require_whole(name, info.shape, [box for box, _ in chunks[name]], origin)
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        if name not in self._indexes:
+            self._indexes[name] = BoxIndex([(chunk[0], chunk) for chunk in self._chunks[name]])
+        for shared, (chunk_box, location) in self._indexes[name].overlaps(box):
+            path, offset, strides = location() if callable(location) else location
+            steps = []
+            for within, stride in zip(positions(shared, chunk_box), strides, strict=True):
+                offset += within.start * stride * out.itemsize
+                steps.append(within.step * stride * out.itemsize)
+            with open(path, "rb", buffering=0) as file:
+                _read_strided(file.fileno(), path, offset, steps, part_of(out, shared, box))
+
+
+def _require_whole(name: str, shape: Shape, boxes: Sequence[Box], origin: object) -> None:
+    for box in boxes:
+        if len(box) != len(shape) or any(r and r[-1] >= size for r, size in zip(box, shape, strict=True)):
+            raise BridgeError(f"{origin}: the chunk {name}{describe(box)} lies outside its tensor. {COPY_AGAIN}")
+    if fault := find_tiling_fault(boxes, shape):
+        box, count = fault
+        problem = f"lies in {count} chunks" if count else "is missing: no chunk holds it"
+        raise BridgeError(
+            f"{origin}: {name}{describe(box)} {problem}. The save was not complete; use another checkpoint."
+        )
+
+
+def _read_strided(descriptor: int, path: Path, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
+    """Fill `out` from the file, in which a move along each axis skips `steps` bytes."""
+    moving = [axis for axis, size in enumerate(out.shape) if size > 1]
+    if out.flags.c_contiguous and all(steps[axis] == out.strides[axis] for axis in moving):
+        read_exactly(descriptor, path, offset, out.reshape(-1).view(np.uint8).data)
+        return
+    span = out.itemsize + sum((out.shape[axis] - 1) * steps[axis] for axis in moving)
+    outer = max(moving, key=steps.__getitem__)
+    inner_span = span - (out.shape[outer] - 1) * steps[outer]
+    if steps[outer] - inner_span > _CHEAP_GAP_BYTES:
+        count = 1
+    elif span > BLOCK_BYTES:
+        count = max((BLOCK_BYTES - inner_span) // steps[outer] + 1, 1)
+    else:
+        scratch = np.empty(span, np.uint8)
+        read_exactly(descriptor, path, offset, scratch.data)
+        out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=steps)
+        return
+    for start in range(0, out.shape[outer], count):
+        part = out[(slice(None),) * outer + (slice(start, start + count),)]
+        _read_strided(descriptor, path, offset + start * steps[outer], steps, part)
+
+
+def read_exactly(descriptor: int, path: Path, offset: int, buffer: memoryview) -> None:
+    while buffer.nbytes:
+        count = os.preadv(descriptor, [buffer], offset)
+        if not count:
+            raise BridgeError(f"{path} is truncated: it ends at or before byte {offset:,}. {COPY_AGAIN}")
+        buffer, offset = buffer[count:], offset + count

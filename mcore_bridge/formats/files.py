@@ -1,0 +1,91 @@
+"""Small files, and the errors that any file can have."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mcore_bridge.errors import BridgeError
+
+MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
+COPY_AGAIN = "Copy or download it again."
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if size_of(path) > MAX_JSON_BYTES:
+        raise BridgeError(f"{path} is larger than {MAX_JSON_BYTES:,} bytes, the limit for a JSON file.")
+    refuse_lfs_pointer(path)
+    return parse_json(path.read_bytes(), str(path))
+
+
+def parse_json(data: bytes, origin: str) -> dict[str, Any]:
+    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table = dict(pairs)
+        if len(table) < len(pairs):
+            for key, value in pairs:
+                if table[key] is not value and table[key] != value:
+                    raise ValueError(f"{key!r} is given twice, with different values")
+        return table
+
+    try:
+        value = json.loads(data, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise BridgeError(f"{origin} is not valid JSON ({error}). Mend or replace it.") from None
+    if not isinstance(value, dict):
+        raise BridgeError(f"{origin} must hold a JSON object, not {type(value).__name__}.")
+    return value
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def size_of(path: Path) -> int:
+    if not path.is_file():
+        cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
+        raise BridgeError(f"{path} {cause}. {COPY_AGAIN}")
+    return path.stat().st_size
+
+
+def require_size(path: Path, needed: int) -> None:
+    if (size := size_of(path)) < needed:
+        refuse_lfs_pointer(path)
+        raise BridgeError(f"{path} is truncated: it has {size:,} of {needed:,} bytes. {COPY_AGAIN}")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    signature = b"version https://git-lfs"
+    with path.open("rb") as file:
+        if file.read(len(signature)) == signature:
+            raise BridgeError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def inside(folder: Path, name: object, named_by: Path) -> Path:
+    """A file that an index names. Links may lead anywhere, as the hub's cache needs; names may not."""
+    text = name if isinstance(name, str) else ""
+    if not text.isprintable() or not text or os.path.isabs(text) or ".." in PurePosixPath(text).parts:
+        raise BridgeError(f"{named_by} names {name!r}, which is not a file inside {folder}. Mend or replace it.")
+    return folder / text
+
+
+@contextmanager
+def parsing(origin: object, kind: str) -> Iterator[None]:
+    """Turn whatever a malformed structure makes Python raise into an error that names the file."""
+    try:
+        yield
+    except (BridgeError, PermissionError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:200]
+        raise BridgeError(f"{origin} is not a valid {kind} ({cause}). {COPY_AGAIN}") from error
+
+
+def checked_shape(values: Any) -> tuple[int, ...]:
+    shape = tuple(values)
+    if len(shape) > 32 or not all(type(size) is int and 0 <= size < 1 << 62 for size in shape):
+        raise ValueError("impossible tensor dimensions")
+    return shape

@@ -1,0 +1,68 @@
+"""A name that is a path or a hub id, as a place on this machine."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface import assets
+from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, read_index
+
+
+def is_hub_id(name: str) -> bool:
+    """A mistyped path below a folder that exists is not taken for an id."""
+    return (
+        re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None
+        and not os.path.lexists(name.partition("/")[0])
+        and not name.endswith(".safetensors")
+    )
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Without following links, so that a file in the hub's cache stays beside its config."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def locate(name: str, *, weights: bool) -> Path:
+    """Downloads what is needed of a hub model: the weights only if asked, and in one format."""
+    if not is_hub_id(name):
+        path = absolute(name)
+        if not path.exists():
+            raise BridgeError(f"{path} does not exist. Give a checkpoint's folder or file, or a hub id.")
+        return path
+    folder = download(name, assets.PATTERNS)
+    if weights:
+        shards = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else set()
+        folder = download(name, sorted({SINGLE_FILE, *shards}))
+    return folder
+
+
+def download(repo_id: str, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download  # Its import costs more than a small conversion.
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Files that are in the cache need no bar."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2, "leave": False})
+
+    try:
+        return Path(snapshot_download(repo_id, allow_patterns=list(patterns), tqdm_class=LateBar))
+    except errors.GatedRepoError:
+        raise BridgeError(
+            f"{repo_id} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise BridgeError(
+            f"{repo_id} is neither a path on this machine nor a model on the hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except Exception as error:  # The hub's HTTP library, and so its errors, differ between versions.
+        cause = str(error).strip().partition("\n")[0]
+        raise BridgeError(
+            f"{repo_id} is not a path on this machine, and it could not be fetched from the hub: {cause} "
+            "Check the name and the connection, or pass a local folder."
+        ) from error

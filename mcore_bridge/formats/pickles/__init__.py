@@ -1,0 +1,1 @@
+"""Pickles and `torch.save` archives, read and written without importing what they name."""

@@ -1,0 +1,119 @@
+"""Reads what `torch.save` wrote: the pickle, and where each tensor's bytes are."""
+
+import io
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.chunks import Location
+from mcore_bridge.formats.files import checked_shape, parsing, refuse_lfs_pointer, size_of
+from mcore_bridge.formats.pickles import inert
+from mcore_bridge.mapping.dtypes import DTYPES, DType
+from mcore_bridge.mapping.store import TensorInfo
+
+MAX_PICKLE_BYTES = 2 << 30
+
+_STORAGE_DTYPES = {f"torch.{dtype.storage}": dtype for dtype in DTYPES.values() if dtype.storage}
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+class StoredTensor(NamedTuple):
+    info: TensorInfo
+    location: Location
+
+
+class _Storage(NamedTuple):
+    kind: str  # torch's storage class
+    path: Path
+    offset: int
+    nbytes: int
+
+
+class _Part(io.RawIOBase):
+    """A range of an open file, as a file."""
+
+    def __init__(self, file: io.BufferedIOBase, start: int, length: int) -> None:
+        self._file, self._start, self._length, self._at = file, start, length, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._length)[whence]
+        if at < 0:
+            raise OSError("seek before the start of the archive")
+        self._at = at
+        return at
+
+    def tell(self) -> int:
+        return self._at
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._length - self._at, 0)
+        self._file.seek(self._start + self._at)
+        data = self._file.read(left if size < 0 else min(size, left))
+        self._at += len(data)
+        return data
+
+
+def load(path: Path, start: int = 0, length: int | None = None) -> Any:
+    """The saved value, in which every object is inert. `as_tensor` tells where a tensor of it lies."""
+    origin = f"{path} (at byte {start:,})" if length is not None else str(path)
+    if length is None:
+        length = size_of(path)
+        refuse_lfs_pointer(path)
+    with path.open("rb") as file, parsing(origin, "torch.save archive"):
+        part = _Part(file, start, length)
+        archive = zipfile.ZipFile(part)
+        members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if any(info.compress_type != zipfile.ZIP_STORED for info in members.values()):
+            raise BridgeError(f"{origin} is compressed, which torch never does. Save it again with torch.")
+        if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
+            raise BridgeError(f"{origin} was saved on a big-endian machine, which is not supported.")
+        if members["data.pkl"].compress_size > MAX_PICKLE_BYTES:
+            raise BridgeError(f"{origin} holds a pickle past the limit of {MAX_PICKLE_BYTES:,} bytes.")
+
+        def data_offset(member: zipfile.ZipInfo) -> int:
+            part.seek(member.header_offset)
+            signature, name_length, extra_length = _LOCAL_HEADER.unpack(part.read(_LOCAL_HEADER.size))
+            offset = part.tell() + name_length + extra_length
+            if signature != b"PK\x03\x04" or offset + member.file_size > length:
+                raise ValueError(f"the member {member.filename} is damaged")
+            return offset
+
+        def storage(reference: Any) -> _Storage:
+            _, kind, key, *_ = reference
+            member = members[f"data/{key}"]
+            return _Storage(kind.named, path, start + data_offset(member), member.file_size)
+
+        # Not through `archive.read`, which would refuse the zero CRCs that torch can be told to write.
+        part.seek(data_offset(members["data.pkl"]))
+        return inert.loads(part.read(members["data.pkl"].compress_size), origin, storage)
+
+
+def as_tensor(value: Any, origin: object) -> StoredTensor | None:
+    """None if the value is not a tensor."""
+    if not isinstance(value, inert.Inert):
+        return None
+    with parsing(origin, "saved tensor"):
+        builder, args = value.named, value.args
+        if builder == "torch._tensor._rebuild_from_type_v2":
+            builder, args = args[0].named, args[2]
+        if builder.startswith("torch._utils._rebuild_parameter"):
+            return as_tensor(args[0], origin)
+        if builder not in ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"):
+            return None
+        storage, first, shape, strides = args[0], args[1], checked_shape(args[2]), checked_shape(args[3])
+        dtype = dtype_named(args[6]) if builder.endswith("v3") else _STORAGE_DTYPES[storage.kind]
+        last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if type(first) is not int or first < 0 or (all(shape) and (last + 1) * dtype.itemsize > storage.nbytes):
+            raise ValueError("it reaches past its storage")
+        location = Location(storage.path, storage.offset + first * dtype.itemsize, strides)
+        return StoredTensor(TensorInfo(shape, dtype), location)
+
+
+def dtype_named(value: Any) -> DType:
+    """The dtype for a pickled `torch.dtype`."""
+    return DTYPES[value.named.removeprefix("torch.")]

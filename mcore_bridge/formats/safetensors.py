@@ -1,0 +1,81 @@
+"""Where each tensor lies in a safetensors file. The library reads tensors, but does not tell offsets."""
+
+import json
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.chunks import ChunkStore, Location, row_major
+from mcore_bridge.formats.files import (
+    COPY_AGAIN,
+    MAX_JSON_BYTES,
+    checked_shape,
+    parse_json,
+    parsing,
+    refuse_lfs_pointer,
+    require_size,
+)
+from mcore_bridge.formats.output import UNIT_BYTES, OutputFile, Unit
+from mcore_bridge.mapping.boxes import split, volume, whole
+from mcore_bridge.mapping.dtypes import DTYPES
+from mcore_bridge.mapping.store import TensorInfo
+
+_DTYPES = {dtype.safetensors: dtype for dtype in DTYPES.values()}
+_LENGTH = struct.Struct("<Q")
+
+Entries = dict[str, tuple[TensorInfo, Location]]
+
+
+def read_header(path: Path) -> Entries:
+    require_size(path, _LENGTH.size)
+    refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        if length > MAX_JSON_BYTES:
+            raise BridgeError(
+                f"{path} claims a header of {length:,} bytes, past the limit of {MAX_JSON_BYTES:,}. "
+                f"It is damaged or not a safetensors file. {COPY_AGAIN}"
+            )
+        start = _LENGTH.size + length
+        require_size(path, start)
+        header = parse_json(file.read(length), f"The header of {path}")
+    header.pop("__metadata__", None)
+    entries: Entries = {}
+    end = 0
+    with parsing(path, "safetensors file"):
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _DTYPES:
+                raise BridgeError(f"{path}: {name} has the dtype {entry['dtype']!r}, which is not supported.")
+            info = TensorInfo(checked_shape(entry["shape"]), _DTYPES[entry["dtype"]])
+            if entry["data_offsets"] != [end, end + info.nbytes]:
+                raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
+            entries[name] = info, Location(path, start + end, row_major(info.shape))
+            end += info.nbytes
+    require_size(path, start + end)
+    return entries
+
+
+def store_of(entries: Entries, origin: object) -> ChunkStore:
+    tensors = {name: info for name, (info, _) in entries.items()}
+    chunks = {name: [(whole(info.shape), location)] for name, (info, location) in entries.items()}
+    return ChunkStore(tensors, chunks, origin)
+
+
+def lay_out(file_name: str, tensors: Mapping[str, TensorInfo]) -> OutputFile:
+    # Wide dtypes first, so that every tensor is aligned for readers that map the file.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, info in ordered:
+        table[name] = {"dtype": info.dtype.safetensors, "shape": info.shape, "data_offsets": [end, end + info.nbytes]}
+        end += info.nbytes
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = _LENGTH.pack(len(text)) + text
+    units, offset = [], len(header)
+    for name, info in ordered:
+        for box in split(whole(info.shape), UNIT_BYTES // info.dtype.itemsize):
+            units.append(Unit(name, box, offset, volume(box) * info.dtype.itemsize))
+            offset += units[-1].nbytes
+    return OutputFile(file_name, offset, header, units)

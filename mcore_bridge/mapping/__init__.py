@@ -1,0 +1,1 @@
+"""Which part of which tensor goes where. Pure: nothing here touches a file."""

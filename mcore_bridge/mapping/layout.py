@@ -1,0 +1,141 @@
+"""Where Megatron keeps each parameter: the names and stacking of its sharded state dict."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.mapping.boxes import Shape, intersect
+from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.plan import Correspondence
+from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.store import TensorInfo
+
+LAYERS = "decoder.layers."
+EXPERTS = "mlp.experts.experts."
+
+
+@dataclass(frozen=True)
+class Layout:
+    stacked: bool = True  # one tensor for all layers, rather than `decoder.layers.N.`
+    local: bool = False  # the local layer spec's names, rather than Transformer Engine's
+    singleton: bool = False  # `singleton_local_shards`: experts numbered too, gate and up apart
+
+    @classmethod
+    def detect(cls, rules: Sequence[Rule], names: Iterable[str]) -> "Layout":
+        """The layout that these names are in. Only names count, never shapes."""
+        names = set(names)
+        stacked = not any(re.match(r"decoder\.layers\.\d", name) for name in names)
+        singleton = any(name.endswith(".weight_w") for name in names)
+        engine = Placement(rules, cls(stacked, False, singleton))
+        local = any(engine.place(rule).name not in names for rule in rules if rule.local_key)
+        return cls(stacked, local, singleton)
+
+
+class Placement:
+    """A model's rules in one layout."""
+
+    def __init__(self, rules: Sequence[Rule], layout: Layout) -> None:
+        self.rules, self.layout = rules, layout
+        self._layers = 1 + max((rule.layer or 0 for rule in rules), default=0)
+        self._experts = 1 + max((rule.expert or 0 for rule in rules), default=0)
+
+    def place(self, rule: Rule) -> Window:
+        """The parameter's place in a tensor on disk, whose leading axes count layers and experts."""
+        name, index, counts = "", [], []
+        if rule.layer is not None:
+            name = LAYERS if self.layout.stacked else f"{LAYERS}{rule.layer}."
+            if self.layout.stacked:
+                index.append(rule.layer)
+                counts.append(self._layers)
+        if rule.expert is not None:
+            name += f"{EXPERTS}{rule.expert}." if self.layout.singleton else EXPERTS
+            if not self.layout.singleton:
+                index.append(rule.expert)
+                counts.append(self._experts)
+        name += (self.layout.local and rule.local_key) or rule.key
+        box = (*(range(at, at + 1) for at in index), *map(range, rule.shape))
+        return Window(name, (*counts, *rule.shape), box, tuple(range(len(index), len(box))))
+
+    @cached_property
+    def places(self) -> list[Window]:
+        places = [self.place(rule) for rule in self.rules]
+        if self.layout.stacked:
+            self._require_uniform_layers()
+        return places
+
+    def _require_uniform_layers(self) -> None:
+        shapes: dict[int, set[tuple[str, Shape]]] = defaultdict(set)
+        for rule in self.rules:
+            if rule.layer is not None and not rule.expert:
+                shapes[rule.layer].add((rule.key, rule.shape))
+        for layer, parameters in shapes.items():
+            if parameters != next(iter(shapes.values())):
+                raise BridgeError(
+                    f"Layer {layer} has other parameters than the first layer, so Megatron cannot stack this "
+                    "model's layers. Write it with --layer_keys numbered, or check the config."
+                )
+
+    def correspondence(self, stored: Mapping[str, TensorInfo] | None = None) -> Correspondence:
+        """Links from the Megatron tensors (near) to the Hugging Face ones (far).
+
+        `stored`, the tensors of an existing checkpoint, tells how far its vocabulary is padded.
+        """
+        links: list[Link] = []
+        padding: list[Window] = []
+        zeros: list[Window] = []
+        for rule, place in zip(self.rules, self.places, strict=True):
+            info = stored.get(place.name) if stored and rule.vocabulary else None
+            if info and info.shape[:1] > rule.shape[:1]:
+                place = place._replace(shape=(info.shape[0], *rule.shape[1:]))
+                spare = Window.of(place.name, place.shape).rows(rule.shape[0], info.shape[0] - rule.shape[0])
+                padding.append(spare)
+            if rule.gated and self.layout.singleton:
+                half = rule.shape[0] // 2
+                for suffix, start in (("_w", 0), ("_v", half)):
+                    tensor = Window.of(place.name + suffix, (half, *rule.shape[1:]))
+                    links += _links_of_rows(rule, tensor, start)
+                    zeros += [] if rule.links else [tensor]
+            else:
+                links += (_relocate(link, place) for link in rule.links)
+                zeros += [] if rule.links else [place]
+        return Correspondence(links, padding, zeros)
+
+
+def _relocate(link: Link, place: Window) -> Link:
+    leading = len(place.box) - len(place.axes)
+    box = (*place.box[:leading], *link.near.box)
+    return Link(Window(place.name, place.shape, box, tuple(leading + a for a in link.near.axes)), link.far)
+
+
+def _links_of_rows(rule: Rule, tensor: Window, start: int) -> Iterable[Link]:
+    """The rule's links for `tensor`, which holds the parameter's rows from `start` on."""
+    rows = Window.of("", rule.shape).rows(start, tensor.shape[0])
+    for link in rule.links:
+        if shared := intersect(link.near.box, rows.box):
+            near = tensor._replace(box=Link(rows, tensor).far_box(shared), axes=link.near.axes)
+            yield Link(near, link.far._replace(box=link.far_box(shared)))
+
+
+def extra_state_keys(placement: Placement) -> list[str]:
+    """The `_extra_state` objects that a model asks for. Megatron's loader fails on an absent one.
+
+    Which of Transformer Engine's norms and attention modules ask depends on its version, and spare
+    objects are ignored, so that layout gets them all.
+    """
+    keys: list[str] = []
+    for place in placement.places:
+        module, _, parameter = place.name.rpartition(".")
+        kind = module.rpartition(".")[2]
+        modules = [module] if kind.startswith("linear_") else []
+        if not placement.layout.local:
+            modules += [module] if kind.endswith("norm") else []
+            modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []
+        if parameter == "weight" and modules:
+            leading = len(place.box) - len(place.axes)
+            index = ".".join(str(axis.start) for axis in place.box[:leading]) or "0"
+            counts = ".".join(map(str, place.shape[:leading])) or "1"
+            keys += (f"{name}._extra_state/shard_{index}_{counts}" for name in modules)
+    return keys

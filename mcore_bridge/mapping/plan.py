@@ -1,0 +1,125 @@
+"""The plan: a store seen through links, proven complete from shapes alone before a value is read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.mapping.boxes import Box, BoxIndex, describe, find_tiling_fault
+from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype, part_of
+
+
+@dataclass(frozen=True)
+class Correspondence:
+    """An account of every element on both sides. The near side is Megatron's."""
+
+    links: Sequence[Link]
+    padding: Sequence[Window] = ()  # near rows past the vocabulary
+    zeros: Sequence[Window] = ()  # near parameters that the far model lacks
+
+    @property
+    def blanks(self) -> list[Window]:
+        return [*self.padding, *self.zeros]
+
+    def near_view(self, far: Store, origin: str) -> "MappedStore":
+        return MappedStore(far, self.links, origin, filled=self.blanks)
+
+    def far_view(self, near: Store, origin: str) -> "MappedStore":
+        return MappedStore(near, [link.flipped() for link in self.links], origin, ignored=self.blanks)
+
+
+class MappedStore(Store):
+    """The near tensors of `links`, read from a store that holds the far ones.
+
+    It can only be made if each source element is used once or `ignored`, and each element here
+    comes from one place or is `filled` with zero. `origin` names the source in errors.
+    """
+
+    def __init__(
+        self,
+        source: Store,
+        links: Sequence[Link],
+        origin: str,
+        *,
+        filled: Sequence[Window] = (),
+        ignored: Sequence[Window] = (),
+    ) -> None:
+        used = _by_tensor([*(link.far for link in links), *ignored])
+        made = _by_tensor([*(link.near for link in links), *filled])
+        _require_tensors(source.tensors, used, origin)
+        _require_tiling(used)
+        _require_tiling(made)
+        self._source = source
+        self._entries: dict[str, list[tuple[Box, Link | None]]] = defaultdict(list)
+        for link in links:
+            if link.near.size != link.far.size:
+                raise BridgeError(f"The family's rules link unequal parts of {link.near.name} and {link.far.name}.")
+            self._entries[link.near.name].append((link.near.box, link))
+        for window in filled:
+            self._entries[window.name].append((window.box, None))
+        self._indexes: dict[str, BoxIndex[Link | None]] = {}
+        self.tensors = self._describe_tensors(made, origin)
+
+    def _describe_tensors(self, made: Mapping[str, list[Window]], origin: str) -> dict[str, TensorInfo]:
+        stored = self._source.tensors
+        default = main_dtype(stored)
+        tensors = {}
+        for name, windows in made.items():
+            dtypes = {stored[link.far.name].dtype: link.far.name for _, link in self._entries[name] if link}
+            if len(dtypes) > 1:
+                parts = " and ".join(f"{part} ({dtype})" for dtype, part in dtypes.items())
+                raise BridgeError(
+                    f"{origin}: {parts} become one tensor, {name}, which can have only one dtype. "
+                    "Choose it with --torch_dtype; float32 loses nothing."
+                )
+            tensors[name] = TensorInfo(windows[0].shape, next(iter(dtypes), default))
+        return tensors
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        if name not in self._indexes:
+            self._indexes[name] = BoxIndex(self._entries[name])
+        for shared, link in self._indexes[name].overlaps(box):
+            target = part_of(out, shared, box)
+            if link is None:
+                target[...] = 0
+            else:
+                self._source.read_into(link.far.name, link.far_box(shared), link.far_view(target))
+
+
+def _by_tensor(windows: Iterable[Window]) -> dict[str, list[Window]]:
+    grouped: dict[str, list[Window]] = defaultdict(list)
+    for window in windows:
+        grouped[window.name].append(window)
+    return grouped
+
+
+def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list[Window]], origin: str) -> None:
+    missing = [name for name in wanted if name not in stored]
+    extra = [name for name in stored if name not in wanted]
+    if missing:
+        instead = f" It holds {some_of(extra)}, which that model has no place for." if extra else ""
+        raise BridgeError(
+            f"{origin} lacks tensors that the model's config calls for: {some_of(missing)}.{instead} "
+            "Check that the config belongs to these weights and that the checkpoint is complete."
+        )
+    for name, windows in wanted.items():
+        if stored[name].shape != windows[0].shape:
+            raise BridgeError(
+                f"{origin}: {name} has shape {list(stored[name].shape)}, but the model's config calls for "
+                f"{list(windows[0].shape)}. Check that the config belongs to these weights."
+            )
+    if extra:
+        raise BridgeError(
+            f"{origin} holds tensors that the model's config has no place for: {some_of(extra)}. Check that "
+            "the config belongs to these weights, or leave them out with --skip PATTERN."
+        )
+
+
+def _require_tiling(tensors: Mapping[str, list[Window]]) -> None:
+    for name, windows in tensors.items():
+        if fault := find_tiling_fault([window.box for window in windows], windows[0].shape):
+            box, count = fault
+            raise BridgeError(f"The family's rules use {name}{describe(box)} {count} times instead of once.")

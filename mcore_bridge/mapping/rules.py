@@ -1,0 +1,40 @@
+"""Rules: what each parameter of a Megatron model is made of."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mcore_bridge.mapping.boxes import Shape
+from mcore_bridge.mapping.links import Link, Window
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """One unsharded Megatron parameter, of one layer and one expert.
+
+    A rule without links is a parameter that Megatron insists on and the Hugging Face model
+    lacks. It is zero, and so has no effect.
+    """
+
+    key: str  # Transformer Engine's name, relative to the layer or the expert if there is one
+    shape: Shape
+    links: tuple[Link, ...]  # near: this parameter; far: a Hugging Face tensor
+    layer: int | None = None
+    expert: int | None = None
+    local_key: str | None = None  # its name on disk under the local layer spec, where that differs
+    tp_axis: int | None = None
+    gated: bool = False  # all gate rows, then all up rows; tensor parallelism splits each half
+    vocabulary: bool = False  # Megatron may pad its rows
+
+
+def stack_rows(pieces: Iterable[Window]) -> tuple[Shape, tuple[Link, ...]]:
+    """The shape and the links of a parameter that is these windows, one below the other."""
+    pieces = list(pieces)
+    shape = (sum(piece.size[0] for piece in pieces), *pieces[0].size[1:])
+    parameter = Window.of("", shape)
+    if len(pieces) == 1:
+        return shape, (Link(parameter, pieces[0]),)
+    links, row = [], 0
+    for piece in pieces:
+        links.append(Link(parameter.rows(row, piece.size[0]), piece))
+        row += piece.size[0]
+    return shape, tuple(links)

@@ -1,0 +1,85 @@
+"""The one interface to every checkpoint: named tensors from which any box can be read."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcore_bridge.mapping.boxes import Box, Shape, positions, shape_of, split, whole
+from mcore_bridge.mapping.dtypes import FLOAT32, DType
+
+# Large enough for network file systems, small enough to stay in a processor's cache.
+BLOCK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def blocks(self, box: Box | None = None) -> Iterator[Box]:
+        """The tensor, or a box of it, in pieces that are cheap to hold."""
+        return split(whole(self.shape) if box is None else box, BLOCK_BYTES // self.dtype.itemsize)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Store(ABC):
+    """Values travel as bits, in arrays of their dtype's `carrier`, so that a copy cannot alter them."""
+
+    tensors: Mapping[str, TensorInfo]
+
+    @abstractmethod
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        """Fill `out`, which has the box's shape and any strides. Safe to call from several threads."""
+
+    def read(self, name: str, box: Box | None = None) -> np.ndarray:
+        info = self.tensors[name]
+        box = whole(info.shape) if box is None else box
+        out = np.empty(shape_of(box), info.dtype.carrier)
+        self.read_into(name, box, out)
+        return out
+
+
+class RenamedStore(Store):
+    """Some of another store's tensors. `names` maps each name here to the name there."""
+
+    def __init__(self, source: Store, names: Mapping[str, str]) -> None:
+        self._source, self._names = source, names
+        self.tensors = {name: source.tensors[original] for name, original in names.items()}
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        self._source.read_into(self._names[name], box, out)
+
+
+def part_of(array: np.ndarray, part: Box, box: Box) -> np.ndarray:
+    """The view of `part` in an array that holds `box`."""
+    return array[positions(part, box)] if box else array
+
+
+def total_bytes(tensors: Mapping[str, TensorInfo]) -> int:
+    return sum(info.nbytes for info in tensors.values())
+
+
+def main_dtype(tensors: Mapping[str, TensorInfo]) -> DType:
+    """The floating-point dtype that most elements have."""
+    elements: Counter[DType] = Counter()
+    for info in tensors.values():
+        if info.dtype.is_float:
+            elements[info.dtype] += math.prod(info.shape)
+    return elements.most_common(1)[0][0] if elements else FLOAT32
+
+
+def same_bits(store: Store, name: str, other: str) -> bool:
+    info = store.tensors[name]
+    return info == store.tensors[other] and all(
+        np.array_equal(store.read(name, block), store.read(other, block)) for block in info.blocks()
+    )

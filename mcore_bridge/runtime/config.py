@@ -1,0 +1,53 @@
+"""An architecture as megatron-core's `TransformerConfig`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.megatron_args import to_args
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.families.rope import YarnScaling
+
+FIELDS = frozenset(option.name for option in fields(TransformerConfig))
+
+
+def transformer_config(
+    arch: Architecture, parallel: Parallel, dtype: torch.dtype, overrides: Mapping[str, Any]
+) -> TransformerConfig:
+    args = to_args(arch)
+    settings = {
+        **{name: value for name, value in args.items() if name in FIELDS},
+        **vars(parallel),
+        "num_moe_experts": args["num_experts"],
+        "layernorm_epsilon": arch.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "use_cpu_initialization": not torch.cuda.is_available(),
+        "sequence_parallel": arch.moe is not None and parallel.tensor > 1,
+        "moe_token_dispatcher_type": "alltoall",
+        **overrides,
+    }
+    if isinstance(settings.get("attention_backend"), str):
+        settings["attention_backend"] = AttnBackend[settings["attention_backend"]]
+    try:
+        config = TransformerConfig(**settings)
+    except (ValueError, AssertionError) as error:
+        raise BridgeError(f"megatron-core refuses this configuration: {error}") from error
+    if isinstance(yarn := arch.rope.scaling, YarnScaling):
+        # Not fields: GPTModel and the attention layers look these up as attributes.
+        config.yarn_rotary_scaling_factor = yarn.factor
+        config.yarn_original_max_position_embeddings = yarn.original_max_position_embeddings
+        config.yarn_beta_fast, config.yarn_beta_slow = yarn.beta_fast, yarn.beta_slow
+        config.yarn_mscale, config.yarn_mscale_all_dim = yarn.mscale, yarn.mscale_all_dim
+        config.yarn_correction_range_round_to_int = yarn.truncate
+    return config

@@ -1,0 +1,131 @@
+"""Lets the real megatron-core run without a GPU. None of its computation is replaced."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+_CPU = torch.device("cpu")
+_active = False
+
+
+@contextmanager
+def cpu_support() -> Iterator[None]:
+    """Within the block, the CUDA calls that megatron-core makes unconditionally go to the CPU.
+
+    Everything is restored on exit. Where a GPU is available it does nothing, so the same training
+    code runs on a laptop and on a cluster. Blocks may nest.
+    """
+    global _active
+    if _active or torch.cuda.is_available():
+        yield
+        return
+    with ExitStack() as stack:
+        for owner, name, replacement in (*_megatron_repairs(), *_cuda_stand_ins(), *_gloo_stand_ins()):
+            stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        _megatron("tensor_parallel.random").initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
+        # Megatron's fusions are torch.compile, which would need a C++ compiler and minutes.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_CudaMeansCpu())
+        _active = True
+        try:
+            yield
+        finally:
+            _active = False
+
+
+def _megatron(module: str) -> Any:
+    return importlib.import_module(f"megatron.core.{module}")
+
+
+def _names_cuda(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+
+
+class _CudaMeansCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _names_cuda(kwargs.get("device")):
+            kwargs = {**kwargs, "device": _CPU}
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.device and args and _names_cuda(args[0]):
+            return _CPU
+        if func is torch.Tensor.to and len(args) > 1 and _names_cuda(args[1]):
+            args = (args[0], _CPU, *args[2:])
+        return func(*args, **kwargs)
+
+
+class _Synchronous:
+    """A stream or an event. On a CPU all work is done when its call returns."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _nothing(self, *args: Any) -> "_Synchronous":
+        return self
+
+    wait_stream = wait_event = record_event = synchronize = _nothing
+
+
+_Replacement = tuple[Any, str, Any]
+
+
+def _cuda_stand_ins() -> list[_Replacement]:
+    def current_device() -> int | torch.device:
+        # An index, for torch.device("cuda", index), which the mode maps. Backward runs outside the mode.
+        return 0 if torch._C._len_torch_function_stack() else _CPU
+
+    stream = _Synchronous()
+    return [
+        (torch.cuda, "current_device", current_device),
+        (torch.cuda, "synchronize", lambda device=None: None),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.cuda, "Stream", _Synchronous),
+        (torch.cuda, "current_stream", lambda device=None: stream),
+        (torch.cuda, "default_stream", lambda device=None: stream),
+        (torch.cuda, "stream", nullcontext),
+    ]
+
+
+def _gloo_stand_ins() -> list[_Replacement]:
+    all_to_all: Callable[..., Any] = dist.all_to_all_single
+    all_gather: Callable[..., Any] = dist.all_gather
+
+    def all_to_all_with_lists(
+        output: Any,
+        input: Any,
+        output_split_sizes: Any = None,
+        input_split_sizes: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Megatron turns the sizes into lists only when they are CUDA tensors."""
+        sizes = (s.tolist() if isinstance(s, torch.Tensor) else s for s in (output_split_sizes, input_split_sizes))
+        return all_to_all(output, input, *sizes, *args, **kwargs)
+
+    def all_gather_unequal(tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False) -> Any:
+        """Expert tensor parallelism gathers unequal numbers of tokens, which gloo refuses."""
+        if async_op or all(part.shape == tensor.shape for part in tensor_list):
+            return all_gather(tensor_list, tensor, group=group, async_op=async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for member, part in enumerate(tensor_list):
+            dist.broadcast(part, group=group, group_src=member)
+        return None
+
+    return [(dist, "all_to_all_single", all_to_all_with_lists), (dist, "all_gather", all_gather_unequal)]
+
+
+def _megatron_repairs() -> list[_Replacement]:
+    random, moe_utils = _megatron("tensor_parallel.random"), _megatron("transformer.moe.moe_utils")
+    return [
+        (random, "_CUDA_RNG_STATE_TRACKER", None),
+        (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", False),
+        # Version 0.16's router reads this name, which only Transformer Engine's import defines.
+        (moe_utils, "te_general_gemm", None),
+    ]

@@ -1,0 +1,71 @@
+"""Process groups: torch's, and Megatron's on top of them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from mcore_bridge.families.parallel import Parallel
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def join_world() -> None:
+    """Under torchrun, join its ranks. Otherwise be a world of one, which needs no network."""
+    if dist.is_initialized():
+        return
+    backend = "gloo"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        backend = "nccl"
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def start_model_parallel(parallel: Parallel) -> None:
+    join_world()
+    parallel.check_world(dist.get_world_size())
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tensor,
+        pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=parallel.virtual_pipeline_model_parallel_size,
+        context_parallel_size=parallel.context_parallel_size,
+        expert_model_parallel_size=parallel.expert_model_parallel_size,
+        expert_tensor_parallel_size=parallel.expert_tensor,
+    )
+    if torch.cuda.is_available():
+        tensor_parallel.model_parallel_cuda_manual_seed(torch.initial_seed() % (1 << 31))
+
+
+def current_parallel() -> Parallel:
+    return Parallel(
+        parallel_state.get_tensor_model_parallel_world_size(),
+        parallel_state.get_pipeline_model_parallel_world_size(),
+        parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        parallel_state.get_context_parallel_world_size(),
+        parallel_state.get_expert_model_parallel_world_size(),
+        parallel_state.get_expert_tensor_parallel_world_size(),
+    )
+
+
+@contextmanager
+def model_parallel(parallel: Parallel) -> Iterator[Parallel]:
+    """Groups for the length of a block. Those that the caller has set up are used as they are."""
+    if parallel_state.model_parallel_is_initialized():
+        yield current_parallel()
+        return
+    own_world = not dist.is_initialized()
+    try:
+        start_model_parallel(parallel)
+        yield parallel
+    finally:
+        parallel_state.destroy_model_parallel()
+        if own_world and dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,54 @@
+"""The small parts that stock megatron-core lacks. They plug in through its layer specs and hooks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """Megatron's own local norms refuse sequence parallelism or, with Apex installed, RMS."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        # Tells Megatron to sum this gradient over the ranks that share the sequence.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class ScaledResidual:
+    """Megatron's bias-dropout-add, with the branch multiplied first."""
+
+    def __init__(self, multiplier: float) -> None:
+        self._multiplier = multiplier
+
+    @classmethod
+    def spec(cls, multiplier: float) -> ModuleSpec:
+        return ModuleSpec(module=cls, params={"multiplier": multiplier})
+
+    def __call__(self, training: bool, fused: bool) -> Callable[..., torch.Tensor]:
+        return partial(self._add, get_bias_dropout_add(training, fused))
+
+    def _add(self, add: Callable[..., torch.Tensor], branch: Any, residual: torch.Tensor, prob: float) -> torch.Tensor:
+        output, bias = branch
+        return add(((output if bias is None else output + bias) * self._multiplier, None), residual, prob)
+
+
+def scale_embedding(multiplier: float, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    return output * multiplier
+
+
+def finish_logits(divisor: float, vocab_size: int, module: Any, inputs: Any, output: Any) -> Any:
+    """Padding rows must get no probability, or they shift every loss and log-probability."""
+    logits, bias = output
+    if divisor != 1:
+        logits = logits / divisor
+    width = logits.shape[-1]
+    first = 0 if width == module.output_size else module.tp_group.rank() * width
+    if first + width > vocab_size:
+        padding = torch.arange(first, first + width, device=logits.device) >= vocab_size
+        # Finite even after a division by a temperature, so that an entropy is not 0 * inf.
+        logits = logits.masked_fill(padding, max(torch.finfo(logits.dtype).min / 2, -1e9))
+    return logits, bias

@@ -1,0 +1,30 @@
+"""The processes that share a job."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
+
+class Ranks:
+    """A single process. `runtime.groups.TorchRanks` is the same for many."""
+
+    rank = 0
+    size = 1
+
+    def gather(self, value: Value) -> list[Value]:
+        return [value]
+
+    def each(self, work: Callable[[], Value]) -> list[Value]:
+        """Every rank's result. If any rank fails all raise, so that none is left waiting."""
+        return [work()]
+
+    def own(self, work: Callable[[], Value]) -> Value:
+        """As `each`, for a result that stays on its rank."""
+        results: list[Value] = []
+        self.each(lambda: results.append(work()))
+        return results[0]
+
+    def first(self, work: Callable[[], Value]) -> Value:
+        """Rank 0's result, on every rank."""
+        return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]

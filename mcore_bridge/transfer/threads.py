@@ -1,0 +1,35 @@
+"""A queue of jobs on a few threads. Reads, writes, checksums and numpy all release the GIL."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Job = TypeVar("Job")
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 2), 8)
+
+
+def run_all(jobs: Sequence[Job], work: Callable[[Job], object], threads: int | None = None) -> None:
+    """Start the jobs in order. After an error or Ctrl-C no other starts, and the running ones end."""
+    queue, stop = iter(jobs), threading.Event()
+
+    def drain() -> None:
+        for job in queue:
+            if stop.is_set():
+                return
+            work(job)
+
+    threads = threads or default_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            workers = [pool.submit(drain) for _ in range(threads)]
+            wait(workers, return_when=FIRST_EXCEPTION)
+        finally:
+            stop.set()
+    for worker in workers:
+        worker.result()

@@ -1,0 +1,1 @@
+"""Stores that compute: each wraps another store."""

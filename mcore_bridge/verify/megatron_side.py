@@ -1,0 +1,87 @@
+"""Runs a Megatron checkpoint in the real `GPTModel`, through megatron-core's own loader."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from mcore_bridge.checkpoints import megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.torch_dist.reader import open_torch_dist
+from mcore_bridge.mapping.layout import Layout
+from mcore_bridge.runtime import stock_loader
+from mcore_bridge.runtime.config import transformer_config
+from mcore_bridge.runtime.cpu import cpu_support
+from mcore_bridge.runtime.groups import device, model_parallel
+from mcore_bridge.runtime.model import build_chunks
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Trace, flatten, layer_name, record, round_weights
+
+# The local spec computes in true float32 on any device. Transformer Engine's GEMMs would use TF32.
+_PLAIN = {"transformer_impl": "local", "moe_grouped_gemm": False, "perform_initialization": False}
+
+
+def trace_megatron(
+    checkpoint: Checkpoint,
+    arch: Architecture,
+    tokens: list[int],
+    dtype: torch.dtype,
+    round_to: torch.dtype | None,
+    parallel: Parallel,
+) -> Trace:
+    """Every rank must call it, and every rank gets the whole trace."""
+    with model_parallel(parallel) as parallel, cpu_support(), torch.no_grad():
+        chunks = build_chunks(arch, transformer_config(arch, parallel, dtype, _PLAIN))
+        _load(chunks, checkpoint)
+        for chunk in chunks:
+            chunk.eval()
+            if round_to:
+                round_weights(chunk, round_to)
+        # Sequence parallelism needs a length that divides. Attention is causal, so the filler has no effect.
+        filled = tokens + tokens[-1:] * (-len(tokens) % parallel.tensor)
+        trace = _run_pipeline(chunks, torch.tensor([filled], device=device()))
+        if dist.get_world_size() > 1:
+            parts: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(parts, trace if _speaks_for_stage() else {})
+            trace = {name: hidden for part in parts for name, hidden in part.items()}
+    trace[LOGITS] = trace[LOGITS][:, : arch.vocab_size]
+    return {name: hidden[: len(tokens)] for name, hidden in trace.items()}
+
+
+def _speaks_for_stage() -> bool:
+    return parallel_state.get_tensor_model_parallel_rank() == 0 and parallel_state.get_data_parallel_rank() == 0
+
+
+def _load(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
+    saved = open_torch_dist(checkpoint.path)
+    names = megatron.without_prefix(saved.weights).tensors
+    prefix = next(iter(saved.weights.tensors)).removesuffix(next(iter(names)))
+    layout = Layout.detect([], names)
+    content = {"non_homogeneous_layers": not layout.stacked, "singleton_local_shards": layout.singleton}
+    stock_loader.load(chunks, checkpoint.path, names, content, prefix)
+
+
+def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor) -> Trace:
+    trace: Trace = {}
+    config = chunks[0].config
+    collect = tensor_parallel.gather_from_sequence_parallel_region if config.sequence_parallel else None
+    length = ids.shape[1] // (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+    positions = torch.arange(ids.shape[1], device=ids.device).unsqueeze(0)
+    for chunk in chunks:
+        for layer in chunk.decoder.layers:
+            record(trace, layer_name(layer.layer_number - 1), layer, collect)
+        if chunk.pre_process:
+            record(trace, EMBEDDING, chunk.embedding, collect)
+        else:
+            hidden = torch.empty(length, 1, config.hidden_size, dtype=config.params_dtype, device=ids.device)
+            dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+            chunk.set_input_tensor(hidden)
+        output = chunk(ids, positions, None, runtime_gather_output=True)
+        if chunk.post_process:
+            trace[LOGITS] = flatten(output)
+        else:
+            dist.send(output.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
+    return trace

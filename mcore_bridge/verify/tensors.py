@@ -1,0 +1,53 @@
+"""Compares two checkpoints bit for bit, whatever their formats."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcore_bridge.mapping.boxes import Box, volume
+from mcore_bridge.mapping.store import Store
+from mcore_bridge.transfer.progress import Progress
+from mcore_bridge.transfer.threads import run_all
+from mcore_bridge.transforms.floats import decode
+
+
+@dataclass(frozen=True)
+class TensorsReport:
+    passed: bool
+    compared: int
+    differences: dict[str, str]  # how each tensor differs, by its Hugging Face name
+
+
+def compare_tensors(first: Store, second: Store, progress: Progress, threads: int | None = None) -> TensorsReport:
+    names = list(dict.fromkeys([*first.tensors, *second.tensors]))
+    differences = {}
+    for name in names:
+        ours, theirs = first.tensors.get(name), second.tensors.get(name)
+        if ours is None or theirs is None:
+            differences[name] = f"only in the {'second' if ours is None else 'first'}"
+        elif ours != theirs:
+            differences[name] = f"{ours} against {theirs}"
+    comparable = [name for name in names if name not in differences]
+    unequal: dict[str, tuple[int, float]] = {}
+    lock = threading.Lock()
+
+    def compare(job: tuple[str, Box]) -> None:
+        name, box = job
+        dtype = first.tensors[name].dtype
+        ours, theirs = first.read(name, box), second.read(name, box)
+        if not np.array_equal(ours, theirs):
+            changed = ours != theirs
+            with np.errstate(all="ignore"):
+                gap = np.abs(decode(ours[changed], dtype) - decode(theirs[changed], dtype)).max()
+            with lock:
+                count, largest = unequal.get(name, (0, 0.0))
+                unequal[name] = count + int(changed.sum()), float(np.maximum(largest, gap))
+        progress.advance(volume(box) * dtype.itemsize)
+
+    progress.begin("Comparing", sum(first.tensors[name].nbytes for name in comparable))
+    run_all([(name, box) for name in comparable for box in first.tensors[name].blocks()], compare, threads)
+    for name, (count, largest) in unequal.items():
+        total = first.tensors[name].nbytes // first.tensors[name].dtype.itemsize
+        differences[name] = f"{count:,} of {total:,} values differ, by up to {largest:.3g}"
+    return TensorsReport(not differences, len(names), {n: differences[n] for n in names if n in differences})

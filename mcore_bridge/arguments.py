@@ -52,7 +52,7 @@ class ExportArguments:
         HOW, "default: what stock Megatron asks for with this model"
     )
     dry_run: bool = _flag(HOW, "check and plan everything, and write nothing", False)
-    threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 2 to 8")
+    threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 4 to 8")
 
     test_convert_precision: bool = _flag(CHECK, "compare the output's logits with the source's", False)
     test_convert_dtype: str = _flag(CHECK, "the dtype that both models run in", "float32")

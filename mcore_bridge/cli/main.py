@@ -11,7 +11,7 @@ from mcore_bridge.cli import commands, render
 from mcore_bridge.cli.parser import parse
 from mcore_bridge.errors import BridgeError
 
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         as_json = flags.json
         with _quiet_libraries():
             return getattr(commands, flags.command)(flags)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
     except (BridgeError, OSError) as error:
         render.show([f"error: {error}"], sys.stderr)
         if as_json:

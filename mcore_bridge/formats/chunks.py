@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.checksum import Checksum
 from mcore_bridge.formats.files import COPY_AGAIN
 from mcore_bridge.mapping.boxes import Box, BoxIndex, Shape, describe, find_tiling_fault, positions
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo, part_of
@@ -20,6 +21,7 @@ class Location(NamedTuple):
     path: Path
     offset: int  # of the first element, in bytes
     strides: Shape  # in elements
+    checksum: Checksum | None = None
 
 
 # A function is for formats in which finding the bytes costs a read.
@@ -47,14 +49,17 @@ class ChunkStore(Store):
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         if name not in self._indexes:
             self._indexes[name] = BoxIndex([(chunk[0], chunk) for chunk in self._chunks[name]])
-        for shared, (chunk_box, location) in self._indexes[name].overlaps(box):
-            path, offset, strides = location() if callable(location) else location
-            steps = []
-            for within, stride in zip(positions(shared, chunk_box), strides, strict=True):
+        for shared, (chunk_box, place) in self._indexes[name].overlaps(box):
+            location = place() if callable(place) else place
+            offset, steps = location.offset, []
+            for within, stride in zip(positions(shared, chunk_box), location.strides, strict=True):
                 offset += within.start * stride * out.itemsize
                 steps.append(within.step * stride * out.itemsize)
-            with open(path, "rb", buffering=0) as file:
-                _read_strided(file.fileno(), path, offset, steps, part_of(out, shared, box))
+            descriptor = os.open(location.path, os.O_RDONLY)
+            try:
+                _read_strided(descriptor, location, offset, steps, part_of(out, shared, box))
+            finally:
+                os.close(descriptor)
 
 
 def _require_whole(name: str, shape: Shape, boxes: Sequence[Box], origin: object) -> None:
@@ -69,11 +74,11 @@ def _require_whole(name: str, shape: Shape, boxes: Sequence[Box], origin: object
         )
 
 
-def _read_strided(descriptor: int, path: Path, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
+def _read_strided(descriptor: int, location: Location, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
     """Fill `out` from the file, in which a move along each axis skips `steps` bytes."""
     moving = [axis for axis, size in enumerate(out.shape) if size > 1]
     if out.flags.c_contiguous and all(steps[axis] == out.strides[axis] for axis in moving):
-        read_exactly(descriptor, path, offset, out.reshape(-1).view(np.uint8).data)
+        _read_exactly(descriptor, location, offset, out.reshape(-1).view(np.uint8).data)
         return
     span = out.itemsize + sum((out.shape[axis] - 1) * steps[axis] for axis in moving)
     outer = max(moving, key=steps.__getitem__)
@@ -84,17 +89,22 @@ def _read_strided(descriptor: int, path: Path, offset: int, steps: Sequence[int]
         count = max((BLOCK_BYTES - inner_span) // steps[outer] + 1, 1)
     else:
         scratch = np.empty(span, np.uint8)
-        read_exactly(descriptor, path, offset, scratch.data)
+        _read_exactly(descriptor, location, offset, scratch.data)
         out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=steps)
         return
     for start in range(0, out.shape[outer], count):
         part = out[(slice(None),) * outer + (slice(start, start + count),)]
-        _read_strided(descriptor, path, offset + start * steps[outer], steps, part)
+        _read_strided(descriptor, location, offset + start * steps[outer], steps, part)
 
 
-def read_exactly(descriptor: int, path: Path, offset: int, buffer: memoryview) -> None:
-    while buffer.nbytes:
-        count = os.preadv(descriptor, [buffer], offset)
+def _read_exactly(descriptor: int, location: Location, offset: int, buffer: memoryview) -> None:
+    done = 0
+    while done < len(buffer):
+        count = os.preadv(descriptor, [buffer[done:]], offset + done)
         if not count:
-            raise BridgeError(f"{path} is truncated: it ends at or before byte {offset:,}. {COPY_AGAIN}")
-        buffer, offset = buffer[count:], offset + count
+            raise BridgeError(
+                f"{location.path} is truncated: it ends before byte {offset + len(buffer):,}. {COPY_AGAIN}"
+            )
+        done += count
+    if location.checksum:
+        location.checksum.see(offset, buffer)

@@ -1,43 +1,71 @@
 """An output, laid out to the byte before anything is written."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from mcore_bridge.mapping.boxes import Box
 
-# The most that one unit holds, and so the most that a resumed run does twice per thread.
-UNIT_BYTES = 64 << 20
+# Segments start at multiples of this, which is a multiple of every page and sector size in use.
+ALIGNMENT = 64 << 10
+# About the most that a thread writes twice when a run is resumed.
+SEGMENT_BYTES = 32 << 20
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
-    """A box of a tensor, written in row-major order. Units are independent and can be redone."""
+class Values:
+    """A box of a tensor, in row-major order."""
 
     name: str
     box: Box
-    offset: int  # of the first element in the file
-    nbytes: int
-    # From the data's CRC-32, the bytes that stand directly before and after it.
-    frame: Callable[[int], tuple[bytes, bytes]] | None = None
+    trailer: Callable[[int], bytes] | None = None  # from their CRC-32, the bytes that follow them
+
+
+@dataclass(frozen=True, slots=True)
+class Zeros:
+    size: int
+
+
+Piece = bytes | Values | Zeros
+
+
+@dataclass(slots=True)
+class Segment:
+    """A range of a file. Segments are written independently, and any can be written again."""
+
+    offset: int
+    size: int = 0
+    pieces: list[Piece] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+    def add(self, piece: Piece, size: int) -> None:
+        self.pieces.append(piece)
+        self.size += size
 
 
 @dataclass(frozen=True)
 class OutputFile:
-    """A header and then its units with their frames, without gaps; or a copy of another file."""
+    """Weights in segments, a small content, or a copy of another file."""
 
     name: str  # relative to the output folder
     size: int
-    header: bytes = b""
-    units: Sequence[Unit] = ()
+    content: bytes = b""
+    segments: Sequence[Segment] = ()
     copy_of: Path | None = None
 
     @classmethod
     def holding(cls, name: str, content: bytes) -> "OutputFile":
         return cls(name, len(content), content)
+
+    @classmethod
+    def of_segments(cls, name: str, segments: Sequence[Segment]) -> "OutputFile":
+        return cls(name, segments[-1].end, segments=segments)
 
     @classmethod
     def copying(cls, name: str, path: Path) -> "OutputFile":

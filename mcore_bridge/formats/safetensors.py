@@ -16,8 +16,8 @@ from mcore_bridge.formats.files import (
     refuse_lfs_pointer,
     require_size,
 )
-from mcore_bridge.formats.output import UNIT_BYTES, OutputFile, Unit
-from mcore_bridge.mapping.boxes import split, volume, whole
+from mcore_bridge.formats.output import SEGMENT_BYTES, OutputFile, Segment, Values
+from mcore_bridge.mapping.boxes import flat_range, volume, whole
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.store import TensorInfo
 
@@ -73,9 +73,14 @@ def lay_out(file_name: str, tensors: Mapping[str, TensorInfo]) -> OutputFile:
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = _LENGTH.pack(len(text)) + text
-    units, offset = [], len(header)
+    segments = [Segment(0, len(header), [header])]
     for name, info in ordered:
-        for box in split(whole(info.shape), UNIT_BYTES // info.dtype.itemsize):
-            units.append(Unit(name, box, offset, volume(box) * info.dtype.itemsize))
-            offset += units[-1].nbytes
-    return OutputFile(file_name, offset, header, units)
+        done, itemsize = 0, info.dtype.itemsize
+        while done < info.nbytes:
+            if segments[-1].end % SEGMENT_BYTES == 0:
+                segments.append(Segment(segments[-1].end))
+            size = min(info.nbytes - done, SEGMENT_BYTES - segments[-1].end % SEGMENT_BYTES)
+            for box in flat_range(info.shape, done // itemsize, (done + size) // itemsize):
+                segments[-1].add(Values(name, box), volume(box) * itemsize)
+            done += size
+    return OutputFile.of_segments(file_name, segments)

@@ -74,6 +74,24 @@ def split(box: Box, max_elements: int) -> Iterator[Box]:
             yield (first[at : at + rows], *box[1:])
 
 
+def flat_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The elements from `start` to `stop` of a flattened tensor, as a few consecutive boxes."""
+    if not shape and start < stop:
+        yield ()
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        if rows := 0 if within else (stop - start) // row:
+            yield (range(index, index + rows), *whole(shape[1:]))
+            start += rows * row
+        else:
+            count = min(row - within, stop - start)
+            for rest in flat_range(shape[1:], within, within + count):
+                yield (range(index, index + 1), *rest)
+            start += count
+
+
 def _slabs(
     entries: Sequence[tuple[Box, Item]], axis: int, *extra_cuts: int
 ) -> tuple[list[int], list[list[tuple[Box, Item]]]]:

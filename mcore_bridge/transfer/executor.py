@@ -37,23 +37,21 @@ class Job:
     def shares(self) -> list[list[OutputFile]]:
         """The files of each rank. No two write to one file, which is unsafe on some network file systems."""
         shares: list[list[OutputFile]] = [[] for _ in range(self.ranks.size)]
-        total = max(sum(file.size for file in self.output.files if file.units), 1)
+        total = max(sum(file.size for file in self.output.files if file.segments), 1)
         position = 0
         for file in self.output.all_files:
-            rank = int((position + file.size / 2) * self.ranks.size / total) if file.units else 0
+            rank = int((position + file.size / 2) * self.ranks.size / total) if file.segments else 0
             shares[rank].append(file)
-            position += file.size if file.units else 0
+            position += file.size if file.segments else 0
         return shares
 
     def run(self, fill: Callable[[FileWriter], object]) -> int:
-        """`fill` writes this rank's units. Returns the bytes that an interrupted run had left in place."""
+        """`fill` writes this rank's segments. Returns the bytes that an interrupted run had left in place."""
         ranks = self.ranks
         staging = Staging(self.folder, inside=ranks.first(self.folder.exists))
         try:
-            if ranks.first(lambda: self._prepare(staging)):
-                resumed = self.output.size
-            else:
-                resumed = self._write(staging, fill)
+            already_whole = ranks.first(lambda: self._prepare(staging))
+            resumed = self.output.size if already_whole else self._write(staging, fill)
             ranks.first(staging.remove)
             return resumed
         except BaseException as error:
@@ -86,7 +84,7 @@ class Job:
     def _write(self, staging: Staging, fill: Callable[[FileWriter], object]) -> int:
         ranks = self.ranks
         files = self.shares()[ranks.rank]
-        self.progress.begin("Writing", sum(unit.nbytes for file in files for unit in file.units))
+        self.progress.begin("Writing", sum(file.size for file in files if file.segments))
         writer = ranks.own(lambda: FileWriter(staging, files, self.progress, ranks.rank))
         ranks.own(lambda: fill(writer))
         self.progress.begin("Syncing")
@@ -96,7 +94,7 @@ class Job:
 
     def _commit(self, staging: Staging, crcs: Mapping[str, int]) -> None:
         manifest = manifest_file(self.provenance, self.output.all_files, crcs)
-        staging.path_of(manifest.name).write_bytes(manifest.header)
+        staging.path_of(manifest.name).write_bytes(manifest.content)
         sync(staging.path_of(manifest.name))
         files = [manifest.name, *(file.name for file in self.output.files)]
         markers = [file.name for file in self.output.markers]
@@ -123,7 +121,7 @@ class Job:
             status = path.stat()
             digest.update(ascii((str(path), status.st_size, status.st_mtime_ns)).encode())
         for file in self.output.all_files:
-            digest.update(ascii((file.name, file.size)).encode() + file.header)
+            digest.update(ascii((file.name, file.size)).encode() + file.content)
         return digest.hexdigest()
 
 

@@ -3,118 +3,101 @@
 import os
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from mcore_bridge.formats.output import OutputFile, Unit
+from mcore_bridge.formats.output import OutputFile, Segment, Values
 from mcore_bridge.mapping.boxes import shape_of, volume
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.staging import Staging
+from mcore_bridge.transfer.staging import Staging, sync
+from mcore_bridge.transfer.stream import Stream, new_buffer
 from mcore_bridge.transfer.threads import run_all
 
 
 class FileWriter:
-    """Holds one block and one open file per thread, whatever the size of the model or of a tensor."""
+    """Holds one buffer and one open file per thread, whatever the size of the model or of a tensor."""
 
     def __init__(self, staging: Staging, files: Sequence[OutputFile], progress: Progress, rank: int) -> None:
         self._staging, self._files, self._progress = staging, files, progress
         self._journal = staging.journal(rank)
         self._crcs: dict[tuple[str, int], int] = {}
-        self._buffers = threading.local()
-        self.resumed_bytes = 0
+        self._kept: list[int] = []
+        self._thread = threading.local()
+
+    @property
+    def resumed_bytes(self) -> int:
+        return sum(self._kept)
 
     def write(self, store: Store, threads: int | None) -> None:
-        jobs = [(file, unit) for file in self._files for unit in file.units]
-        kept: list[int] = []
+        """With one thread, the store is read in the order of the files' contents."""
 
-        def work(job: tuple[OutputFile, Unit]) -> None:
-            if self._keep_unit(*job):
-                kept.append(job[1].nbytes)
-            else:
-                self.write_unit(*job, store)
+        def work(job: tuple[OutputFile, Segment]) -> None:
+            if not self._keep(*job):
+                self._write(*job, store)
 
-        run_all(jobs, work, threads)
-        self.resumed_bytes = sum(kept)
+        run_all([(file, segment) for file in self._files for segment in file.segments], work, threads)
 
-    def write_unit(self, file: OutputFile, unit: Unit, store: Store) -> None:
-        info = store.tensors[unit.name]
-        if not hasattr(self._buffers, "block"):
-            self._buffers.block = np.empty(BLOCK_BYTES, np.uint8)
-        crc, offset = 0, unit.offset
-        with self._open(file) as descriptor:
-            for box in info.blocks(unit.box):
-                block = self._buffers.block[: volume(box) * info.dtype.itemsize]
-                store.read_into(unit.name, box, block.view(info.dtype.carrier).reshape(shape_of(box)))
-                crc = crc32(block, crc)
-                _write_at(descriptor, block.data, offset)
-                offset += block.nbytes
-                self._progress.advance(block.nbytes)
-            self._finish_unit(descriptor, file, unit, crc)
-        self._journal.record(file.name, unit.offset, crc)
-
-    def _keep_unit(self, file: OutputFile, unit: Unit) -> bool:
+    def _keep(self, file: OutputFile, segment: Segment) -> bool:
         """Whether an earlier run wrote it. The journal's word is not enough: the machine may have lost power."""
-        crc = self._journal.earlier.get((file.name, unit.offset))
+        crc = self._journal.earlier.get((file.name, segment.offset))
         path = self._staging.path_of(file.name)
-        if crc is None or not path.exists() or crc_of(path, unit.offset, unit.nbytes) != crc:
+        if crc is None or not path.exists() or crc_of(path, segment.offset, segment.size) != crc:
             return False
-        with self._open(file) as descriptor:
-            self._finish_unit(descriptor, file, unit, crc)
-        self._progress.advance(unit.nbytes)
+        self._crcs[file.name, segment.offset] = crc
+        self._kept.append(segment.size)
+        self._progress.advance(segment.size)
         return True
 
-    def _finish_unit(self, descriptor: int, file: OutputFile, unit: Unit, crc: int) -> None:
-        self._crcs[file.name, unit.offset] = crc
-        if unit.frame:
-            before, after = unit.frame(crc)
-            _write_at(descriptor, memoryview(before), unit.offset - len(before))
-            _write_at(descriptor, memoryview(after), unit.offset + unit.nbytes)
-        if hasattr(os, "posix_fadvise"):
-            # Starts the write-back now, so that the disk works while we copy and not after.
-            os.posix_fadvise(descriptor, unit.offset, unit.nbytes, os.POSIX_FADV_DONTNEED)
+    def _write(self, file: OutputFile, segment: Segment, store: Store) -> None:
+        if not hasattr(self._thread, "buffer"):
+            self._thread.buffer = new_buffer()
+        with Stream(self._staging.path_of(file.name), segment.offset, self._thread.buffer, self._progress) as stream:
+            for piece in segment.pieces:
+                if isinstance(piece, Values):
+                    _write_values(stream, piece, store)
+                else:
+                    stream.write(piece if isinstance(piece, bytes) else bytes(piece.size))
+            crc = stream.finish()
+        self._crcs[file.name, segment.offset] = crc
+        self._journal.record(file.name, segment.offset, crc)
 
     def finish(self, threads: int | None) -> dict[str, int]:
-        """Write the headers and the small files, and sync all. Returns each file's CRC-32."""
+        """Write the small files, and sync all. Returns each file's CRC-32."""
         crcs = {}
 
         def work(file: OutputFile) -> None:
             path = self._staging.path_of(file.name)
-            if file.copy_of:
+            if file.segments:
+                os.truncate(path, file.size)
+            elif file.copy_of:
                 shutil.copyfile(file.copy_of, path)
-            with self._open(file) as descriptor:
-                _write_at(descriptor, memoryview(file.header), 0)
-                os.fsync(descriptor)
-            crcs[file.name] = crc_of(path) if file.copy_of else self._combined_crc(file)
+            else:
+                path.write_bytes(file.content)
+            sync(path)
+            crcs[file.name] = self._combined_crc(file) if file.segments else crc_of(path)
 
         run_all(self._files, work, threads)
         return crcs
 
     def _combined_crc(self, file: OutputFile) -> int:
-        total = crc32(file.header)
-        for unit in file.units:
-            crc = self._crcs[file.name, unit.offset]
-            before, after = unit.frame(crc) if unit.frame else (b"", b"")
-            total = crc32(after, crc32_combine(crc32(before, total), crc, unit.nbytes))
-        return total
-
-    @contextmanager
-    def _open(self, file: OutputFile) -> Iterator[int]:
-        descriptor = os.open(self._staging.path_of(file.name), os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+        crc = 0
+        for segment in file.segments:
+            crc = crc32_combine(crc, self._crcs[file.name, segment.offset], segment.size)
+        return crc
 
 
-def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data.nbytes:
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
+def _write_values(stream: Stream, values: Values, store: Store) -> None:
+    info, crc = store.tensors[values.name], 0
+    for box in info.blocks(values.box):
+        block = stream.reserve(volume(box) * info.dtype.itemsize)
+        store.read_into(values.name, box, block.view(info.dtype.carrier).reshape(shape_of(box)))
+        if values.trailer:
+            crc = crc32(block, crc)
+    if values.trailer:
+        stream.write(values.trailer(crc))
 
 
 def crc_of(path: Path, start: int = 0, length: int | None = None) -> int:

@@ -1,4 +1,4 @@
-"""The units that a run has written, so that the next run can go on from there."""
+"""The segments that a run has written, so that the next run can go on from there."""
 
 import json
 import os

@@ -11,7 +11,7 @@ Job = TypeVar("Job")
 
 def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 2), 8)
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 4), 8)
 
 
 def run_all(jobs: Sequence[Job], work: Callable[[Job], object], threads: int | None = None) -> None:
@@ -25,6 +25,9 @@ def run_all(jobs: Sequence[Job], work: Callable[[Job], object], threads: int | N
             work(job)
 
     threads = threads or default_threads()
+    if threads == 1:  # On the caller's thread, which may hold a CUDA device or a torch mode.
+        drain()
+        return
     with ThreadPoolExecutor(threads) as pool:
         try:
             workers = [pool.submit(drain) for _ in range(threads)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.checksum import Checksum
 from mcore_bridge.formats.chunks import Location
 from mcore_bridge.formats.files import checked_shape, parsing, refuse_lfs_pointer, size_of
 from mcore_bridge.formats.pickles import inert
@@ -22,6 +23,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 class StoredTensor(NamedTuple):
     info: TensorInfo
     location: Location
+    fills_storage: bool  # False for a view into something larger
 
 
 class _Storage(NamedTuple):
@@ -29,6 +31,7 @@ class _Storage(NamedTuple):
     path: Path
     offset: int
     nbytes: int
+    crc: int  # 0 if torch was told not to compute it
 
 
 class _Part(io.RawIOBase):
@@ -86,7 +89,7 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
         def storage(reference: Any) -> _Storage:
             _, kind, key, *_ = reference
             member = members[f"data/{key}"]
-            return _Storage(kind.named, path, start + data_offset(member), member.file_size)
+            return _Storage(kind.named, path, start + data_offset(member), member.file_size, member.CRC)
 
         # Not through `archive.read`, which would refuse the zero CRCs that torch can be told to write.
         part.seek(data_offset(members["data.pkl"]))
@@ -110,8 +113,12 @@ def as_tensor(value: Any, origin: object) -> StoredTensor | None:
         last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if type(first) is not int or first < 0 or (all(shape) and (last + 1) * dtype.itemsize > storage.nbytes):
             raise ValueError("it reaches past its storage")
-        location = Location(storage.path, storage.offset + first * dtype.itemsize, strides)
-        return StoredTensor(TensorInfo(shape, dtype), location)
+        info = TensorInfo(shape, dtype)
+        whole = info.nbytes == storage.nbytes
+        checksum = Checksum(storage.crc, storage.offset, storage.nbytes, str(origin)) if whole and storage.crc else None
+        return StoredTensor(
+            info, Location(storage.path, storage.offset + first * dtype.itemsize, strides, checksum), whole
+        )
 
 
 def dtype_named(value: Any) -> DType:

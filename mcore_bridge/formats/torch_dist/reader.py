@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location
+from mcore_bridge.formats.chunks import Chunk, ChunkStore
 from mcore_bridge.formats.files import (
-    COPY_AGAIN,
     checked_shape,
     inside,
     parsing,
@@ -22,17 +21,12 @@ from mcore_bridge.formats.files import (
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.pickles.inert import attributes
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA
+from mcore_bridge.formats.torch_dist.locator import Locator, Span
 from mcore_bridge.mapping.boxes import box_at
 from mcore_bridge.mapping.store import Store, TensorInfo
 
 _COMMON_OBJECT = "common_state/shard_0_1"
 _TRAINING_STATE = re.compile(r"(^|\.)(optimizer|opt_param_scheduler|rng_state|rerun_state_machine\w*)\b|_extra_state$")
-
-
-class _Span(NamedTuple):
-    path: Path
-    offset: int
-    length: int
 
 
 @dataclass(frozen=True)
@@ -53,6 +47,7 @@ def open_torch_dist(folder: Path) -> TorchDist:
     metadata = attributes(inert.loads(_read_metadata(path), path))
     with parsing(path, "torch_dist index"):
         spans = _spans(metadata["storage_data"], path)
+        locator = Locator()
         tensors, chunks, training_state = {}, {}, []
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.named.endswith("BytesStorageMetadata"):
@@ -60,7 +55,7 @@ def open_torch_dist(folder: Path) -> TorchDist:
             if _TRAINING_STATE.search(name):
                 training_state.append(name)
             else:
-                tensors[name], chunks[name] = _describe(name, attributes(entry), spans)
+                tensors[name], chunks[name] = _describe(name, attributes(entry), spans, locator)
     # A file that holds only optimizer state may have been deleted to save space.
     files = _require_files(span for (name, _), span in spans.items() if name in tensors)
     common = _read_common(folder, spans.get((_COMMON_OBJECT, None)))
@@ -82,7 +77,7 @@ def _read_metadata(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _spans(storage_data: dict[Any, Any], index: Path) -> dict[tuple[str, Any], _Span]:
+def _spans(storage_data: dict[Any, Any], index: Path) -> dict[tuple[str, Any], Span]:
     file_named = cache(lambda name: inside(index.parent, name, index))
     spans = {}
     for key, value in storage_data.items():
@@ -90,11 +85,13 @@ def _spans(storage_data: dict[Any, Any], index: Path) -> dict[tuple[str, Any], _
         if place.get("transform_descriptors"):
             raise BridgeError(f"{index}: {chunk['fqn']} is compressed or encrypted. Save it without extensions.")
         offset, length = checked_shape((place["offset"], place["length"]))
-        spans[chunk["fqn"], chunk.get("offset")] = _Span(file_named(place["relative_path"]), offset, length)
+        spans[chunk["fqn"], chunk.get("offset")] = Span(file_named(place["relative_path"]), offset, length)
     return spans
 
 
-def _describe(name: str, entry: dict[str, Any], spans: dict[tuple[str, Any], _Span]) -> tuple[TensorInfo, list[Chunk]]:
+def _describe(
+    name: str, entry: dict[str, Any], spans: dict[tuple[str, Any], Span], locator: Locator
+) -> tuple[TensorInfo, list[Chunk]]:
     properties = entry["properties"].state
     dtype = archive_reader.dtype_named(properties["dtype"] if isinstance(properties, dict) else properties[0])
     chunks: dict[Any, Chunk] = {}
@@ -102,31 +99,11 @@ def _describe(name: str, entry: dict[str, Any], spans: dict[tuple[str, Any], _Sp
         offsets, sizes = checked_shape(chunk.state["offsets"]), checked_shape(chunk.state["sizes"])
         # A chunk that was never stored is left out, so that it is reported as the gap that it is.
         if all(sizes) and (span := spans.get((name, offsets))):
-            chunks[offsets] = box_at(offsets, sizes), _Locator(name, TensorInfo(sizes, dtype), span)
+            chunks[offsets] = box_at(offsets, sizes), partial(locator.locate, name, TensorInfo(sizes, dtype), span)
     return TensorInfo(checked_shape(entry["size"]), dtype), list(chunks.values())
 
 
-@dataclass(slots=True)
-class _Locator:
-    """Opens a chunk's archive when the chunk is first read."""
-
-    name: str
-    info: TensorInfo
-    span: _Span
-    location: Location | None = None
-
-    def __call__(self) -> Location:
-        if self.location is None:
-            origin = f"A chunk of {self.name} in {self.span.path}"
-            tensor = archive_reader.as_tensor(archive_reader.load(*self.span), origin)
-            if tensor is None or tensor.info != self.info:
-                found = tensor.info if tensor else "not a plain tensor"
-                raise BridgeError(f"{origin} is {found}, but {METADATA} says {self.info}. {COPY_AGAIN}")
-            self.location = tensor.location
-        return self.location
-
-
-def _require_files(spans: Iterable[_Span]) -> list[Path]:
+def _require_files(spans: Iterable[Span]) -> list[Path]:
     ends: dict[Path, int] = {}
     for span in spans:
         ends[span.path] = max(ends.get(span.path, 0), span.offset + span.length)
@@ -135,7 +112,7 @@ def _require_files(spans: Iterable[_Span]) -> list[Path]:
     return sorted(ends)
 
 
-def _read_common(folder: Path, span: _Span | None) -> dict[str, Any]:
+def _read_common(folder: Path, span: Span | None) -> dict[str, Any]:
     if (folder / COMMON).exists():
         return attributes(archive_reader.load(folder / COMMON))
     if span is None:

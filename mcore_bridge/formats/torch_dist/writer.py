@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mcore_bridge.formats.files import json_bytes
-from mcore_bridge.formats.output import UNIT_BYTES, Output, OutputFile, Unit, pack
+from mcore_bridge.formats.output import ALIGNMENT, SEGMENT_BYTES, Output, OutputFile, Segment, Values, Zeros, pack
 from mcore_bridge.formats.pickles.archive_writer import saved, tensor_frame
 from mcore_bridge.formats.pickles.emit import Call, Global, Instance, dumps
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA, TRACKER, iteration_name
@@ -16,6 +16,8 @@ from mcore_bridge.mapping.store import TensorInfo
 
 # ms-swift cannot parse `release`, and some versions of Megatron-LM reject 0.
 ITERATION = 1
+# torch's loader reads a whole chunk to take any slice of it.
+CHUNK_BYTES = 64 << 20
 
 _DCP = "torch.distributed.checkpoint"
 _SIZE = Global("torch", "Size")
@@ -39,30 +41,31 @@ def lay_out(
     max_shard_size: int,
     writers: int = 1,
 ) -> Output:
-    """Each of the `parameters` gets chunks of its own, since torch's loader reads only whole chunks."""
+    """Each of the `parameters` gets chunks of its own, as when Megatron saves."""
     folder = iteration_name(ITERATION)
     pieces = (
         ((window.name, box), volume(box) * tensors[window.name].dtype.itemsize)
         for window in parameters
-        for box in split(window.box, UNIT_BYTES // tensors[window.name].dtype.itemsize)
+        for box in split(window.box, CHUNK_BYTES // tensors[window.name].dtype.itemsize)
     )
     index = _Index()
     files = []
     for number, group in enumerate(pack(pieces, max_shard_size, writers)):
         file_name = f"__{number}_0.distcp"
         # All empty objects are the same bytes, so they are stored once.
-        header = b"" if number else saved([None])
-        for key in empty_objects if header else ():
-            index.add_object(key, file_name, len(header))
-        units, end = [], len(header)
+        segments = [Segment(0)]
+        if number == 0:  # All empty objects are the same bytes, so they are stored once.
+            empty = saved([None])
+            segments[0].add(empty, len(empty))
+            for key in empty_objects:
+                index.add_object(key, file_name, len(empty))
         for name, box in group:
-            info = TensorInfo(shape_of(box), tensors[name].dtype)
-            frame = tensor_frame(info)
-            length = frame.before + info.nbytes + frame.after
-            units.append(Unit(name, box, end + frame.before, info.nbytes, frame))
-            index.add_chunk(name, box, file_name, end, length)
-            end += length
-        files.append(OutputFile(f"{folder}/{file_name}", end, header, units))
+            frame = tensor_frame(TensorInfo(shape_of(box), tensors[name].dtype))
+            segment = _open_segment(segments)
+            index.add_chunk(name, box, file_name, segment.end, frame.archive_size)
+            segment.add(frame.header, len(frame.header))
+            segment.add(Values(name, box, frame.trailer), frame.archive_size - len(frame.header))
+        files.append(OutputFile.of_segments(f"{folder}/{file_name}", segments))
     state = {**common, "args": Instance(Global("argparse", "Namespace"), common["args"]), "iteration": ITERATION}
     files.append(OutputFile.holding(f"{folder}/{COMMON}", saved(state)))
     markers = [
@@ -71,6 +74,16 @@ def lay_out(
         OutputFile.holding(TRACKER, str(ITERATION).encode()),
     ]
     return Output([*files, *companions], markers, replaces=[f"{folder}/__*_*.distcp"])
+
+
+def _open_segment(segments: list[Segment]) -> Segment:
+    """A chunk lies in one segment, since its trailer needs the checksum of all its values."""
+    last = segments[-1]
+    if last.size >= SEGMENT_BYTES:
+        gap = -last.end % ALIGNMENT
+        last.add(Zeros(gap), gap)
+        segments.append(Segment(last.end))
+    return segments[-1]
 
 
 class _Index:

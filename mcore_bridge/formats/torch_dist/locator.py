@@ -1,0 +1,67 @@
+"""Finds a chunk's values inside its archive, when the chunk is first read."""
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.checksum import Checksum
+from mcore_bridge.formats.chunks import Location
+from mcore_bridge.formats.files import COPY_AGAIN
+from mcore_bridge.formats.pickles import archive_reader
+from mcore_bridge.formats.torch_dist.folders import METADATA
+from mcore_bridge.mapping.boxes import Shape
+from mcore_bridge.mapping.store import TensorInfo
+
+_DESCRIPTOR = struct.Struct("<4sI")
+_MAX_HEADER_BYTES = 4096
+
+
+class Span(NamedTuple):
+    path: Path
+    offset: int
+    length: int
+
+
+class Locator:
+    """Chunks of one shape begin with the same bytes, so only the first of them needs parsing."""
+
+    def __init__(self) -> None:
+        self._headers: dict[tuple[TensorInfo, int], tuple[bytes, Shape]] = {}
+        self._found: dict[Span, Location] = {}
+
+    def locate(self, name: str, info: TensorInfo, span: Span) -> Location:
+        if location := self._found.get(span):
+            return location
+        origin = f"A chunk of {name} in {span.path}"
+        location = self._recognise(info, span, origin) or self._parse(info, span, origin)
+        return self._found.setdefault(span, location)  # One for all threads, since it holds the running checksum.
+
+    def _recognise(self, info: TensorInfo, span: Span, origin: str) -> Location | None:
+        if (info, span.length) not in self._headers:
+            return None
+        header, strides = self._headers[info, span.length]
+        start = span.offset + len(header)
+        with span.path.open("rb", buffering=0) as file:
+            file.seek(span.offset)
+            if file.read(len(header)) != header:
+                return None
+            file.seek(start + info.nbytes)
+            signature, crc = _DESCRIPTOR.unpack(file.read(_DESCRIPTOR.size).ljust(_DESCRIPTOR.size))
+        if signature != b"PK\x07\x08":
+            return None
+        return Location(span.path, start, strides, Checksum(crc, start, info.nbytes, origin) if crc else None)
+
+    def _parse(self, info: TensorInfo, span: Span, origin: str) -> Location:
+        tensor = archive_reader.as_tensor(archive_reader.load(*span), origin)
+        if tensor is None or tensor.info != info:
+            found = tensor.info if tensor else "not a plain tensor"
+            raise BridgeError(f"{origin} is {found}, but {METADATA} says {info}. {COPY_AGAIN}")
+        size = tensor.location.offset - span.offset
+        if tensor.fills_storage and size <= _MAX_HEADER_BYTES:
+            with span.path.open("rb") as file:
+                file.seek(span.offset)
+                header = file.read(size)
+            if b"/data.pkl" in header:  # Then these bytes alone tell the layout.
+                self._headers[info, span.length] = header, tensor.location.strides
+        return tensor.location

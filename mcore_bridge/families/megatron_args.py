@@ -13,6 +13,8 @@ _FLAGS: dict[tuple[str, bool], str | None] = {
     ("add_bias_linear", False): "--disable-bias-linear",
     ("add_bias_linear", True): None,
     ("add_position_embedding", True): None,
+    ("bias_swiglu_fusion", False): "--no-bias-swiglu-fusion",
+    ("bias_dropout_fusion", False): "--no-bias-dropout-fusion",
     ("yarn_correction_range_round_to_int", False): "--no-yarn-correction-range-round-to-int",
 }
 
@@ -68,6 +70,8 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
             "moe_router_load_balancing_type": "aux_loss" if moe.aux_loss_coeff else "none",
             "moe_aux_loss_coeff": moe.aux_loss_coeff,
         }
+        if arch.all_linears_biased:  # The experts' fused kernels take no bias.
+            args |= {"bias_swiglu_fusion": False, "bias_dropout_fusion": False}
     return args
 
 

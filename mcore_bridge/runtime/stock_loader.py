@@ -9,6 +9,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
+from mcore_bridge.runtime.loadable import loadable
+
 # The local spec's name on disk for the norm before the experts, and Transformer Engine's.
 _LOCAL_NORM, _ENGINE_NORM = "mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"
 
@@ -29,6 +31,7 @@ def load(chunks: Sequence[Any], folder: Path, stored: Collection[str], content: 
     for entry in nested_values(wanted):
         renamed = entry.key.replace(_LOCAL_NORM, _ENGINE_NORM)
         entry.key = prefix + (renamed if entry.key not in stored and renamed in stored else entry.key)
-    loaded = dist_checkpointing.load(wanted, str(folder))
+    with loadable(folder) as safe_folder:
+        loaded = dist_checkpointing.load(wanted, str(safe_folder))
     for number, chunk in enumerate(chunks):
         chunk.load_state_dict(loaded[f"model{number}"], strict=False)

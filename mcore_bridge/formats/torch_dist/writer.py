@@ -24,7 +24,7 @@ _SIZE = Global("torch", "Size")
 _INDEX = Global(f"{_DCP}.metadata", "MetadataIndex")
 _CHUNK = Global(f"{_DCP}.metadata", "ChunkStorageMetadata")
 _STORAGE = Global(f"{_DCP}.filesystem", "_StorageInfo")
-_BACKENDS = {
+BACKEND_VERSIONS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
     "common_backend": "torch",
@@ -70,7 +70,7 @@ def lay_out(
     files.append(OutputFile.holding(f"{folder}/{COMMON}", saved(state)))
     markers = [
         OutputFile.holding(f"{folder}/{METADATA}", index.pickled(tensors)),
-        OutputFile.holding(f"{folder}/{BACKENDS}", json_bytes(_BACKENDS)),
+        OutputFile.holding(f"{folder}/{BACKENDS}", json_bytes(BACKEND_VERSIONS)),
         OutputFile.holding(TRACKER, str(ITERATION).encode()),
     ]
     return Output([*files, *companions], markers, replaces=[f"{folder}/__*_*.distcp"])

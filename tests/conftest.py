@@ -1,0 +1,112 @@
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    if not FIXTURES.is_dir():
+        pytest.skip("needs ../shared/fixtures, checkpoints that the real tools wrote")
+    return FIXTURES
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(variant)` is a Hugging Face folder that is shared by all tests, so none may change it."""
+    from tests.support.models import save_tiny
+
+    made = {}
+
+    def get(variant, **changes):
+        key = variant, repr(changes)
+        if key not in made:
+            made[key] = save_tiny(tmp_path_factory.mktemp(variant) / "model", variant, **changes)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """`reference(folder)` is a file with some tokens and transformers' logits for them."""
+    import torch
+
+    from tests.support.models import logits_of, tokens
+
+    def get(folder):
+        path = tmp_path_factory.mktemp("reference") / "logits.pt"
+        torch.save((tokens(), logits_of(folder)), path)
+        return path
+
+    return get
+
+
+@pytest.fixture
+def own(tiny, tmp_path):
+    """`own(variant)` is a copy that the test may change."""
+    return lambda variant, **changes: shutil.copytree(tiny(variant, **changes), tmp_path / variant)
+
+
+@pytest.fixture
+def mcore(tiny, tmp_path):
+    """`mcore(variant)` is that model converted to Megatron, for the test to change."""
+    from mcore_bridge import ExportArguments, export
+
+    def get(variant, **options):
+        export(ExportArguments(model=tiny(variant), output_dir=tmp_path / "mcore", **options))
+        return tmp_path / "mcore"
+
+    return get
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Cli:
+    """The command line, in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def __call__(self, *words):
+        from mcore_bridge.cli.main import main
+
+        self._capsys.readouterr()
+        return Outcome(main([str(word) for word in words]), *self._capsys.readouterr())
+
+    def ok(self, *words):
+        outcome = self(*words)
+        assert outcome.code == 0, outcome.out + outcome.err
+        return outcome
+
+    def refuses(self, *words, saying):
+        outcome = self(*words)
+        assert outcome.code == 2, outcome.out + outcome.err
+        for phrase in [saying] if isinstance(saying, str) else saying:
+            assert str(phrase) in outcome.err
+        return outcome
+
+
+@pytest.fixture
+def cli(capsys):
+    return Cli(capsys)

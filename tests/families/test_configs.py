@@ -1,0 +1,90 @@
+import pytest
+from transformers import AutoConfig
+
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.registry import FAMILIES, Model
+from mcore_bridge.families.rope import Llama3Scaling, Rope, YarnScaling
+from tests.support import torch_dist
+from tests.support.models import LLAMA3, edit_json, read_json
+
+
+def architecture(config):
+    return Model.from_config(Config(config, "config.json")).arch
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
+    full = AutoConfig.for_model(model_type).to_dict()
+    needed = (
+        "model_type",
+        "num_hidden_layers",
+        "hidden_size",
+        "num_attention_heads",
+        "intermediate_size",
+        "vocab_size",
+    )
+    sparse, complete = architecture({key: full[key] for key in needed if key in full}), architecture(full)
+    assert sparse == complete and sparse.max_positions == complete.max_positions
+
+
+@pytest.mark.parametrize(
+    ("scaling", "expected"),
+    [
+        (None, None),
+        (LLAMA3 | {"original_max_position_embeddings": 32}, Llama3Scaling(32.0, 32)),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}, YarnScaling(4.0, 16)),
+    ],
+)
+def test_both_spellings_of_rope(own, cli, scaling, expected):
+    folder = own("llama")
+    edit_json(folder / "config.json", drop=["rope_parameters"], rope_theta=700, rope_scaling=scaling)
+    version_4, version_5 = read_json(folder / "config.json"), AutoConfig.from_pretrained(folder).to_dict()
+    assert "rope_theta" not in version_5
+    assert architecture(version_4).rope == architecture(version_5).rope == Rope(700.0, expected)
+    cli.ok("convert", folder, "--test_convert_precision")
+
+
+def test_a_rebuilt_config_has_both_spellings(cli, mcore, tmp_path):
+    root = mcore("llama-llama3-rope")
+    torch_dist.forget_config(root)
+    cli.ok("convert", root, tmp_path / "back")
+    config = read_json(tmp_path / "back/config.json")
+    assert config["rope_scaling"] == LLAMA3 | {"original_max_position_embeddings": 8192}
+    assert config["rope_parameters"] == config["rope_scaling"] | {"rope_theta": 500000}
+    assert (config["rope_theta"], config["dtype"], config["torch_dtype"]) == (500000, "bfloat16", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, ["'mamba'", "granitemoe, llama"]),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
+        ({"rope_scaling": {"type": "longrope"}}, "type = 'longrope'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_experts_per_tok": 1}, "num_experts_per_tok"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"hidden_size": "32"}, "hidden_size is '32'"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"vocab_size": None}, "vocab_size is not given"),
+        ({"vocab_size": 200}, ["model.embed_tokens.weight has shape [203, 32]", "[200, 32]"]),
+        ({"num_hidden_layers": 5}, "lacks tensors that the model's config calls for: model.layers.4."),
+        ({"num_hidden_layers": 3}, ["no place for: model.layers.3.", "--skip"]),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused_by_name(cli, own, tmp_path, changes, named):
+    folder = own("mixtral")
+    edit_json(folder / "config.json", **changes)
+    cli.refuses("convert", folder, saying=named)
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("variant", "phrase"),
+    [("granite", "multipliers of the embedding (3.0)"), ("llama-short-llama3-rope", "llama3 rope scaling")],
+)
+def test_the_output_says_what_stock_megatron_lacks(cli, tiny, tmp_path, variant, phrase):
+    out = cli.ok("convert", tiny(variant), tmp_path / "out").out
+    assert "Stock Megatron lacks" in out and phrase in out

@@ -1,0 +1,47 @@
+"""Every variant of every family: the real logits, and the way back."""
+
+import pytest
+
+from mcore_bridge import ExportArguments, export
+from mcore_bridge.families.registry import FAMILIES
+from tests.support import torch_dist
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, assert_close, assert_same_bits, logits_of, read_json
+
+
+def test_each_family_has_a_tiny_model():
+    assert sorted(FAMILY_VARIANTS) == sorted(FAMILIES)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_in_megatron_and_bits_on_the_way_back(tiny, tmp_path, variant):
+    there = export(ExportArguments(model=tiny(variant), output_dir=tmp_path / "mcore", test_convert_precision=True))
+    assert there.precision.max_difference < 2e-5 * there.precision.largest_logit
+    assert there.precision.top1_agreement == 1
+    back = export(ExportArguments(mcore_model=tmp_path / "mcore", output_dir=tmp_path / "back"))
+    assert not back.warnings
+    assert_same_bits(tmp_path / "back", tiny(variant))
+    assert (tmp_path / "back/config.json").read_bytes() == (tiny(variant) / "config.json").read_bytes()
+
+
+# The variants that Megatron's args describe in full, or with a zero bias that changes nothing.
+REBUILT = [
+    *(name for name in VARIANTS if name.startswith("llama") and name != "llama-short-llama3-rope"),
+    *("mistral", "qwen2", "qwen2-window", "qwen2-yarn", "qwen2-yarn-tuned", "qwen3", "qwen3-yarn-mscale"),
+    *("mixtral", "qwen3_moe", "qwen3_moe-mixed"),
+]
+
+
+@pytest.mark.parametrize("variant", REBUILT)
+def test_a_rebuilt_config_computes_the_same(cli, mcore, tiny, tmp_path, variant):
+    root, family = mcore(variant), variant.partition("-")[0]
+    torch_dist.forget_config(root)
+    assert f"as {family}: the plainest" in cli.ok("convert", root, tmp_path / "back").out
+    assert read_json(tmp_path / "back/config.json")["model_type"] == family
+    assert_close(logits_of(tmp_path / "back"), logits_of(tiny(variant)), 1e-6)
+
+
+def test_mistral_without_a_window_is_rebuilt_as_llama(cli, tiny, tmp_path):
+    cli.ok("convert", tiny("mistral", sliding_window=None), tmp_path / "mcore")
+    torch_dist.forget_config(tmp_path / "mcore")
+    assert cli.ok("convert", tmp_path / "mcore", "--json").json["family"] == "llama"

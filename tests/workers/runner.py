@@ -1,0 +1,28 @@
+"""The loop that each rank of a worker runs. See `tests.support.torchrun.Cases`."""
+
+import json
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+
+def run_cases(functions):
+    folder = Path(sys.argv[1])
+    dist.init_process_group("gloo", timeout=timedelta(seconds=240))
+    torch.manual_seed(0)
+    for name, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
+        try:
+            functions[function](**arguments)
+        except BaseException:
+            # The other ranks may be inside a collective, so nothing after this could be trusted.
+            (folder / f"{name}.{dist.get_rank()}.failed").write_text(f"In {name}:\n{traceback.format_exc()}")
+            raise
+        (folder / f"{name}.{dist.get_rank()}.passed").touch()
+        dist.barrier()
+        parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()

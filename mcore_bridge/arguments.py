@@ -17,6 +17,7 @@ from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.staging import require_vacant
 
 WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
+OTHERS = "sources of other trainers"
 PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the check)"
 INHERITED = "inherited from the source's args.json unless given"
 RECORDED = "Megatron settings, recorded in the output's args.json"
@@ -37,9 +38,17 @@ class ExportArguments:
         WHAT, "a Hugging Face folder, safetensors file or hub id; beside another source, only its config and tokenizer"
     )
     mcore_model: str | None = _flag(WHAT, "a Megatron checkpoint: its root or an iteration's folder")
+    checkpoint: str | None = _flag(WHAT, "a checkpoint of any other format: ZeRO, MindSpore, a state-dict file")
     to_mcore: bool = _flag(WHAT, "write a Megatron checkpoint (the default for a Hugging Face source)", False)
     to_hf: bool = _flag(WHAT, "write a Hugging Face folder (the default for any other source)", False)
     skip: list[str] | None = _flag(WHAT, "glob patterns of source tensors to leave out")
+
+    strategy_dir: str | None = _flag(OTHERS, "MindSpore: the strategy files that tell how the ranks were cut")
+    file_suffix: str | None = _flag(OTHERS, "MindSpore: the <epoch>_<step> to read; default: the newest")
+    fused_layout: Literal["concatenated", "interleaved"] | None = _flag(
+        OTHERS, "MindFormers: the row order of fused QKV and gate-up weights"
+    )
+    adapter_config: str | None = _flag(OTHERS, "the PEFT config of LoRA weights that the checkpoint holds")
 
     output_dir: str | None = _flag(HOW, "default: <source>-mcore or <source>-hf, beside the source")
     exist_ok: bool = _flag(HOW, "write into a folder that is not empty, replacing an earlier output", False)
@@ -51,6 +60,8 @@ class ExportArguments:
     layer_keys: Literal["stacked", "numbered"] | None = _flag(
         HOW, "default: what stock Megatron asks for with this model"
     )
+    additional_saved_files: list[str] | None = _flag(HOW, "more files or folders of the source to carry over")
+    stop_words: list[str] | None = _flag(HOW, "single tokens to add to the generation config's EOS ids")
     dry_run: bool = _flag(HOW, "check and plan everything, and write nothing", False)
     threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 4 to 8")
 
@@ -93,12 +104,14 @@ class ExportArguments:
 
     def __post_init__(self) -> None:
         self._normalise()
-        source = self.mcore_model or self.model
+        if self.mcore_model and self.checkpoint:
+            raise BridgeError("Both mcore_model and checkpoint are given. Choose one source.")
+        source = self.mcore_model or self.checkpoint or self.model
         if not source:
             raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
         self._source: str = source
         # An inherited base model yields to a config that the checkpoint carries. A named one does not.
-        self._named_model = self.model if self.mcore_model else None
+        self._named_model = self.model if self.mcore_model or self.checkpoint else None
         self._choose_direction()
         self._inherit()
         self._choose_output()
@@ -108,7 +121,7 @@ class ExportArguments:
             self.sequence_parallel |= self.tensor_model_parallel_size > 1
 
     def _normalise(self) -> None:
-        for name in ("model", "mcore_model"):
+        for name in ("model", "mcore_model", "checkpoint", "strategy_dir", "adapter_config"):
             if value := getattr(self, name):
                 is_id = isinstance(value, str) and name == "model" and is_hub_id(value)
                 setattr(self, name, value if is_id else str(absolute(value)))
@@ -116,14 +129,14 @@ class ExportArguments:
             keep = self.torch_dtype == "auto"
             self.torch_dtype = None if keep else parse_float_dtype(self.torch_dtype, "torch_dtype").name
         self.test_convert_dtype = parse_float_dtype(self.test_convert_dtype, "test_convert_dtype").name
-        if isinstance(self.skip, str):
-            self.skip = [self.skip]
         if self.threads is not None and self.threads < 1:
             raise BridgeError(f"threads is {self.threads}, but it must be at least 1.")
         parse_size(self.max_shard_size, "max_shard_size")
         Parallel.from_options(vars(self))
         for option in fields(self):
             choices, value = choices_of(option.type), getattr(self, option.name)
+            if isinstance(value, str | os.PathLike) and option.type == list[str] | None:
+                setattr(self, option.name, [os.fspath(value)])
             if choices and value not in (*choices, option.default):
                 raise BridgeError(f"{option.name} is {value!r}; choose {' or '.join(choices)}.")
 

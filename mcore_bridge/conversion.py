@@ -1,7 +1,7 @@
 """`export`: open the source, lay out the output, write it, check it."""
 
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,15 @@ from mcore_bridge.arguments import INHERITED, PARALLEL, RECORDED, ExportArgument
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
-from mcore_bridge.errors import BridgeError, PrecisionError
+from mcore_bridge.errors import BridgeError, PrecisionError, some_of
 from mcore_bridge.families.megatron_args import stock_gaps, to_args, to_flags
 from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.store import Store, main_dtype, total_bytes
+from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype, total_bytes
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.executor import Job, free_bytes
 from mcore_bridge.transfer.progress import Progress
@@ -24,7 +25,11 @@ from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.verify.report import LogitsReport
 
 # The settings that change which bytes are written.
-_SHAPING = ("to_mcore", "to_hf", "torch_dtype", "max_shard_size", "transformer_impl", "layer_keys", "skip")
+_SHAPING = (
+    *("to_mcore", "to_hf", "torch_dtype", "max_shard_size", "transformer_impl", "layer_keys", "skip"),
+    *("strategy_dir", "file_suffix", "fused_layout", "adapter_config"),
+)
+_APART = "outside_model/tensors.safetensors"
 
 
 @dataclass(kw_only=True)
@@ -60,11 +65,11 @@ def run_export(args: ExportArguments, progress: Progress) -> ExportResult:
     started = time.monotonic()
     ranks = Ranks()
     progress.begin("Reading the source")
-    source = ranks.own(lambda: open_checkpoint(args._source, OpenOptions(args._named_model, skip=args.skip or ())))
+    source = ranks.own(lambda: open_checkpoint(args._source, _open_options(args)))
     progress.begin("Planning")
     parallel = Parallel.from_options(vars(args))
     parallel.check_model(source.model.arch)
-    store, output = ranks.own(lambda: _plan(args, source, ranks.size))
+    store, output = ranks.own(lambda: _with_tensors_apart(*_plan(args, source, ranks.size), source))
     folder = Path(str(args.output_dir))
     result = ExportResult(
         source=str(source.path),
@@ -92,6 +97,29 @@ def run_export(args: ExportArguments, progress: Progress) -> ExportResult:
     return result
 
 
+def _open_options(args: ExportArguments) -> OpenOptions:
+    return OpenOptions(
+        args._named_model,
+        skip=args.skip or (),
+        master_weights=args.torch_dtype == "float32",
+        strategy_dir=args.strategy_dir,
+        file_suffix=args.file_suffix,
+        fused_layout=args.fused_layout,
+        adapter_config=args.adapter_config,
+    )
+
+
+def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tuple[Store, Output]:
+    """They go into a subfolder, since some servers load every safetensors file that they find."""
+    if source.apart is None:
+        return store, output
+    if shared := store.tensors.keys() & source.apart.tensors.keys():
+        raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Use --skip.")
+    source.account.notes.append(f"Saved apart, in {_APART}: {some_of(source.apart.tensors)}.")
+    file = safetensors.lay_out(_APART, source.apart.tensors)
+    return JoinedStore(store, source.apart), replace(output, files=[*output.files, file])
+
+
 def _plan(args: ExportArguments, source: Checkpoint, writers: int) -> tuple[Store, Output]:
     model, weights, origin = source.model, source.weights, str(source.path)
     if args.torch_dtype:
@@ -101,9 +129,13 @@ def _plan(args: ExportArguments, source: Checkpoint, writers: int) -> tuple[Stor
     # A config that came from another model may state another dtype than these tensors have.
     dtype = main_dtype(weights.tensors) if args.torch_dtype or args._named_model else None
     companions = [*huggingface.companion_files(source.description, dtype), _args_file(args, source)]
+    if args.additional_saved_files or args.stop_words:
+        from mcore_bridge.training.companions import with_extras
+
+        companions = with_extras(companions, source, args.additional_saved_files or (), args.stop_words or ())
     shard_size = parse_size(args.max_shard_size, "max_shard_size")
     if args.to_hf:
-        if source.format == huggingface.FORMAT:  # No rule has looked at these tensors yet.
+        if source.format != megatron.FORMAT:  # No rule has looked at these tensors yet.
             Placement(model.rules, Layout(stacked=False)).correspondence().near_view(weights, origin)
         return weights, huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
     _warn_of_megatron_traps(args, source, source.account)

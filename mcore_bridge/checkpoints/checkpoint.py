@@ -51,6 +51,20 @@ class OpenOptions:
     model: str | None = None  # named by the user: it wins over a config that the checkpoint carries
     fallback: str | Description | None = None  # for a checkpoint that carries none
     skip: Sequence[str] = ()
+    master_weights: bool = False  # the optimizer's float32 copy, where there is one
+    strategy_dir: str | None = None
+    file_suffix: str | None = None
+    fused_layout: str | None = None
+    adapter_config: str | None = None
+
+
+@dataclass(frozen=True)
+class PeftTensors:
+    """A LoRA adapter as peft saves it: names such as `base_model.model.<module>.lora_A.weight`."""
+
+    config: dict[str, Any]  # adapter_config.json
+    tensors: Store
+    origin: str
 
 
 @dataclass
@@ -93,6 +107,8 @@ class Checkpoint:
     account: Account = field(default_factory=Account)
     # What the checkpoint's saved args say of the model, which a config may contradict.
     trained_as: Architecture | None = None
+    adapter: PeftTensors | None = None  # trained with these weights, and not yet merged into them
+    apart: Store | None = None  # tensors outside the language model, such as a projector's
 
     @property
     def description(self) -> Description:

@@ -7,8 +7,8 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from mcore_bridge.arguments import ExportArguments
-from mcore_bridge.checkpoints import huggingface
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
+from mcore_bridge.checkpoints import huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
 from mcore_bridge.checkpoints.summary import summarise
 from mcore_bridge.cli import render
@@ -26,12 +26,11 @@ def convert(flags: Namespace) -> int:
         raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
     if flags.output:
         flags.output_dir = flags.output
-    if detect_format(flags.checkpoint) != huggingface.FORMAT:
-        flags.mcore_model = flags.checkpoint
-    elif "model" in flags:
-        raise BridgeError(f"{flags.checkpoint} is a Hugging Face model itself, so --model has no use here.")
+    source_format = detect_format(flags.source)
+    if source_format == huggingface.FORMAT and "model" not in flags:
+        flags.model = flags.source
     else:
-        flags.model = flags.checkpoint
+        setattr(flags, "mcore_model" if source_format == megatron.FORMAT else "checkpoint", flags.source)
     return export(flags)
 
 
@@ -87,12 +86,17 @@ def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
         if detect_format(name) == huggingface.FORMAT
     }
     borrowed = next((checkpoint.known_description for checkpoint in opened.values()), None)
-    first, second = (opened.get(n) or open_checkpoint(n, OpenOptions(flags.model, borrowed, flags.skip)) for n in names)
+    first, second = (opened.get(n) or open_checkpoint(n, _open_options(flags, borrowed)) for n in names)
     return first, second
 
 
+def _open_options(flags: Namespace, fallback: Description | None = None) -> OpenOptions:
+    given = {option.name: getattr(flags, option.name) for option in fields(OpenOptions) if option.name in flags}
+    return OpenOptions(**given, fallback=fallback)
+
+
 def inspect(flags: Namespace) -> int:
-    summary = summarise(flags.path, OpenOptions(flags.model, skip=flags.skip))
+    summary = summarise(flags.path, _open_options(flags))
     (render.show_json if flags.json else render.show_summary)(summary)
     return 0
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import Field, fields
 from typing import Any, NoReturn, get_args, get_origin
 
-from mcore_bridge.arguments import ExportArguments, choices_of
+from mcore_bridge.arguments import OTHERS, ExportArguments, choices_of
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.version import __version__
 
@@ -60,9 +60,9 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     convert = command("convert", "convert a checkpoint; its format gives the direction", "SOURCE [OUTPUT] [flags]")
-    convert.add_argument("checkpoint", metavar="SOURCE", help="a folder, a file or a hub id")
+    convert.add_argument("source", metavar="SOURCE", help="a folder, a file or a hub id")
     convert.add_argument("output", metavar="OUTPUT", nargs="?", help="the same as --output_dir")
-    _add_export_flags(convert, leave_out=("mcore_model",))
+    _add_export_flags(convert, leave_out=("mcore_model", "checkpoint"))
     _add_export_flags(
         command("export", "the same job, spelled as in ms-swift", "(--model M | --mcore_model C) [flags]")
     )
@@ -78,6 +78,10 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (verify, inspect):
         _add(sub, "model", str, "the Hugging Face model whose config describes another format's weights", default=None)
         _add(sub, "skip", list[str], "glob patterns of tensors to leave out", default=[])
+        _add(sub, "master_weights", bool, "ZeRO: read the optimizer's float32 copy of the weights")
+        _add_export_flags(
+            sub, [option.name for option in fields(ExportArguments) if option.metadata["group"] != OTHERS]
+        )
     command("families", "list what is supported, and how far each family was checked", "[--json]")
     return parser
 

@@ -60,6 +60,17 @@ class RenamedStore(Store):
         self._source.read_into(self._names[name], box, out)
 
 
+class JoinedStore(Store):
+    """The tensors of several stores. Where two have a name, the later one's tensor is used."""
+
+    def __init__(self, *stores: Store) -> None:
+        self._owners = {name: store for store in stores for name in store.tensors}
+        self.tensors = {name: store.tensors[name] for name, store in self._owners.items()}
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        self._owners[name].read_into(name, box, out)
+
+
 def part_of(array: np.ndarray, part: Box, box: Box) -> np.ndarray:
     """The view of `part` in an array that holds `box`."""
     return array[positions(part, box)] if box else array

@@ -13,7 +13,13 @@ from tests.support.torchrun import ROOT
 
 
 def test_every_field_is_a_flag_in_both_spellings():
-    samples = {"transformer_impl": "local", "layer_keys": "numbered", "recompute_granularity": "full", "via": "model"}
+    samples = {
+        "transformer_impl": "local",
+        "layer_keys": "numbered",
+        "recompute_granularity": "full",
+        "via": "model",
+        "fused_layout": "interleaved",
+    }
     for option in fields(ExportArguments):
         for spelling in (option.name, option.name.replace("_", "-")):
             assert option.name in parse(["export", f"--{spelling}", samples.get(option.name, "1")])
@@ -25,7 +31,7 @@ def test_every_field_is_a_flag_in_both_spellings():
 )
 def test_a_boolean_is_bare_or_has_a_value(words, value):
     flags = parse(["convert", *words.split()])
-    assert (flags.dry_run, flags.checkpoint, flags.output) == (value, "A", "B")
+    assert (flags.dry_run, flags.source, flags.output) == (value, "A", "B")
 
 
 def test_ms_swifts_spelling(cli, tiny, tmp_path):

@@ -145,7 +145,7 @@ class ExportArguments:
             raise BridgeError("Both to_mcore and to_hf are set. Choose one direction.")
         if not (self.to_mcore or self.to_hf):
             try:
-                self.to_mcore = not self.mcore_model and detect_format(self._source) == huggingface.FORMAT
+                self.to_mcore = self._source == self.model and detect_format(self._source) == huggingface.FORMAT
             except BridgeError as error:
                 raise BridgeError(f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}") from None
             self.to_hf = not self.to_mcore

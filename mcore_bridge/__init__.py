@@ -7,13 +7,26 @@ from mcore_bridge.version import __version__
 
 if TYPE_CHECKING:
     from mcore_bridge.arguments import ExportArguments
+    from mcore_bridge.bridge import Bridge
     from mcore_bridge.conversion import ExportResult, export
     from mcore_bridge.errors import BridgeError, PrecisionError
+    from mcore_bridge.runtime.cpu import cpu_support
 
-__all__ = ["BridgeError", "ExportArguments", "ExportResult", "PrecisionError", "__version__", "export"]
+__all__ = [
+    "Bridge",
+    "BridgeError",
+    "ExportArguments",
+    "ExportResult",
+    "PrecisionError",
+    "__version__",
+    "cpu_support",
+    "export",
+]
 
 # Imported on first use, so that a name which needs torch costs nothing to those who do not use it.
 _HOMES = {
+    "Bridge": "bridge",
+    "cpu_support": "runtime.cpu",
     "BridgeError": "errors",
     "PrecisionError": "errors",
     "ExportArguments": "arguments",

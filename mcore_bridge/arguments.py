@@ -18,7 +18,7 @@ from mcore_bridge.transfer.staging import require_vacant
 
 WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
 OTHERS = "sources of other trainers"
-PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the check)"
+PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the model)"
 INHERITED = "inherited from the source's args.json unless given"
 RECORDED = "Megatron settings, recorded in the output's args.json"
 
@@ -63,6 +63,7 @@ class ExportArguments:
     additional_saved_files: list[str] | None = _flag(HOW, "more files or folders of the source to carry over")
     stop_words: list[str] | None = _flag(HOW, "single tokens to add to the generation config's EOS ids")
     dry_run: bool = _flag(HOW, "check and plan everything, and write nothing", False)
+    via: Literal["files", "model"] = _flag(HOW, "copy bytes, or build the model, fill it and save it", "files")
     threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 4 to 8")
 
     test_convert_precision: bool = _flag(CHECK, "compare the output's logits with the source's", False)

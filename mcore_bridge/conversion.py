@@ -1,6 +1,7 @@
 """`export`: open the source, lay out the output, write it, check it."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.launch import job_ranks
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype, total_bytes
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.executor import Job, free_bytes
+from mcore_bridge.transfer.manifest import read_checksums
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 from mcore_bridge.verify.report import LogitsReport
 
 # The settings that change which bytes are written.
@@ -53,23 +56,28 @@ class ExportResult:
     precision: LogitsReport | None = None
 
 
-def export(args: ExportArguments) -> ExportResult:
-    """Run a conversion. Raises `BridgeError` for bad input, and `PrecisionError` if the check fails."""
-    result = run_export(args, Progress())
+def export(args: ExportArguments, *, collective: bool = True) -> ExportResult:
+    """Run a conversion. Raises `BridgeError` for bad input, and `PrecisionError` if the check fails.
+
+    Under torchrun every rank calls it, and they share the work. To call it on one, pass `collective=False`.
+    """
+    needs_model = args.test_convert_precision or args.via == "model"
+    if needs_model and not collective and under_torchrun():
+        raise BridgeError("Under torchrun all ranks build the model together, so `collective` cannot be False.")
+    with job_ranks(needs_model) if collective else nullcontext(Ranks()) as ranks:
+        result = run_export(args, Progress(), ranks)
     if result.precision and not result.precision.passed:
         raise PrecisionError(f"{result.output_dir}: {result.precision.verdict}")
     return result
 
 
-def run_export(args: ExportArguments, progress: Progress) -> ExportResult:
+def run_export(args: ExportArguments, progress: Progress, ranks: Ranks) -> ExportResult:
     started = time.monotonic()
-    ranks = Ranks()
     progress.begin("Reading the source")
     source = ranks.own(lambda: open_checkpoint(args._source, _open_options(args)))
     progress.begin("Planning")
-    parallel = Parallel.from_options(vars(args))
-    parallel.check_model(source.model.arch)
-    store, output = ranks.own(lambda: _with_tensors_apart(*_plan(args, source, ranks.size), source))
+    parallel = _parallel(args, source, ranks)
+    plan = ranks.own(lambda: _plan(args, source, ranks.size))
     folder = Path(str(args.output_dir))
     result = ExportResult(
         source=str(source.path),
@@ -77,36 +85,82 @@ def run_export(args: ExportArguments, progress: Progress) -> ExportResult:
         output_dir=str(folder),
         output_format=megatron.FORMAT if args.to_mcore else huggingface.FORMAT,
         family=source.model.family.model_type,
-        tensors=len(store.tensors),
-        bytes=total_bytes(store.tensors),
-        files=[file.name for file in output.all_files],
+        tensors=len(plan.store.tensors),
+        bytes=total_bytes(plan.store.tensors),
+        files=[file.name for file in plan.output.all_files],
         dry_run=args.dry_run,
         free_bytes=free_bytes(folder),
-        megatron_flags=_training_flags(args, source, store, parallel) if args.to_mcore else [],
+        megatron_flags=_training_flags(args, source, plan.store, parallel) if args.to_mcore else [],
         **vars(source.account),
     )
     if not args.dry_run:
         options = {name: getattr(args, name) for name in _SHAPING}
         provenance = {"source": args._source, "source_format": source.format, "options": options}
-        job = Job(output, folder, provenance, source.files, args.exist_ok, args.threads, ranks, progress)
-        result.resumed_bytes = job.run(lambda writer: writer.write(store, args.threads))
+        if args.via == "model":
+            progress.begin("Converting through the model")
+            result.files = _write_via_model(args, source, plan, parallel, provenance)
+        else:
+            job = Job(plan.output, folder, provenance, source.files, args.exist_ok, args.threads, ranks, progress)
+            result.resumed_bytes = job.run(lambda writer: writer.write(plan.store, args.threads))
     result.seconds = time.monotonic() - started
     if args.test_convert_precision and not args.dry_run:
         progress.begin("Checking the logits")
-        result.precision = _check(args, source)
+        result.precision = _check(args, source, parallel, ranks)
     return result
+
+
+def _parallel(args: ExportArguments, source: Checkpoint, ranks: Ranks) -> Parallel:
+    parallel = Parallel.from_options(vars(args))
+    parallel.check_model(source.model.arch)
+    if args.via == "model" or (args.test_convert_precision and ranks.size > 1):
+        parallel.check_world(ranks.size)
+    elif args.test_convert_precision and parallel.smallest_world > 1:
+        source.account.notes.append("The check ran on one rank. Under torchrun it runs at the parallel sizes given.")
+    return parallel
 
 
 def _open_options(args: ExportArguments) -> OpenOptions:
     return OpenOptions(
         args._named_model,
         skip=args.skip or (),
+        num_labels=None if args.task_type == "causal_lm" else args.num_labels,
         master_weights=args.torch_dtype == "float32",
         strategy_dir=args.strategy_dir,
         file_suffix=args.file_suffix,
         fused_layout=args.fused_layout,
         adapter_config=args.adapter_config,
     )
+
+
+@dataclass(frozen=True)
+class _Plan:
+    weights: Store  # with Hugging Face names, in the output's dtypes
+    companions: list[OutputFile]
+    layout: Layout | None  # None for a Hugging Face output
+    store: Store  # with the output's names
+    output: Output
+
+
+def _plan(args: ExportArguments, source: Checkpoint, writers: int) -> _Plan:
+    model, weights, origin = source.model, source.weights, str(source.path)
+    if args.torch_dtype:
+        from mcore_bridge.transforms.cast import CastStore  # A pure copy is spared the import.
+
+        weights = CastStore(weights, DTYPES[args.torch_dtype])
+    companions = _companions(args, source, weights)
+    shard_size = parse_size(args.max_shard_size, "max_shard_size")
+    if args.to_mcore:
+        _warn_of_megatron_traps(args, source, source.account)
+        stacked = args.layer_keys == "stacked" if args.layer_keys else model.arch.uniform_layers
+        layout = Layout(stacked, local=args.transformer_impl == "local")
+        store, output = megatron.lay_out(
+            model, weights, layout, companions, shard_size, writers, origin, source.account
+        )
+        return _Plan(weights, companions, layout, *_with_tensors_apart(store, output, source))
+    if source.format != megatron.FORMAT:  # No rule has looked at these tensors yet.
+        Placement(model.rules, Layout(stacked=False)).correspondence().near_view(weights, origin)
+    output = huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
+    return _Plan(weights, companions, None, *_with_tensors_apart(weights, output, source))
 
 
 def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tuple[Store, Output]:
@@ -120,28 +174,30 @@ def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tup
     return JoinedStore(store, source.apart), replace(output, files=[*output.files, file])
 
 
-def _plan(args: ExportArguments, source: Checkpoint, writers: int) -> tuple[Store, Output]:
-    model, weights, origin = source.model, source.weights, str(source.path)
-    if args.torch_dtype:
-        from mcore_bridge.transforms.cast import CastStore  # A pure copy is spared the import.
-
-        weights = CastStore(weights, DTYPES[args.torch_dtype])
+def _companions(args: ExportArguments, source: Checkpoint, weights: Store) -> list[OutputFile]:
     # A config that came from another model may state another dtype than these tensors have.
     dtype = main_dtype(weights.tensors) if args.torch_dtype or args._named_model else None
-    companions = [*huggingface.companion_files(source.description, dtype), _args_file(args, source)]
+    files = [*huggingface.companion_files(source.description, dtype), _args_file(args, source)]
     if args.additional_saved_files or args.stop_words:
         from mcore_bridge.training.companions import with_extras
 
-        companions = with_extras(companions, source, args.additional_saved_files or (), args.stop_words or ())
+        return with_extras(files, source, args.additional_saved_files or (), args.stop_words or ())
+    return files
+
+
+def _write_via_model(
+    args: ExportArguments, source: Checkpoint, plan: _Plan, parallel: Parallel, provenance: dict[str, Any]
+) -> list[str]:
+    """Returns the names of the files, which Megatron's saver chooses."""
+    from mcore_bridge.runtime.live_model import Destination
+    from mcore_bridge.runtime.via_model import convert_via_model
+
+    if source.apart:
+        raise BridgeError(f"The model has no place for {some_of(source.apart.tensors)}. Convert with --via files.")
+    to = Destination(Path(str(args.output_dir)), plan.companions, provenance, args.exist_ok)
     shard_size = parse_size(args.max_shard_size, "max_shard_size")
-    if args.to_hf:
-        if source.format != megatron.FORMAT:  # No rule has looked at these tensors yet.
-            Placement(model.rules, Layout(stacked=False)).correspondence().near_view(weights, origin)
-        return weights, huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
-    _warn_of_megatron_traps(args, source, source.account)
-    stacked = args.layer_keys == "stacked" if args.layer_keys else model.arch.uniform_layers
-    layout = Layout(stacked, local=args.transformer_impl == "local")
-    return megatron.lay_out(model, weights, layout, companions, shard_size, writers, origin, source.account)
+    convert_via_model(source.model, plan.weights, str(source.path), parallel, to, plan.layout, shard_size)
+    return list(read_checksums(to.folder))
 
 
 def _args_file(args: ExportArguments, source: Checkpoint) -> OutputFile:
@@ -194,8 +250,11 @@ def _training_flags(args: ExportArguments, source: Checkpoint, store: Store, par
     return to_flags(settings)
 
 
-def _check(args: ExportArguments, source: Checkpoint) -> LogitsReport:
+def _check(args: ExportArguments, source: Checkpoint, parallel: Parallel, ranks: Ranks) -> LogitsReport:
     from mcore_bridge.verify.logits import compare_logits  # Only the check needs torch.
 
-    written = open_checkpoint(str(args.output_dir))
-    return compare_logits(source, written, args.test_convert_dtype, round_first_to=args.torch_dtype)
+    written = ranks.own(lambda: open_checkpoint(str(args.output_dir)))
+    # The check's attention is the local one, which has no context parallelism.
+    sizes = replace(parallel, context_parallel_size=1) if ranks.size > 1 else Parallel()
+    dtype = args.test_convert_dtype
+    return compare_logits(source, written, dtype, round_first_to=args.torch_dtype, parallel=sizes, ranks=ranks)

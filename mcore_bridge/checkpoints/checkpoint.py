@@ -41,6 +41,20 @@ class Description:
     def model(self) -> Model:
         return Model.from_config(Config(self.config, self.origin))
 
+    def with_head(self, labels: int) -> "Description":
+        """The same model with a classification head, unless it has such a one."""
+        model = self.model
+        if model.arch.head and model.arch.head.labels == labels:
+            return self
+        names = {str(label): f"LABEL_{label}" for label in range(labels)}
+        classifier = model.family.model_class.replace("ForCausalLM", "ForSequenceClassification")
+        config = {key: value for key, value in self.config.items() if key != "num_labels"} | {
+            "architectures": self.config["architectures"] if model.arch.head else [classifier],
+            "id2label": names,
+            "label2id": {name: int(label) for label, name in names.items()},
+        }
+        return Description(config, self.origin, {name: path for name, path in self.assets.items() if name != CONFIG})
+
     @property
     def tokenizer_folder(self) -> Path | None:
         return next((path.parent for name, path in self.assets.items() if name.startswith("tokenizer")), None)
@@ -51,6 +65,7 @@ class OpenOptions:
     model: str | None = None  # named by the user: it wins over a config that the checkpoint carries
     fallback: str | Description | None = None  # for a checkpoint that carries none
     skip: Sequence[str] = ()
+    num_labels: int | None = None  # the checkpoint has a classification head, whatever its base model has
     master_weights: bool = False  # the optimizer's float32 copy, where there is one
     strategy_dir: str | None = None
     file_suffix: str | None = None

@@ -22,7 +22,7 @@ FORMAT = "torch_dist"
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 # If the config is wrong about these, tensors of the right shape are cut in the wrong places.
-_STRUCTURAL = ("heads", "kv_heads", "head_dim")
+STRUCTURAL = ("heads", "kv_heads", "head_dim")
 
 
 def open_megatron(path: Path, options: OpenOptions) -> Checkpoint:
@@ -49,6 +49,8 @@ def view_as_huggingface(
     if description is None:
         description = _rebuild_description(stored, args, origin, account)
     description = _with_own_tokenizer(description, folder)
+    if options.num_labels:
+        description = description.with_head(options.num_labels)
     model = description.model
     trained_as = architecture_as_trained(args, model.arch, origin)
     weights = huggingface_view(model, stored, str(folder), account)
@@ -68,9 +70,8 @@ def huggingface_view(model: Model, stored: Store, origin: str, account: Account)
     if model.arch.tied_embeddings:
         stored = account.skip_tied_copy(stored, HEAD, EMBEDDING, origin)
     layout = Layout.detect(model.rules, stored.tensors)
-    correspondence = Placement(model.rules, layout).correspondence(stored.tensors)
-    zeros = [window for window in correspondence.zeros if window.name in stored.tensors]
-    weights = replace(correspondence, zeros=zeros).far_view(stored, origin)
+    correspondence = Placement(model.rules, layout).correspondence(stored.tensors).less_absent_zeros(stored.tensors)
+    weights, zeros = correspondence.far_view(stored, origin), correspondence.zeros
     for window in zeros:
         if stored.read(window.name, window.box).any():
             raise BridgeError(
@@ -125,7 +126,7 @@ def _with_own_tokenizer(description: Description, folder: Path) -> Description:
 def _compare(claimed: Architecture, trained: Architecture, config: str, folder: Path, account: Account) -> None:
     for name, (ours, theirs) in claimed.differences(trained).items():
         conflict = f"{config} gives {name} = {ours}, but the args saved in {folder} give {theirs}."
-        if name in _STRUCTURAL:
+        if name in STRUCTURAL:
             raise BridgeError(f"{conflict} Pass the model that this one was trained from with --model.")
         account.warnings.append(f"{conflict} The config is used, so the result differs from the trained model.")
 

@@ -19,9 +19,10 @@ from mcore_bridge.families.registry import FAMILIES
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.transfer.progress import Progress
+from mcore_bridge.transfer.ranks import Ranks
 
 
-def convert(flags: Namespace) -> int:
+def convert(flags: Namespace, ranks: Ranks) -> int:
     if flags.output and "output_dir" in flags:
         raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
     if flags.output:
@@ -31,22 +32,22 @@ def convert(flags: Namespace) -> int:
         flags.model = flags.source
     else:
         setattr(flags, "mcore_model" if source_format == megatron.FORMAT else "checkpoint", flags.source)
-    return export(flags)
+    return export(flags, ranks)
 
 
-def export(flags: Namespace) -> int:
+def export(flags: Namespace, ranks: Ranks) -> int:
     given = {option.name: getattr(flags, option.name) for option in fields(ExportArguments) if option.name in flags}
     with show_progress() as progress, redirect_stdout(sys.stderr):
-        result = run_export(ExportArguments(**given), progress)
+        result = run_export(ranks.own(lambda: ExportArguments(**given)), progress, ranks)
     passed = result.precision is None or result.precision.passed
     return _finish(flags, passed, asdict(result), render.export_lines(result))
 
 
-def verify(flags: Namespace) -> int:
+def verify(flags: Namespace, ranks: Ranks) -> int:
     if flags.logits and not flags.second:
         raise BridgeError("--logits compares two checkpoints. Name the second.")
     with show_progress() as progress, redirect_stdout(sys.stderr):
-        report, lines = (_verify_pair if flags.second else _verify_files)(flags, progress)
+        report, lines = _verify_pair(flags, progress, ranks) if flags.second else _verify_files(flags, progress)
     return _finish(flags, report["passed"], report, lines)
 
 
@@ -57,16 +58,16 @@ def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any],
     return asdict(report), render.difference_lines(report.differences, report.compared, "files", "are as written")
 
 
-def _verify_pair(flags: Namespace, progress: Progress) -> tuple[dict[str, Any], list[str]]:
+def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[dict[str, Any], list[str]]:
     progress.begin("Reading the checkpoints")
-    first, second = _open_pair(flags)
+    first, second = ranks.own(lambda: _open_pair(flags))
     warnings = [*first.account.warnings, *second.account.warnings]
     if flags.logits:
         dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
         progress.begin("Checking the logits")
         from mcore_bridge.verify.logits import compare_logits
 
-        logits = compare_logits(first, second, dtype.name)
+        logits = compare_logits(first, second, dtype.name, ranks=ranks)
         report, lines = asdict(logits), [logits.verdict]
     else:
         from mcore_bridge.verify.tensors import compare_tensors
@@ -95,13 +96,13 @@ def _open_options(flags: Namespace, fallback: Description | None = None) -> Open
     return OpenOptions(**given, fallback=fallback)
 
 
-def inspect(flags: Namespace) -> int:
+def inspect(flags: Namespace, ranks: Ranks) -> int:
     summary = summarise(flags.path, _open_options(flags))
     (render.show_json if flags.json else render.show_summary)(summary)
     return 0
 
 
-def families(flags: Namespace) -> int:
+def families(flags: Namespace, ranks: Ranks) -> int:
     rows = [
         {
             "model_type": family.model_type,

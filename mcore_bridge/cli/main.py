@@ -5,23 +5,49 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 
 from mcore_bridge.cli import commands, render
 from mcore_bridge.cli.parser import parse
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.launch import job_ranks
+from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    with _quiet_libraries(), job_ranks(_builds_a_model(words)) as ranks, _only_rank_0_prints(ranks):
+        code = _run(words, ranks)
+        ranks.gather(None)  # torchrun ends all ranks as soon as one exits, and rank 0 may still be printing.
+        return code
+
+
+def _builds_a_model(words: Sequence[str]) -> bool:
+    if not under_torchrun():
+        return False
+    with suppress(BridgeError):
+        flags = vars(parse(list(words)))
+        return bool(flags.get("test_convert_precision") or flags.get("logits") or flags.get("via") == "model")
+    return False
+
+
+@contextmanager
+def _only_rank_0_prints(ranks: Ranks) -> Iterator[None]:
+    if ranks.rank == 0:
+        yield
+        return
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        yield
+
+
+def _run(words: list[str], ranks: Ranks) -> int:
     as_json = "--json" in words
     try:
-        flags = parse(words or ["--help"])
+        flags = parse(words)
         as_json = flags.json
-        with _quiet_libraries():
-            return getattr(commands, flags.command)(flags)
+        return getattr(commands, flags.command)(flags, ranks)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
@@ -32,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _BAD_INPUT
     except KeyboardInterrupt:
         render.show(["Interrupted. The same command resumes a conversion where it stopped."], sys.stderr)
-        return _INTERRUPTED
+        raise SystemExit(_INTERRUPTED) from None  # Without waiting for the other ranks.
 
 
 @contextmanager

@@ -30,6 +30,14 @@ class Multipliers:
 
 
 @dataclass(frozen=True)
+class Head:
+    """A value or classification head, in the place of the language-model head."""
+
+    labels: int
+    per_token: bool = False  # transformers' token classifier, which has a bias
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Two equal architectures compute the same function of the same weights.
 
@@ -53,6 +61,7 @@ class Architecture:
     softmax_scale: float | None = None  # None: 1 / sqrt(head_dim)
     window: SlidingWindow | None = None
     moe: Moe | None = None
+    head: Head | None = None
     multipliers: Multipliers = Multipliers()
     max_positions: int = field(default=2048, compare=False)
     attention_dropout: float = field(default=0.0, compare=False)

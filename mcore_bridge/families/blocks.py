@@ -43,7 +43,11 @@ def embedding(model: Scope, name: str = "model.embed_tokens") -> Iterator[Rule]:
 def output(model: Scope, norm: str = "model.norm", head: str = "lm_head") -> Iterator[Rule]:
     arch = model.arch
     yield model.rule("decoder.final_layernorm.weight", model.tensor(f"{norm}.weight", arch.hidden_size))
-    if not arch.tied_embeddings:
+    if arch.head:
+        yield model.rule("output_layer.weight", model.tensor("score.weight", arch.head.labels, arch.hidden_size))
+        if arch.head.per_token:
+            yield model.rule("output_layer.bias", model.tensor("score.bias", arch.head.labels))
+    elif not arch.tied_embeddings:
         weight = model.tensor(f"{head}.weight", arch.vocab_size, arch.hidden_size)
         yield model.rule("output_layer.weight", weight, tp_axis=0, vocabulary=True)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Moe, SlidingWindow
+from mcore_bridge.families.architecture import Architecture, Head, Moe, SlidingWindow
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.rope import read_rope, write_rope
 from mcore_bridge.mapping.rules import Rule
@@ -36,7 +36,8 @@ class Family:
             raise BridgeError(
                 f"{config.origin}: {arch.kv_heads} key-value heads do not divide {arch.heads} attention heads."
             )
-        return arch
+        head = _read_head(config)
+        return replace(arch, head=head, tied_embeddings=False) if head else arch
 
     def read(self, config: Config) -> Architecture:
         for key, allowed in _NEUTRAL.items():
@@ -94,6 +95,14 @@ class Family:
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.gate")
         yield from blocks.separate_experts(layer, "mlp.experts")
+
+
+def _read_head(config: Config) -> Head | None:
+    model_class = str(next(iter(config.items("architectures")), ""))
+    if not model_class.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        return None
+    labels = config.count("num_labels", len(config.section("id2label").values) or 2)
+    return Head(labels, per_token=model_class.endswith("ForTokenClassification"))
 
 
 def with_attention_bias(arch: Architecture, config: Config) -> Architecture:

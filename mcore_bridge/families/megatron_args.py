@@ -130,6 +130,8 @@ def stock_gaps(arch: Architecture) -> list[str]:
         )
     if arch.softmax_scale is not None:
         gaps.append(f"a flag for the attention multiplier (softmax_scale = {arch.softmax_scale})")
+    if arch.head:
+        gaps.append(f"a head of {arch.head.labels} label(s) in the place of the output layer")
     scaling = arch.rope.scaling
     if isinstance(scaling, Llama3Scaling) and scaling != Llama3Scaling(scaling.factor):
         gaps.append(f"llama3 rope scaling with other values than its built-in ones ({scaling})")

@@ -36,6 +36,11 @@ class Parallel:
         return self.tensor_model_parallel_size
 
     @property
+    def virtual(self) -> int | None:
+        """Megatron takes None, not 1, for no virtual stages."""
+        return self.virtual_pipeline_model_parallel_size if self.virtual_pipeline_model_parallel_size != 1 else None
+
+    @property
     def expert_tensor(self) -> int:
         return self.expert_tensor_parallel_size or self.tensor
 

@@ -87,7 +87,16 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     if trained.rope.scaling == _read_rope(Config(claimed_args, origin)).scaling:
         trained = replace(trained, rope=replace(trained.rope, scaling=claimed.rope.scaling))
     # The args are silent on multipliers, and the tensors themselves settle the rest.
-    settled = ("multipliers", "vocab_size", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm")
+    settled = (
+        "head",
+        "tied_embeddings",
+        "multipliers",
+        "vocab_size",
+        "qkv_bias",
+        "attention_output_bias",
+        "mlp_bias",
+        "qk_norm",
+    )
     return replace(trained, **{name: getattr(claimed, name) for name in settled})
 
 

@@ -1,8 +1,8 @@
 """The plan: a store seen through links, proven complete from shapes alone before a value is read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,10 @@ class Correspondence:
     @property
     def blanks(self) -> list[Window]:
         return [*self.padding, *self.zeros]
+
+    def less_absent_zeros(self, names: Container[str]) -> "Correspondence":
+        """Megatron's zero biases need not be there: a model with a layer spec of its own may not have them."""
+        return replace(self, zeros=[window for window in self.zeros if window.name in names])
 
     def near_view(self, far: Store, origin: str) -> "MappedStore":
         return MappedStore(far, self.links, origin, filled=self.blanks)

@@ -24,6 +24,7 @@ def transformer_config(
     settings = {
         **{name: value for name, value in args.items() if name in FIELDS},
         **vars(parallel),
+        "virtual_pipeline_model_parallel_size": parallel.virtual,
         "num_moe_experts": args["num_experts"],
         "layernorm_epsilon": arch.norm_eps,
         "gated_linear_unit": True,

@@ -1,6 +1,5 @@
-"""Process groups: torch's, and Megatron's on top of them."""
+"""Megatron's process groups."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,24 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mcore_bridge.families.parallel import Parallel
-
-
-def device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def join_world() -> None:
-    """Under torchrun, join its ranks. Otherwise be a world of one, which needs no network."""
-    if dist.is_initialized():
-        return
-    backend = "gloo"
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        backend = "nccl"
-    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+from mcore_bridge.runtime.ranks import join_world
 
 
 def start_model_parallel(parallel: Parallel) -> None:
@@ -35,7 +17,7 @@ def start_model_parallel(parallel: Parallel) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallel.tensor,
         pipeline_model_parallel_size=parallel.pipeline_model_parallel_size,
-        virtual_pipeline_model_parallel_size=parallel.virtual_pipeline_model_parallel_size,
+        virtual_pipeline_model_parallel_size=parallel.virtual,
         context_parallel_size=parallel.context_parallel_size,
         expert_model_parallel_size=parallel.expert_model_parallel_size,
         expert_tensor_parallel_size=parallel.expert_tensor,

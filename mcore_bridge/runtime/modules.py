@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.spec_utils import ModuleSpec
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.architecture import Head
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -52,3 +56,31 @@ def finish_logits(divisor: float, vocab_size: int, module: Any, inputs: Any, out
         # Finite even after a division by a temperature, so that an entropy is not 0 * inf.
         logits = logits.masked_fill(padding, max(torch.finfo(logits.dtype).min / 2, -1e9))
     return logits, bias
+
+
+class ScoreHead(torch.nn.Linear):
+    """Scores for each token, in the place of the output layer. Every tensor-parallel rank has all of it."""
+
+    sequence_parallel = False  # GPTModel's inference path reads this of its output layer.
+
+    def __init__(self, config: Any, head: Head) -> None:
+        super().__init__(config.hidden_size, head.labels, bias=head.per_token, dtype=config.params_dtype)
+        self._gather = config.sequence_parallel
+        for parameter in self.parameters():
+            parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: torch.Tensor, **_: Any) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        scores = super().forward(hidden)
+        if self._gather:
+            scores = gather_from_sequence_parallel_region(scores, tensor_parallel_output_grad=False)
+        return scores, None
+
+
+class AttentionWithoutContextParallelism(torch.nn.Module):
+    """Lets a context-parallel model be built, loaded and exported where it cannot run."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BridgeError("Context parallelism computes only with Transformer Engine. Set context_parallel_size=1.")

@@ -89,28 +89,9 @@ class Job:
         ranks.own(lambda: fill(writer))
         self.progress.begin("Syncing")
         results = ranks.each(lambda: (writer.finish(self.threads), writer.resumed_bytes))
-        ranks.first(lambda: self._commit(staging, {name: crc for crcs, _ in results for name, crc in crcs.items()}))
+        crcs = {name: crc for own, _ in results for name, crc in own.items()}
+        ranks.first(lambda: commit(staging, self.output, self.provenance, crcs))
         return sum(resumed for _, resumed in results)
-
-    def _commit(self, staging: Staging, crcs: Mapping[str, int]) -> None:
-        manifest = manifest_file(self.provenance, self.output.all_files, crcs)
-        staging.path_of(manifest.name).write_bytes(manifest.content)
-        sync(staging.path_of(manifest.name))
-        files = [manifest.name, *(file.name for file in self.output.files)]
-        markers = [file.name for file in self.output.markers]
-        staging.commit(files, markers, sorted(self._earlier_files() - {*files, *markers}))
-
-    def _earlier_files(self) -> set[str]:
-        """What an earlier output left in the folder. Files that the user put there are not among them."""
-        names = {
-            path.relative_to(self.folder).as_posix()
-            for pattern in self.output.replaces
-            for path in self.folder.glob(pattern)
-        }
-        if (self.folder / MANIFEST).exists():
-            with suppress(BridgeError):
-                names |= set(read_checksums(self.folder))
-        return names
 
     def _fingerprint(self) -> str:
         """Equal only for runs that write the same bytes to the same places."""
@@ -123,6 +104,25 @@ class Job:
         for file in self.output.all_files:
             digest.update(ascii((file.name, file.size)).encode() + file.content)
         return digest.hexdigest()
+
+
+def commit(staging: Staging, output: Output, provenance: Mapping[str, Any], crcs: Mapping[str, int]) -> None:
+    """Add the manifest to the staged files, and put them all in place."""
+    manifest = manifest_file(provenance, output.all_files, crcs)
+    staging.path_of(manifest.name).write_bytes(manifest.content)
+    sync(staging.path_of(manifest.name))
+    files = [manifest.name, *(file.name for file in output.files)]
+    markers = [file.name for file in output.markers]
+    staging.commit(files, markers, sorted(_earlier_files(staging.output, output) - {*files, *markers}))
+
+
+def _earlier_files(folder: Path, output: Output) -> set[str]:
+    """What an earlier output left in the folder. Files that the user put there are not among them."""
+    names = {path.relative_to(folder).as_posix() for pattern in output.replaces for path in folder.glob(pattern)}
+    if (folder / MANIFEST).exists():
+        with suppress(BridgeError):
+            names |= set(read_checksums(folder))
+    return names
 
 
 def free_bytes(path: Path) -> int | None:

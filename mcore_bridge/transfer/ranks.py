@@ -1,13 +1,19 @@
 """The processes that share a job."""
 
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
 Value = TypeVar("Value")
 
 
+def under_torchrun() -> bool:
+    """With other ranks. Some clusters set WORLD_SIZE for every process of a pod, but not LOCAL_RANK."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ
+
+
 class Ranks:
-    """A single process. `runtime.groups.TorchRanks` is the same for many."""
+    """A single process. `runtime.ranks.TorchRanks` is the same for many."""
 
     rank = 0
     size = 1

@@ -9,8 +9,8 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.runtime.groups import device
 from mcore_bridge.runtime.model import torch_dtype
+from mcore_bridge.runtime.ranks import device
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.verify.megatron_side import trace_megatron
 from mcore_bridge.verify.prompt import make_tokens
@@ -32,7 +32,7 @@ def compare_logits(
     ranks = ranks or Ranks()
     arch = first.model.arch
     for name, (ours, theirs) in arch.differences(second.model.arch).items():
-        if name in ("layers", "hidden_size", "vocab_size"):
+        if name in ("layers", "hidden_size", "vocab_size", "head"):
             raise BridgeError(
                 f"{first.path} has {name} = {ours} and {second.path} has {theirs}, so their logits cannot be compared."
             )

@@ -16,8 +16,9 @@ from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.runtime import stock_loader
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import device, model_parallel
+from mcore_bridge.runtime.groups import model_parallel
 from mcore_bridge.runtime.model import build_chunks
+from mcore_bridge.runtime.ranks import device
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Trace, flatten, layer_name, record, round_weights
 
 # The local spec computes in true float32 on any device. Transformer Engine's GEMMs would use TF32.

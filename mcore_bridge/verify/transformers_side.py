@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
@@ -21,8 +21,11 @@ from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Trace, flatten, layer_n
 def trace_transformers(
     checkpoint: Checkpoint, tokens: list[int], dtype: torch.dtype, round_to: torch.dtype | None, device: torch.device
 ) -> Trace:
+    head = checkpoint.model.arch.head
+    classifier = AutoModelForTokenClassification if head and head.per_token else AutoModelForSequenceClassification
+    auto_class = classifier if head else AutoModelForCausalLM
     with _as_folder(checkpoint) as folder, _no_progress_bars():
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        model, loading = auto_class.from_pretrained(
             folder, dtype=dtype, attn_implementation="eager", output_loading_info=True, trust_remote_code=False
         )
     if loading["missing_keys"]:
@@ -37,8 +40,11 @@ def trace_transformers(
     layers[0].register_forward_pre_hook(lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])))
     for index, layer in enumerate(layers):
         record(trace, layer_name(index), layer)
+    if head:  # Its scores for every token, before any pooling.
+        record(trace, LOGITS, model.score)
     with torch.no_grad():
-        trace[LOGITS] = flatten(model.to(device).eval()(torch.tensor([tokens], device=device), use_cache=False).logits)
+        output = model.to(device).eval()(torch.tensor([tokens], device=device), use_cache=False)
+    trace.setdefault(LOGITS, flatten(output.logits))
     return trace
 
 

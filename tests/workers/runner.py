@@ -1,6 +1,8 @@
 """The loop that each rank of a worker runs. See `tests.support.torchrun.Cases`."""
 
 import json
+import os
+import re
 import sys
 import traceback
 from datetime import timedelta
@@ -16,6 +18,8 @@ def run_cases(functions):
     dist.init_process_group("gloo", timeout=timedelta(seconds=240))
     torch.manual_seed(0)
     for name, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
+        if not re.search(os.environ.get("ONLY_CASES", ""), name):  # for working on a few
+            continue
         try:
             functions[function](**arguments)
         except BaseException:

@@ -1,0 +1,136 @@
+"""`Bridge`: Hugging Face weights into a live Megatron model, and out of it."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mcore_bridge.checkpoints import args_file, huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.described import describe
+from mcore_bridge.checkpoints.sources import open_checkpoint
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.mapping.dtypes import FLOAT32, DType, parse_float_dtype
+from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
+from mcore_bridge.runtime import building, loading
+from mcore_bridge.runtime.live_model import BUCKET_BYTES, Destination, LiveModel
+from mcore_bridge.runtime.model import torch_dtype as to_torch
+from mcore_bridge.runtime.ranks import world
+from mcore_bridge.sizes import parse_size
+
+PathName = str | os.PathLike[str]
+
+
+class Bridge:
+    """One model's config, and the rules that follow from it. Make one with `from_pretrained`.
+
+    `models` is always this rank's list of chunks, bare or wrapped. Every method but `from_pretrained`
+    is collective: all ranks call it, and an error is raised on all.
+    """
+
+    def __init__(self, name: str, description: Description, dtype: DType, options: Mapping[str, Any]) -> None:
+        self._name, self._description, self._dtype, self._options = name, description, dtype, options
+        self._model = description.model
+        building.check_options(self._model, options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathName,
+        *,
+        torch_dtype: str | torch.dtype | None = None,
+        num_labels: int | None = None,
+        **options: Any,
+    ) -> "Bridge":
+        """Reads only the config of `model`, a checkpoint or a hub id.
+
+        `options` are fields of Megatron's `TransformerConfig`, such as the parallel sizes.
+        `num_labels` puts a value or classification head in the place of the language-model head.
+        """
+        name, description, dtype = describe(os.fspath(model))
+        dtype = _dtype(torch_dtype) or dtype
+        return cls(name, description.with_head(num_labels) if num_labels else description, dtype, options)
+
+    def build_model(self, **options: Any) -> list[Any]:
+        """One `GPTModel` per virtual pipeline stage. `options` add to those of `from_pretrained`."""
+        options = {**self._options, **options}
+        switch = next((name for name in ("bf16", "fp16") if options.get(name)), None)
+        dtype = _dtype(options.get("params_dtype") or switch) or self._dtype
+        return building.build_for_training(self._model, to_torch(dtype.name), options)
+
+    def load_weights(self, models: Any, source: PathName, *, skip: Sequence[str] = ()) -> None:
+        """Fill the model from a checkpoint of any format. If it has an optimizer, call `reload_model_params()`."""
+        live = LiveModel(self._model, models)
+        master = main_dtype(live.layout.tensors) == FLOAT32
+        options = OpenOptions(fallback=self._description, skip=skip, master_weights=master)
+        checkpoint = world().own(lambda: open_checkpoint(os.fspath(source), options))
+        weights = world().own(lambda: self._fitted(checkpoint))
+        for message in checkpoint.account.warnings if world().rank == 0 else ():
+            warnings.warn(message, stacklevel=2)
+        live.load(weights, str(checkpoint.path))
+
+    def _fitted(self, checkpoint: Checkpoint) -> Store:
+        arch, account, weights = self._model.arch, checkpoint.account, checkpoint.weights
+        theirs = checkpoint.model.arch if checkpoint.known_description else arch
+        for name, (ours, found) in arch.differences(theirs).items():
+            if name in megatron.STRUCTURAL:
+                raise BridgeError(f"{checkpoint.path} has {name} = {found}, but this model has {ours}.")
+        if checkpoint.apart:
+            account.warnings.append(f"Left out, as outside the language model: {some_of(checkpoint.apart.tensors)}.")
+        if arch.head and not theirs.head:
+            account.warnings.append(f"{checkpoint.path} is a language model, so the head starts untrained.")
+            weights = account.skip(weights, {huggingface.HEAD} & weights.tensors.keys(), "replaced by the head")
+            weights = JoinedStore(weights, loading.new_head(arch, main_dtype(weights.tensors)))
+        return weights
+
+    def export_weights(
+        self,
+        models: Any,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        rank0_only: bool = False,
+        bucket_size: int | str = BUCKET_BYTES,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors under their Hugging Face names, in the same order on every rank.
+
+        Every rank must iterate to the end, also with `rank0_only`, where the others get nothing.
+        By default the tensors have the parameters' device and dtype. Each is a copy of its own.
+        """
+        live, target = LiveModel(self._model, models), None if device is None else torch.device(device)
+        wanted = [list(live.layout.exported), *[[]] * (world().size - 1)] if rank0_only else None
+        yield from live.gather(wanted, target, _dtype(dtype), parse_size(bucket_size, "bucket_size"))
+
+    def save_weights(
+        self,
+        models: Any,
+        out_dir: PathName,
+        *,
+        max_shard_size: int | str = "5GB",
+        dtype: str | torch.dtype | None = None,
+        exist_ok: bool = False,
+    ) -> None:
+        """Write a complete Hugging Face folder. Each rank writes its share, and holds one tensor at a time."""
+        live, cast = LiveModel(self._model, models), _dtype(dtype)
+        destination = self._destination(out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
+        live.save_huggingface(destination, parse_size(max_shard_size, "max_shard_size"), cast)
+
+    def save_checkpoint(self, models: Any, out_dir: PathName, *, exist_ok: bool = False) -> None:
+        """Write the weights as torch_dist with megatron-core's own saver, beside the config and tokenizer."""
+        live = LiveModel(self._model, models)
+        live.save_megatron(self._destination(out_dir, main_dtype(live.layout.tensors), exist_ok), live.own_layout())
+
+    def _destination(self, out_dir: PathName, dtype: DType, exist_ok: bool) -> Destination:
+        settings: dict[str, Any] = {"model": self._name, "tuner_type": "full"}
+        if head := self._model.arch.head:
+            settings |= {"task_type": "seq_cls", "num_labels": head.labels}
+        files = world().own(lambda: huggingface.companion_files(self._description, dtype))
+        provenance = {"source": self._name, "source_format": "live model", "options": {}}
+        return Destination(absolute(out_dir), [*files, args_file.lay_out({}, settings)], provenance, exist_ok)
+
+
+def _dtype(value: str | torch.dtype | None) -> DType | None:
+    return None if value is None else parse_float_dtype(value, "dtype")

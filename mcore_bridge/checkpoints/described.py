@@ -1,0 +1,27 @@
+"""A model's description and dtype, without downloading or reading its weights."""
+
+from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.hub import absolute, is_hub_id
+from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
+from mcore_bridge.mapping.store import main_dtype
+
+
+def describe(name: str) -> tuple[str, Description, DType]:
+    """Also returns the name in a form that holds in any folder. Weights at hand tell the dtype best."""
+    if not is_hub_id(name):
+        name = str(absolute(name))
+        if _holds_weights(name):
+            checkpoint = open_checkpoint(name)
+            return name, checkpoint.description, main_dtype(checkpoint.weights.tensors)
+    description = Description.of_model(name)
+    stated = description.config.get("dtype") or description.config.get("torch_dtype") or "float32"
+    return name, description, parse_float_dtype(stated, f"dtype in {description.origin}")
+
+
+def _holds_weights(name: str) -> bool:
+    try:
+        return bool(detect_format(name))
+    except BridgeError:
+        return False

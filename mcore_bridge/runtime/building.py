@@ -1,0 +1,98 @@
+"""Builds a model for training: the options are checked, then the process groups and the modules are made."""
+
+import difflib
+import importlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.families.registry import Model
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.runtime.config import FIELDS, transformer_config
+from mcore_bridge.runtime.cpu import cpu_support
+from mcore_bridge.runtime.groups import current_parallel, start_model_parallel
+from mcore_bridge.runtime.model import build_chunks
+from mcore_bridge.runtime.ranks import join_world
+from mcore_bridge.runtime.shards import find_shards
+
+_PLACE_LAYERS = (
+    "pipeline_model_parallel_layout",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
+
+
+def check_options(model: Model, options: Mapping[str, Any]) -> None:
+    for name in options.keys() - FIELDS:
+        guess = difflib.get_close_matches(name, FIELDS, 1)
+        raise BridgeError(f"{name} is not a field of TransformerConfig." + (f" Is it {guess[0]}?" if guess else ""))
+    custom = any(options.get(name) for name in _PLACE_LAYERS)
+    Parallel.from_options(options).check_model(model.arch, custom_pipeline=custom)
+
+
+def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, Any]) -> list[Any]:
+    options = {**options, **_sizes_of_existing_groups(options)}
+    check_options(model, options)
+    parallel = Parallel.from_options(options)
+    overrides = {name: value for name, value in options.items() if name not in vars(parallel)}
+    overrides = {"transformer_impl": _layer_spec(options), "moe_grouped_gemm": model.arch.moe is not None, **overrides}
+    join_world()
+    parallel.check_world(dist.get_world_size())
+    with cpu_support():
+        config = transformer_config(model.arch, parallel, dtype, overrides)
+        if not parallel_state.model_parallel_is_initialized():
+            # A custom layout decides the number of virtual stages.
+            virtual = config.virtual_pipeline_model_parallel_size
+            start_model_parallel(replace(parallel, virtual_pipeline_model_parallel_size=virtual))
+        chunks = build_chunks(model.arch, config)
+        _mark_split_weights(chunks)
+        _freeze_zero_biases(model, chunks)
+    return chunks
+
+
+def _sizes_of_existing_groups(options: Mapping[str, Any]) -> dict[str, int]:
+    if not parallel_state.model_parallel_is_initialized():
+        return {}
+    sizes = {name: size for name, size in vars(current_parallel()).items() if size is not None}
+    for name, size in sizes.items():
+        if options.get(name) not in (None, size):
+            raise BridgeError(
+                f"{name}={options[name]} was asked for, but the process groups that exist have {size}. Leave the "
+                "option out, or call parallel_state.destroy_model_parallel() first."
+            )
+    return sizes
+
+
+def _layer_spec(options: Mapping[str, Any]) -> str:
+    try:
+        usable = torch.cuda.is_available() and bool(importlib.import_module("transformer_engine.pytorch"))
+    except Exception:  # Its meta package installs anywhere, and then raises on import.
+        usable = False
+    if options.get("transformer_impl") == "transformer_engine" and not usable:
+        raise BridgeError("transformer_impl='transformer_engine' needs a GPU and the `te` extra. Use 'local'.")
+    return "transformer_engine" if usable else "local"
+
+
+def _mark_split_weights(chunks: list[Any]) -> None:
+    """Megatron marks them only while it initialises them, and an unmarked one is miscounted in the gradient norm."""
+    for module in (module for chunk in chunks for module in chunk.modules()):
+        split = isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding)
+        if split and module.weight is not None and not hasattr(module.weight, "tensor_model_parallel"):
+            module.weight.tensor_model_parallel, module.weight.partition_stride = True, 1
+            module.weight.partition_dim = int(isinstance(module, RowParallelLinear))
+
+
+def _freeze_zero_biases(model: Model, chunks: list[Any]) -> None:
+    placement = Placement(model.rules, Layout(stacked=False))
+    keys = {placement.place(rule).name for rule in model.rules if not rule.links}
+    for shard in find_shards(chunks) if keys else ():
+        if shard.key in keys:
+            number, name = shard.parameter
+            chunks[number].get_parameter(name).requires_grad_(False).zero_()

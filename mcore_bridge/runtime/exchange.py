@@ -1,0 +1,113 @@
+"""Gathers a live model's shards into whole Hugging Face tensors, a bucket at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mcore_bridge.runtime.exchange_plan import Piece, Round, addressed_rounds, broadcast_rounds, pieces_by_tensor
+from mcore_bridge.runtime.live_layout import LiveLayout
+from mcore_bridge.runtime.ranks import device
+from mcore_bridge.runtime.shards import Name
+from mcore_bridge.transfer.ranks import Ranks
+
+Parameters = Callable[[Name], torch.Tensor]
+
+
+class Exchange:
+    """`wanted` lists the tensors that each rank is to get, in order. None means all, on every rank."""
+
+    def __init__(self, live: LiveLayout, wanted: Sequence[Sequence[str]] | None, bucket: int, ranks: Ranks) -> None:
+        self._tensors, self._ranks, self._broadcast = live.exported, ranks, wanted is None
+        pieces = pieces_by_tensor(live, max(bucket // 4, 1))
+        self._last = {name: own[-1] for name, own in pieces.items()}
+        if wanted is None:
+            everything = [piece for name in live.exported for piece in pieces[name]]
+            self._rounds = list(broadcast_rounds(everything, bucket, ranks.size))
+        else:
+            queues = [[piece for name in names for piece in pieces[name]] for names in wanted]
+            self._rounds = list(addressed_rounds(queues, bucket, ranks.rank))
+
+    def run(
+        self, parameters: Parameters, target: torch.device, dtype: torch.dtype | None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Every rank must run it to its end. Each tensor is new, and shares no memory with anything."""
+        rank, tensor = self._ranks.rank, None
+        outgoing = self._buffer(0 if self._broadcast else max(_size(turn.sent) for turn in self._rounds))
+        incoming = self._buffer(max(_size(turn.received) for turn in self._rounds))
+        for turn in self._rounds:
+            arrived = _slots(turn.received, incoming)
+            if self._broadcast:
+                self._broadcast_round(turn, incoming, arrived, parameters)
+            elif self._ranks.size > 1:
+                self._addressed_round(turn, outgoing, incoming, parameters)
+            for piece in turn.taken:
+                if tensor is None:
+                    info = self._tensors[piece.name]
+                    kind = dtype if dtype and info.dtype.is_float else getattr(torch, info.dtype.name)
+                    tensor = torch.empty(info.shape, dtype=kind, device=target)
+                values = _view(arrived[id(piece)], piece) if id(piece) in arrived else _held(piece, rank, parameters)
+                tensor.as_strided(piece.shape, piece.target_strides, piece.target_offset).copy_(values)
+                if piece is self._last[piece.name]:
+                    yield piece.name, tensor
+                    tensor = None
+
+    def _buffer(self, size: int) -> torch.Tensor:
+        on_gpu = self._ranks.size > 1 and "nccl" in dist.get_backend()
+        return torch.empty(size, dtype=torch.uint8, device=device() if on_gpu else "cpu")
+
+    def _broadcast_round(
+        self, turn: Round, buffer: torch.Tensor, slots: dict[int, tuple[torch.Tensor, int]], parameters: Parameters
+    ) -> None:
+        self._pack(turn.sent.get(self._ranks.rank, ()), slots, parameters)
+        senders = sorted(turn.sent)
+        sizes = [sum(piece.nbytes for piece in turn.sent[sender]) for sender in senders]
+        parts = buffer[: sum(sizes)].split(sizes) if senders else ()
+        requests: list[Any] = [dist.broadcast(p, s, async_op=True) for s, p in zip(senders, parts, strict=True)]
+        for request in requests:
+            request.wait()
+
+    def _addressed_round(
+        self, turn: Round, outgoing: torch.Tensor, incoming: torch.Tensor, parameters: Parameters
+    ) -> None:
+        self._pack(
+            [piece for pieces in turn.sent.values() for piece in pieces], _slots(turn.sent, outgoing), parameters
+        )
+        sent, received = (
+            [sum(piece.nbytes for piece in side.get(peer, ())) for peer in range(self._ranks.size)]
+            for side in (turn.sent, turn.received)
+        )
+        dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent)
+
+    def _pack(
+        self, pieces: Sequence[Piece], slots: dict[int, tuple[torch.Tensor, int]], parameters: Parameters
+    ) -> None:
+        for piece in pieces:
+            _view(slots[id(piece)], piece).copy_(_held(piece, self._ranks.rank, parameters))
+
+
+def _size(by_peer: dict[int, list[Piece]]) -> int:
+    return sum(piece.nbytes for pieces in by_peer.values() for piece in pieces)
+
+
+def _slots(by_peer: dict[int, list[Piece]], buffer: torch.Tensor) -> dict[int, tuple[torch.Tensor, int]]:
+    """Each piece's place: the buffer as the piece's dtype, and an offset into that."""
+    slots, typed, offset = {}, {}, 0
+    for peer in sorted(by_peer):
+        for piece in by_peer[peer]:
+            if piece.dtype not in typed:
+                typed[piece.dtype] = buffer.view(getattr(torch, piece.dtype))
+            slots[id(piece)] = typed[piece.dtype], offset // typed[piece.dtype].itemsize
+            offset += piece.nbytes
+    return slots
+
+
+def _view(slot: tuple[torch.Tensor, int], piece: Piece) -> torch.Tensor:
+    return slot[0].as_strided(piece.shape, piece.packed_strides, slot[1])
+
+
+def _held(piece: Piece, rank: int, parameters: Parameters) -> torch.Tensor:
+    name, offset = piece.source(rank)
+    parameter = parameters(name)
+    return parameter.as_strided(piece.shape, piece.source_strides, parameter.storage_offset() + offset)

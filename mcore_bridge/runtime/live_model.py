@@ -1,0 +1,133 @@
+"""A live model, with all its ranks, as a place that weights go into and come out of."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from mcore_bridge.checkpoints.megatron import common_state
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.registry import Model
+from mcore_bridge.formats.huggingface import writer as huggingface_writer
+from mcore_bridge.formats.output import OutputFile
+from mcore_bridge.formats.torch_dist.writer import ITERATION
+from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype
+from mcore_bridge.runtime import loading, saving, shards
+from mcore_bridge.runtime.exchange import Exchange
+from mcore_bridge.runtime.live_layout import LiveLayout, require_same_heads
+from mcore_bridge.runtime.model import torch_dtype
+from mcore_bridge.runtime.ranks import world
+from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.foreign import publish_megatron_save
+from mcore_bridge.transfer.staging import require_vacant
+
+BUCKET_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    companions: Sequence[OutputFile]
+    provenance: Mapping[str, Any]
+    exist_ok: bool
+
+
+@dataclass
+class _Plans:
+    """Valid for as long as the parameters keep their names, shapes and dtypes."""
+
+    model: Model
+    signature: list[Any]
+    layout: LiveLayout
+    exchanges: dict[Any, Exchange] = field(default_factory=dict)
+
+
+_plans: WeakKeyDictionary[Any, _Plans] = WeakKeyDictionary()
+
+
+class LiveModel:
+    """Made anew for each call, so that it sees the parameters where they are now. All of it is collective."""
+
+    def __init__(self, model: Model, models: Any) -> None:
+        self._model, self._ranks = model, world()
+        wrapped = shards.as_list(models)
+        self.chunks = [shards.unwrap(chunk) for chunk in wrapped]
+        self._tensors: dict[shards.Name, torch.Tensor] = {}
+        if not all(self._ranks.each(self._look)):
+            found = self._ranks.each(lambda: shards.find_shards(self.chunks))
+            _plans[self.chunks[0]] = _Plans(model, self._signature(), LiveLayout(model.rules, found, self._ranks.rank))
+        self._plans = _plans[self.chunks[0]]
+        self.layout = self._plans.layout
+        shards.finish_parameter_gather(wrapped)
+
+    def _look(self) -> bool:
+        """Take hold of the parameters, and tell whether the plans for them still hold."""
+        require_same_heads(self._model.arch, self.chunks[0].config)
+        self._tensors = shards.tensors_of(self.chunks)
+        plans = _plans.get(self.chunks[0])
+        return plans is not None and plans.model is self._model and plans.signature == self._signature()
+
+    def _signature(self) -> list[Any]:
+        return [(name, tensor.shape, tensor.dtype) for name, tensor in self._tensors.items()]
+
+    def load(self, weights: Store, origin: str, keep_dtypes: bool = False) -> None:
+        """`weights` has Hugging Face names. With `keep_dtypes` the parameters take the dtypes that it has."""
+        source = self._ranks.own(lambda: self.layout.correspondence.near_view(weights, origin))
+        for shard in self.layout.local if keep_dtypes else ():
+            parameter = self._tensors[shard.parameter]
+            parameter.data = parameter.data.to(torch_dtype(source.tensors[shard.key].dtype.name))
+        self._ranks.own(lambda: loading.fill(self.layout.local, self._tensors, source))
+
+    def gather(
+        self, wanted: Sequence[Sequence[str]] | None, device: torch.device | None, dtype: DType | None, bucket: int
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """`wanted` lists each rank's tensors. None means all, on every rank."""
+        if self.layout.correspondence.zeros:
+            self._ranks.own(self._require_zero_biases)
+        key = wanted and tuple(map(tuple, wanted)), bucket
+        if key not in self._plans.exchanges:
+            self._plans.exchanges[key] = Exchange(self.layout, wanted, bucket, self._ranks)
+        plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
+        home = next((tensor.device for tensor in plain.values()), torch.device("cpu"))
+        return self._plans.exchanges[key].run(
+            plain.__getitem__, device or home, torch_dtype(dtype.name) if dtype else None
+        )
+
+    def _require_zero_biases(self) -> None:
+        for shard in self.layout.local_zeros():
+            if shard.of(self._tensors[shard.parameter]).any():
+                raise BridgeError(f"{shard.key} is not zero, but the Hugging Face model has no such bias.")
+
+    def save_huggingface(self, to: Destination, max_shard_size: int, dtype: DType | None) -> None:
+        self._ranks.first(lambda: require_vacant(to.folder, to.exist_ok))
+        tensors = {
+            name: TensorInfo(info.shape, dtype) if dtype and info.dtype.is_float else info
+            for name, info in self.layout.exported.items()
+        }
+        output = huggingface_writer.lay_out(tensors, to.companions, max_shard_size, self._ranks.size)
+        job = Job(output, to.folder, to.provenance, None, to.exist_ok, ranks=self._ranks)
+        wanted = [saving.tensors_in(files) for files in job.shares()]
+        arrivals = self.gather(wanted, torch.device("cpu"), dtype, BUCKET_BYTES)
+        job.run(lambda writer: saving.write_arriving(writer, tensors, arrivals))
+
+    def own_layout(self) -> Layout:
+        """The names under which this very model would ask for a checkpoint."""
+        stacked = self._model.arch.uniform_layers and not isinstance(self.chunks[0].config.moe_layer_freq, list)
+        local = self.chunks[0].config.transformer_impl == "local"
+        return Layout(
+            stacked, Layout.detect(self._model.rules, self.layout.tensors).local if self._model.arch.moe else local
+        )
+
+    def save_megatron(self, to: Destination, layout: Layout) -> None:
+        common = common_state(self._model.arch, main_dtype(self.layout.tensors).name, layout)
+        placement = Placement(self._model.rules, layout)
+
+        def save(folder: Path) -> None:
+            saving.save_sharded(self.chunks, folder, placement, common)
+
+        publish_megatron_save(save, to.folder, ITERATION, to.companions, to.provenance, to.exist_ok, self._ranks)

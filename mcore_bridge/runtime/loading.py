@@ -1,0 +1,64 @@
+"""Fills a rank's parameters from a store. Each rank reads only its own slices."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.mapping.boxes import Box, positions, whole
+from mcore_bridge.mapping.dtypes import DTYPES, DType
+from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.runtime.shards import Name, Shard
+from mcore_bridge.transfer.threads import run_all
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def fill(shards: Sequence[Shard], tensors: Mapping[Name, torch.Tensor], source: Store) -> None:
+    """`source` has the shards' keys. A parameter on the CPU is read into directly."""
+    jobs: list[tuple[Shard, torch.Tensor, Box]] = []
+    for shard in shards:
+        target = shard.of(tensors[shard.parameter])
+        jobs += ((shard, target, block) for block in source.tensors[shard.key].blocks(shard.box))
+
+    def work(job: tuple[Shard, torch.Tensor, Box]) -> None:
+        shard, target, block = job
+        dtype = getattr(torch, source.tensors[shard.key].dtype.name)
+        part = target[positions(block, shard.box)]
+        direct = part.device.type == "cpu" and part.dtype == dtype
+        staged = part if direct else torch.empty(part.shape, dtype=dtype, device="cpu")
+        source.read_into(shard.key, block, bits_of(staged))
+        if not direct:
+            part.copy_(staged)
+
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # The threads do not share the caller's stream.
+    run_all(jobs, work)
+
+
+def bits_of(tensor: torch.Tensor) -> np.ndarray:
+    """A CPU tensor's own memory, as a store carries it."""
+    return tensor.view(_INTEGERS[tensor.itemsize]).numpy().view(f"u{tensor.itemsize}")
+
+
+class TensorStore(Store):
+    """Tensors in memory."""
+
+    def __init__(self, values: Mapping[str, torch.Tensor]) -> None:
+        self._bits = {name: bits_of(tensor.detach().cpu()) for name, tensor in values.items()}
+        self.tensors = {
+            name: TensorInfo(tuple(tensor.shape), DTYPES[str(tensor.dtype).removeprefix("torch.")])
+            for name, tensor in values.items()
+        }
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        out[...] = part_of(self._bits[name], box, whole(self.tensors[name].shape))
+
+
+def new_head(arch: Architecture, dtype: DType) -> Store:
+    """Initialised as in transformers, and alike on every rank whatever their seeds."""
+    assert arch.head is not None
+    weight = torch.randn(arch.head.labels, arch.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
+    values = {"score.weight": 0.02 * weight} | ({"score.bias": weight[:, 0] * 0} if arch.head.per_token else {})
+    return TensorStore({name: tensor.to(getattr(torch, dtype.name)) for name, tensor in values.items()})

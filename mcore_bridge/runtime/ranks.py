@@ -1,0 +1,88 @@
+"""The processes of a torchrun job. Nothing here imports Megatron, which sharing a file conversion does not need."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from mcore_bridge.transfer.ranks import Ranks, under_torchrun
+
+Value = TypeVar("Value")
+
+# A rank may wait for another's terabyte. One that dies closes its sockets, and that is noticed at once.
+_PATIENCE = timedelta(hours=24)
+_control_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def join_world(use_gpu: bool = True) -> None:
+    """Under torchrun, join its ranks. Otherwise be a world of one, which needs no network."""
+    if dist.is_initialized():
+        return
+    backend = "gloo"
+    if use_gpu and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        backend = "nccl"
+    if under_torchrun():
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def world() -> Ranks:
+    return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Ranks()
+
+
+@contextmanager
+def joined_world(use_gpu: bool) -> Iterator[Ranks]:
+    own = not dist.is_initialized()
+    join_world(use_gpu)
+    try:
+        yield world()
+    finally:
+        if own:
+            dist.destroy_process_group()
+
+
+class TorchRanks(Ranks):
+    """Talks over gloo, so that waiting never trips NCCL's watchdog."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        if dist.group.WORLD not in _control_groups:
+            _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._group = _control_groups[dist.group.WORLD]
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+    def each(self, work: Callable[[], Value]) -> list[Value]:
+        result: Any = None
+        failure = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = error
+        outcomes = self.gather((result, failure and _portable(failure)))
+        for rank, (_, reported) in enumerate(outcomes):
+            if reported is not None:
+                raise failure if failure and rank == self.rank else reported
+        return [value for value, _ in outcomes]
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,114 @@
+"""Which part of which Megatron tensor each parameter of a live model is."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.distributed import DistributedDataParallel
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.mapping.boxes import Box, box_at, shape_of, volume
+from mcore_bridge.mapping.dtypes import DTYPES
+from mcore_bridge.mapping.store import TensorInfo
+
+Name = tuple[int, str]  # a chunk's number, and a parameter's name in it
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """Holds no tensor, since wrappers and offloading move parameters."""
+
+    key: str
+    info: TensorInfo  # of the whole tensor
+    box: Box
+    parameter: Name
+    start: int  # the shard is the flattened parameter from here on
+
+    def of(self, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.detach().view(-1)[self.start : self.start + volume(self.box)].view(shape_of(self.box))
+
+
+def as_list(models: Any) -> list[Any]:
+    return list(models) if isinstance(models, list | tuple | torch.nn.ModuleList) else [models]
+
+
+def unwrap(model: Any) -> Any:
+    """Through `DistributedDataParallel`, `Float16Module` and their like."""
+    while isinstance(getattr(model, "module", None), torch.nn.Module):
+        model = model.module
+    return model
+
+
+def tensors_of(chunks: Sequence[Any]) -> dict[Name, torch.Tensor]:
+    """The parameters and buffers as they are now. One that cannot be read as plain values is an error."""
+    tensors = {}
+    for number, chunk in enumerate(chunks):
+        for name, tensor in (*chunk.named_parameters(remove_duplicate=False), *chunk.named_buffers()):
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                raise BridgeError(
+                    f"{name} is a {type(tensor).__name__}, not a plain tensor. FP8 and FSDP parameters are not "
+                    "supported: build the model without fp8_param, fp4_param and FSDP."
+                )
+            if tensor.is_meta or tensor.untyped_storage().nbytes() < tensor.nbytes:
+                raise BridgeError(f"{name} has no memory: it is offloaded or on the meta device. Bring it back first.")
+            tensors[number, name] = tensor
+    return tensors
+
+
+def sharded_metadata(numbered: bool) -> dict[str, Any]:
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return {"non_homogeneous_layers": numbered, "singleton_local_shards": False, "dp_cp_group": group}
+
+
+def find_shards(chunks: Sequence[Any]) -> list[Shard]:
+    """From the model's own sharded state dict, with numbered layers."""
+    shards: list[Shard] = []
+    for number, chunk in enumerate(chunks):
+        tensors = {name: tensor for (_, name), tensor in tensors_of([chunk]).items()}
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        unseen = {id(parameter) for parameter in chunk.parameters()}
+        for key, entry in chunk.sharded_state_dict(metadata=sharded_metadata(numbered=True)).items():
+            if isinstance(entry, ShardedTensor | ShardedTensorFactory) and not key.endswith("_extra_state"):
+                name = names.get(id(entry.data), key)
+                if name not in tensors:
+                    raise BridgeError(f"The model's sharded state dict has {key}, which is none of its parameters.")
+                unseen.discard(id(tensors[name]))
+                shards += _shards_of(entry, (number, name), tensors[name])
+        if unseen:
+            raise BridgeError(f"The model's sharded state dict leaves out {some_of(names[i] for i in unseen)}.")
+    return shards
+
+
+def _shards_of(entry: Any, name: Name, parameter: torch.Tensor) -> Iterator[Shard]:
+    pieces = nested_values({"built": entry.build()}) if isinstance(entry, ShardedTensorFactory) else [entry]
+    for piece in pieces:
+        start = (piece.data.data_ptr() - parameter.data_ptr()) // parameter.itemsize
+        if not (parameter.is_contiguous() and piece.data.is_contiguous() and 0 <= start < parameter.numel()):
+            raise BridgeError(
+                f"{name[1]} is rearranged on its way to a checkpoint, as in the legacy GroupedMLP. Build the model "
+                "with Transformer Engine's grouped experts, with SequentialMLP or with Bridge.build_model."
+            )
+        info = TensorInfo(tuple(piece.global_shape), DTYPES[str(parameter.dtype).removeprefix("torch.")])
+        box = box_at(piece.global_offset, (1,) * piece.prepend_axis_num + tuple(piece.local_shape))
+        yield Shard(piece.key, info, box, name, start)
+
+
+def finish_parameter_gather(models: Sequence[Any]) -> None:
+    """With `overlap_param_gather`, a step's new weights arrive only during the next forward pass."""
+    for model in models:
+        wrapper = _data_parallel_wrapper(model)
+        if wrapper is not None and wrapper.ddp_config.overlap_param_gather:
+            with torch.no_grad():
+                wrapper.start_param_sync(force_sync=True)
+
+
+def _data_parallel_wrapper(model: Any) -> Any:
+    """Also when we were given the bare model: the hooks that the wrapper put on it lead back to it."""
+    hooks = unwrap(model)._forward_pre_hooks.values()
+    enclosed = (cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ())
+    candidates = (model, getattr(model, "module", None), *enclosed)
+    return next((candidate for candidate in candidates if isinstance(candidate, DistributedDataParallel)), None)

@@ -1,0 +1,30 @@
+"""A conversion through the built model, as a second way to the same tensors."""
+
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.families.registry import Model
+from mcore_bridge.mapping.layout import Layout
+from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.runtime.building import build_for_training
+from mcore_bridge.runtime.groups import model_parallel
+from mcore_bridge.runtime.live_model import Destination, LiveModel
+from mcore_bridge.runtime.model import torch_dtype
+
+
+def convert_via_model(
+    model: Model,
+    weights: Store,
+    origin: str,
+    parallel: Parallel,
+    to: Destination,
+    layout: Layout | None,
+    shard_size: int,
+) -> None:
+    """To Megatron in `layout`, or without one to Hugging Face."""
+    with model_parallel(parallel):
+        options = {**vars(parallel), "perform_initialization": False}
+        chunks = build_for_training(model, torch_dtype(main_dtype(weights.tensors).name), options)
+        LiveModel(model, chunks).load(weights, origin, keep_dtypes=True)
+        if layout:
+            LiveModel(model, chunks).save_megatron(to, layout)
+        else:
+            LiveModel(model, chunks).save_huggingface(to, shard_size, None)

@@ -56,8 +56,10 @@ class _CudaMeansCpu(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
-        if func is torch.Tensor.type and len(args) == 1 and not kwargs and isinstance(args[0], torch.nn.Parameter):
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:
             return func(*args).replace("torch.", "torch.cuda.")  # The optimizers accept only these names.
+        if func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], str):
+            args = (args[0], args[1].replace("cuda.", ""), *args[2:])
         if func is torch.device and args and _names_cuda(args[0]):
             return _CPU
         if func is torch.Tensor.to and len(args) > 1 and _names_cuda(args[1]):

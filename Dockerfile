@@ -1,4 +1,5 @@
 # docker build --target gpu -t mcore-bridge .
+# docker run --gpus all --ipc host mcore-bridge pytest -m gpu     (the smoke test)
 # docker build --target cpu -t mcore-bridge:cpu .
 ARG GPU_BASE=nvcr.io/nvidia/pytorch:25.11-py3
 ARG CPU_BASE=python:3.11-slim

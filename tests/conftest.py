@@ -16,6 +16,18 @@ pytest.register_assert_rewrite("tests.support")
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine has GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """For large files, which pytest would keep."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     if not FIXTURES.is_dir():

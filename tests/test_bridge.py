@@ -42,7 +42,7 @@ LAYOUTS = {
 EVERYTHING = TP2 | PP2 | VPP2 | EP2
 CLASSIFIERS = {False: AutoModelForSequenceClassification, True: AutoModelForTokenClassification}
 OTHERS = [
-    *("context-parallel", "save-checkpoint", "callers-model", "errors", "own-slices", "buckets"),
+    *("context-parallel", "save-checkpoint", "stock-loader", "callers-model", "errors", "own-slices", "buckets"),
     *("fresh-dense", "fresh-moe", "gradients-dense", "gradients-moe", "gradients-ep"),
     *("reward-head", "value-head", "new-head"),
 ]
@@ -71,6 +71,7 @@ def on_two(tiny, reference, tmp_path_factory):
             dense | {"options": {"context_parallel_size": 2}, "computes": False},
         ),
         "save-checkpoint": ("saves_what_stock_experts_load", moe | {"options": TP2}),
+        "stock-loader": ("loads_a_conversion_with_the_stock_loader", moe | {"options": EP2}),
         "callers-model": ("takes_the_callers_groups_and_model", dense),
         "errors": ("an_error_on_one_rank_is_raised_on_all", {"source": tiny("llama"), **other_depths}),
         "own-slices": ("reads_only_its_slices", {"source": tiny(MOE)}),

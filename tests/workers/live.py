@@ -11,7 +11,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from mcore_bridge import Bridge, BridgeError, cpu_support
+from mcore_bridge import Bridge, BridgeError, ExportArguments, cpu_support, export
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.formats import chunks as chunk_reader
 from mcore_bridge.runtime.shards import sharded_metadata
@@ -83,6 +83,17 @@ def saves_what_stock_experts_load(source, reference, out, options):
             assert_close(training.forward([model], ids)[..., :203], expected)
     bridge, models = loaded(source, weights=out, **options)
     assert_same_bits(dict(bridge.export_weights(models, dtype="bf16")), Path(source))
+
+
+def loads_a_conversion_with_the_stock_loader(source, reference, out, options):
+    """Under the key names of the model's own layer spec, and with every `_extra_state` that it asks for."""
+    (model,) = Bridge.from_pretrained(source, torch_dtype="float32", **options).build_model()
+    export(ExportArguments(model=source, output_dir=out, transformer_impl=model.config.transformer_impl))
+    ids, expected = torch.load(reference)
+    with cpu_support():
+        wanted = {"model": model.sharded_state_dict(metadata=sharded_metadata(numbered=False))}
+        model.load_state_dict(dist_checkpointing.load(wanted, f"{out}/iter_0000001")["model"])
+        assert_close(training.forward([model], ids)[..., :203], expected)
 
 
 def stock_llama(**changes):
@@ -191,7 +202,7 @@ def is_never_stale(source, out, options, dtype):
         for group in optimizer.param_groups:
             group["lr"] = 0.0
         training.train_step(wrapped, optimizer, tokens())
-        assert_same_bits(dict(bridge.export_weights(wrapped, dtype="bf16")), Path(source))
+        assert_same_bits(dict(bridge.export_weights(wrapped, dtype="bf16", device="cpu")), Path(source))
 
 
 def has_transformers_gradients(source, options):

@@ -15,7 +15,9 @@ from megatron.core import parallel_state
 
 def run_cases(functions):
     folder = Path(sys.argv[1])
-    dist.init_process_group("gloo", timeout=timedelta(seconds=240))
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=timedelta(seconds=240))
     torch.manual_seed(0)
     for name, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
         if not re.search(os.environ.get("ONLY_CASES", ""), name):  # for working on a few

@@ -1,0 +1,45 @@
+"""The command line on real ranks."""
+
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from mcore_bridge import ExportArguments, export
+from mcore_bridge.cli.main import main
+from mcore_bridge.transfer import file_writer
+from tests.workers.runner import run_cases
+
+
+def command(words, code=0, saying=""):
+    printed = io.StringIO()
+    with redirect_stdout(printed), redirect_stderr(printed):
+        assert main([str(word) for word in words]) == code, printed.getvalue()
+    assert saying in printed.getvalue() if dist.get_rank() == 0 else not printed.getvalue(), printed.getvalue()
+
+
+def shares_are_even(source, out):
+    written, write = [], file_writer._write_values
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(file_writer, "_write_values", lambda *args: (written.append(args[1]), write(*args)))
+        total = export(ExportArguments(model=source, output_dir=out)).bytes
+    share = sum(2 * file_writer.volume(values.box) for values in written)
+    assert share == pytest.approx(total / dist.get_world_size(), rel=0.05)
+
+
+def fails_on_one_rank(source, out):
+    def broken(*_):
+        raise OSError("rank 1 lost its disk")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == 1:
+            patch.setattr(file_writer, "_write_values", broken)
+        command(["convert", source, out], 2, "error: rank 1 lost its disk")
+    assert not Path(out).exists()
+    command(["convert", source, out], 0, "already there")
+
+
+if __name__ == "__main__":
+    run_cases(globals())

@@ -1,0 +1,1 @@
+"""MindSpore's weight files, strategy files and folders."""

@@ -39,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (BridgeError, OSError) as error:
         render.show([f"error: {error}"], sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        render.show(["Interrupted. The same command resumes where it stopped."], sys.stderr)
+        return 130
     return 0
 
 

@@ -18,10 +18,14 @@ def merge_generation_config(model_config: Any, new_config: Settings) -> Settings
     """A copy of `new_config` in which the fields that are None, and the two of beam search, are the model's."""
     merged = copy.deepcopy(new_config)
     fields = _fields(merged)
-    original = {} if model_config is None else _fields(model_config)
+    if model_config is None:
+        return merged
+    original = _fields(model_config)
     for name in _ALWAYS_THE_MODELS:
-        if name not in original and model_config is not None and name in fields:
-            fields[name] = None
+        if isinstance(merged, Mapping):
+            fields.pop(name, None)
+        else:
+            fields[name] = vars(type(merged)()).get(name)
     for name, value in original.items():
         if name in _ALWAYS_THE_MODELS or (fields.get(name) is None and name not in _PROVENANCE):
             fields[name] = copy.deepcopy(value)

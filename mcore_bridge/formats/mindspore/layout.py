@@ -41,6 +41,17 @@ class Layout:
     def ranks(self) -> int:
         return math.prod(self.devices)
 
+    @property
+    def is_disputed(self) -> bool:
+        """Whether MindSpore's own `transform_checkpoints` places the slices elsewhere than the tensor map does.
+
+        With optimizer shards over the first device axis, it takes the other axes in the tensor's order.
+        """
+        if self._optimizer_pieces == 1 or self._spare_axes != [0] or any(len(axes) > 1 for axes in self.tensor_map):
+            return False
+        order = [axis for axes in self._cutting_axes for axis in axes if self.devices[axis] > 1]
+        return order != sorted(order)
+
     @cached_property
     def cuts(self) -> Shape:
         """Into how many equal parts each tensor axis is cut."""

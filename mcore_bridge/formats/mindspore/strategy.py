@@ -77,6 +77,12 @@ def _add(strategy: Strategy, contents: _Contents, file: Path) -> None:
     for name, layout in contents.layouts.items():
         merged = _MERGED_NAME.fullmatch(name)
         stage, name = (int(merged[1]), merged[2]) if merged else (contents.stage, name)
+        if layout.is_disputed:
+            raise BridgeError(
+                f"{file} shards {name} for the optimizer and cuts two of its axes against the devices' order. "
+                "MindSpore's tools read such slices in another order than the file states, so neither can be "
+                "trusted. Save the weights with integrated_save, or without optimizer sharding."
+            )
         earlier = strategy.stages.setdefault(stage, {}).setdefault(name, Listed(layout, file))
         if earlier.layout != layout:
             raise BridgeError(

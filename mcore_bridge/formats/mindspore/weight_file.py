@@ -29,6 +29,7 @@ _TEXT = "str"
 _CRC_MARK, _TRAILER_BYTES = b"crc_num", 17
 # A tensor takes one record for each 512 MiB.
 _MAX_RECORDS = 4096
+_MAX_TENSORS = 1 << 18
 
 
 class FileCrc:
@@ -133,6 +134,10 @@ def _read_ckpt(path: Path) -> WeightFile:
             parts = list(itertools.islice(group, _MAX_RECORDS + 1))
             if name in seen or len(parts) > _MAX_RECORDS:
                 raise ValueError(f"{name} is there more than once")
+            if name == "__metadata__":
+                raise ValueError(f"{name} is a name that safetensors reserves")
+            if len(seen) == _MAX_TENSORS:
+                raise ValueError(f"it has more than {_MAX_TENSORS:,} tensors")
             seen.add(name)
             if parts[0].kind == _TEXT:
                 file.texts.append(name)

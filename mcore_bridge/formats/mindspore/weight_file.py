@@ -129,7 +129,7 @@ def _read_ckpt(path: Path) -> WeightFile:
             size -= _TRAILER_BYTES
             crc = FileCrc(path, size, int.from_bytes(trailer.removeprefix(_CRC_MARK), "big"))
         records = (_read_record(data, value, path) for _, value in wire.fields(data, range(size), [1]))
-        seen = set()
+        seen: set[str] = set()
         for name, group in itertools.groupby(records, key=lambda record: record.name):
             parts = list(itertools.islice(group, _MAX_RECORDS + 1))
             if name in seen or len(parts) > _MAX_RECORDS:

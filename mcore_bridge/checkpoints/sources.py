@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcore_bridge.checkpoints import args_file, huggingface, megatron
+from mcore_bridge.checkpoints import args_file, huggingface, megatron, mindspore
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
@@ -21,6 +21,7 @@ class Source:
 
 SOURCES = (
     Source(megatron.FORMAT, lambda path: folders.is_root(path) or folders.is_iteration(path), megatron.open_megatron),
+    Source(mindspore.FORMAT, mindspore.recognises, mindspore.open_mindspore),
     Source(huggingface.FORMAT, holds_weights, huggingface.open_huggingface),
 )
 

@@ -13,6 +13,7 @@ from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
 from mcore_bridge.checkpoints.summary import summarise
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
+from mcore_bridge.cli.unify import run as run_unify
 from mcore_bridge.conversion import run_export
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.registry import FAMILIES
@@ -100,6 +101,10 @@ def inspect(flags: Namespace, ranks: Ranks) -> int:
     summary = summarise(flags.path, _open_options(flags))
     (render.show_json if flags.json else render.show_summary)(summary)
     return 0
+
+
+def unify(flags: Namespace, ranks: Ranks) -> int:
+    return ranks.first(lambda: run_unify(flags))
 
 
 def families(flags: Namespace, ranks: Ranks) -> int:

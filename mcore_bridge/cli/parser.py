@@ -6,6 +6,7 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn, get_args, get_origin
 
 from mcore_bridge.arguments import OTHERS, ExportArguments, choices_of
+from mcore_bridge.cli import unify
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.version import __version__
 
@@ -17,6 +18,7 @@ _EXAMPLES = {
     "export": ["--model Qwen/Qwen3-8B --to_mcore true", "--mcore_model Qwen3-8B-mcore --to_hf true"],
     "verify": ["model model-mcore", "model model-mcore --logits", "model-mcore"],
     "inspect": ["runs/qwen3/checkpoints"],
+    "unify": ["--mindspore_ckpt_dir run/checkpoint --src_strategy_dirs run/strategy --output_dir run"],
     "families": ["--json"],
 }
 _EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or usage"
@@ -82,6 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
         _add_export_flags(
             sub, [option.name for option in fields(ExportArguments) if option.metadata["group"] != OTHERS]
         )
+    merging = command("unify", "merge MindSpore rank files under their own names", unify.USAGE)
+    for name, (annotation, text) in unify.FLAGS.items():
+        _add(merging, name, annotation, text)
     command("families", "list what is supported, and how far each family was checked", "[--json]")
     return parser
 

@@ -62,10 +62,10 @@ def store_of(entries: Entries, origin: object) -> ChunkStore:
     return ChunkStore(tensors, chunks, origin)
 
 
-def lay_out(file_name: str, tensors: Mapping[str, TensorInfo]) -> OutputFile:
+def lay_out(file_name: str, tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str] | None = None) -> OutputFile:
     # Wide dtypes first, so that every tensor is aligned for readers that map the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
-    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    table: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, info in ordered:
         table[name] = {"dtype": info.dtype.safetensors, "shape": info.shape, "data_offsets": [end, end + info.nbytes]}

@@ -17,7 +17,7 @@ from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.staging import require_vacant
 
 WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
-OTHERS = "sources of other trainers"
+LORA, OTHERS = "LoRA", "sources of other trainers"
 PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the model)"
 INHERITED = "inherited from the source's args.json unless given"
 RECORDED = "Megatron settings, recorded in the output's args.json"
@@ -43,6 +43,10 @@ class ExportArguments:
     to_hf: bool = _flag(WHAT, "write a Hugging Face folder (the default for any other source)", False)
     skip: list[str] | None = _flag(WHAT, "glob patterns of source tensors to leave out")
 
+    adapters: list[str] | None = _flag(LORA, "PEFT folders or hub ids, applied in order")
+    mcore_adapter: str | None = _flag(LORA, "a Megatron adapter, applied before those")
+    merge_lora: bool | None = _flag(LORA, "else the output is the adapter alone; default: true for to_hf only")
+
     strategy_dir: str | None = _flag(OTHERS, "MindSpore: the strategy files that tell how the ranks were cut")
     file_suffix: str | None = _flag(OTHERS, "MindSpore: the <epoch>_<step> to read; default: the newest")
     fused_layout: Literal["concatenated", "interleaved"] | None = _flag(
@@ -65,9 +69,12 @@ class ExportArguments:
     dry_run: bool = _flag(HOW, "check and plan everything, and write nothing", False)
     via: Literal["files", "model"] = _flag(HOW, "copy bytes, or build the model, fill it and save it", "files")
     threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 4 to 8")
+    max_memory: str | int | None = _flag(HOW, "a budget for each process, such as 2GiB")
 
     test_convert_precision: bool = _flag(CHECK, "compare the output's logits with the source's", False)
     test_convert_dtype: str = _flag(CHECK, "the dtype that both models run in", "float32")
+    messages: str | None = _flag(CHECK, "the conversation to run: a JSON file, or JSON text")
+    report: str | None = _flag(CHECK, "an HTML file for the verdict and a plot of the error by layer")
 
     tensor_model_parallel_size: int = _flag(PARALLEL, default=1)
     pipeline_model_parallel_size: int = _flag(PARALLEL, default=1)
@@ -107,25 +114,41 @@ class ExportArguments:
         self._normalise()
         if self.mcore_model and self.checkpoint:
             raise BridgeError("Both mcore_model and checkpoint are given. Choose one source.")
+        self._adapters = [name for name in (self.mcore_adapter, *(self.adapters or ())) if name]
+        self._given = {name: getattr(self, name) for name in args_file.INHERITED if getattr(self, name) is not None}
+        # An inherited base model yields to a config that the checkpoint carries. A named one does not.
+        named_model = self.model
+        self._settings_folder: Path | None = None
+        if self._adapters:
+            self._inherit_from_adapters()
         source = self.mcore_model or self.checkpoint or self.model
         if not source:
             raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
         self._source: str = source
-        # An inherited base model yields to a config that the checkpoint carries. A named one does not.
-        self._named_model = self.model if self.mcore_model or self.checkpoint else None
+        self._named_model = named_model if self.mcore_model or self.checkpoint else None
         self._choose_direction()
-        self._inherit()
+        if os.path.exists(source):
+            self._inherit(Path(source))
         self._choose_output()
+        self.merge_lora = self.to_hf if self.merge_lora is None else self.merge_lora
         self.no_save_optim = self.no_save_rng = self.no_load_optim = self.no_load_rng = self.finetune = True
         if has_experts(source, self._named_model):
             self.moe_grouped_gemm = True
             self.sequence_parallel |= self.tensor_model_parallel_size > 1
 
     def _normalise(self) -> None:
-        for name in ("model", "mcore_model", "checkpoint", "strategy_dir", "adapter_config"):
+        for name in ("mcore_model", "checkpoint", "mcore_adapter", "strategy_dir", "adapter_config", "report"):
             if value := getattr(self, name):
-                is_id = isinstance(value, str) and name == "model" and is_hub_id(value)
-                setattr(self, name, value if is_id else str(absolute(value)))
+                setattr(self, name, str(absolute(value)))
+        adapters = [self.adapters] if isinstance(self.adapters, str | os.PathLike) else self.adapters
+        self.model, self.adapters = (
+            self.model and _id_or_path(self.model),
+            adapters and list(map(_id_or_path, adapters)),
+        )
+        if (self.report or self.messages) and not self.test_convert_precision:
+            raise BridgeError("report and messages belong to the precision check. Add --test_convert_precision.")
+        if self.max_memory is not None:
+            parse_size(self.max_memory, "max_memory")
         if self.torch_dtype is not None:
             keep = self.torch_dtype == "auto"
             self.torch_dtype = None if keep else parse_float_dtype(self.torch_dtype, "torch_dtype").name
@@ -146,19 +169,32 @@ class ExportArguments:
             raise BridgeError("Both to_mcore and to_hf are set. Choose one direction.")
         if not (self.to_mcore or self.to_hf):
             try:
-                self.to_mcore = self._source == self.model and detect_format(self._source) == huggingface.FORMAT
+                plain = self._source == self.model and not self.mcore_adapter
+                self.to_mcore = plain and bool(self.adapters or detect_format(self._source) == huggingface.FORMAT)
             except BridgeError as error:
                 raise BridgeError(f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}") from None
             self.to_hf = not self.to_mcore
 
-    def _inherit(self) -> None:
-        if os.path.exists(self._source):
-            for name, value in args_file.inheritable(Path(self._source)).items():
-                if getattr(self, name) is None:
-                    setattr(self, name, value)
+    def _inherit(self, checkpoint: Path) -> None:
+        for name, value in args_file.inheritable(checkpoint).items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+
+    def _inherit_from_adapters(self) -> None:
+        """Before the base model's settings, so that the adapter's win."""
+        from mcore_bridge.lora.sources import adapter_folder, base_of  # A plain copy is spared the import.
+
+        has_base = self.model or self.mcore_model or self.checkpoint
+        folders = [adapter_folder(name, weights=False) for name in self._adapters]
+        self._settings_folder = next((folder for folder in folders if args_file.path_for(folder)), None)
+        if self._settings_folder:
+            self._inherit(self._settings_folder)
+        if not has_base:
+            self.mcore_model, self.model = base_of(self._settings_folder or folders[0])
 
     def _choose_output(self) -> None:
-        source = absolute(self._source.rpartition("/")[2] if is_hub_id(self._source) else self._source)
+        name = self._adapters[-1] if self._adapters else self._source
+        source = absolute(name.rpartition("/")[2] if is_hub_id(name) else name)
         if self.output_dir is None:
             name = source.stem if source.is_file() else source.name
             output = source.with_name(f"{name}-{'mcore' if self.to_mcore else 'hf'}")
@@ -166,11 +202,17 @@ class ExportArguments:
             output = absolute(self.output_dir)
         self.output_dir = str(output)
         require_vacant(output, self.exist_ok)
-        inputs = [Path(name) for name in (self._source, self._named_model) if name and not is_hub_id(name)]
+        inputs = [
+            Path(name) for name in (self._source, self._named_model, *self._adapters) if name and not is_hub_id(name)
+        ]
         for path in inputs:
             folder = path if path.is_dir() else path.parent
             if output.resolve() in (folder.resolve(), root_of(folder).resolve()):
                 raise BridgeError(f"{output} holds the input {path}, which is never written to. Choose another output.")
+
+
+def _id_or_path(name: str | os.PathLike[str]) -> str:
+    return name if isinstance(name, str) and is_hub_id(name) else str(absolute(name))
 
 
 def choices_of(annotation: Any) -> tuple[str, ...]:

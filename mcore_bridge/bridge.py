@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,6 +14,11 @@ from mcore_bridge.checkpoints.described import describe
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.lora.adapter import Adapter
+from mcore_bridge.lora.outputs import lay_out_peft
+from mcore_bridge.lora.peft_writer import to_peft
+from mcore_bridge.lora.sites import Sites
+from mcore_bridge.lora.sources import SavedAdapter, merged, open_adapter
 from mcore_bridge.mapping.dtypes import FLOAT32, DType, parse_float_dtype
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 from mcore_bridge.runtime import building, loading
@@ -20,6 +26,12 @@ from mcore_bridge.runtime.live_model import BUCKET_BYTES, Destination, LiveModel
 from mcore_bridge.runtime.model import torch_dtype as to_torch
 from mcore_bridge.runtime.ranks import world
 from mcore_bridge.sizes import parse_size
+from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.staging import require_vacant
+from mcore_bridge.transforms.cast import CastStore
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 PathName = str | os.PathLike[str]
 
@@ -34,6 +46,7 @@ class Bridge:
     def __init__(self, name: str, description: Description, dtype: DType, options: Mapping[str, Any]) -> None:
         self._name, self._description, self._dtype, self._options = name, description, dtype, options
         self._model = description.model
+        self._provenance = {"source": name, "source_format": "live model", "options": {}}
         building.check_options(self._model, options)
 
     @classmethod
@@ -61,9 +74,21 @@ class Bridge:
         dtype = _dtype(options.get("params_dtype") or switch) or self._dtype
         return building.build_for_training(self._model, to_torch(dtype.name), options)
 
-    def load_weights(self, models: Any, source: PathName, *, skip: Sequence[str] = ()) -> None:
-        """Fill the model from a checkpoint of any format. If it has an optimizer, call `reload_model_params()`."""
+    def add_lora(self, models: Any, config: "LoraConfig") -> None:
+        """Freeze the model and add trainable factors, in place. Call it before wrapping the model in DDP."""
+        LiveModel(self._model, models).add_lora(config.to_dict())
+
+    def load_weights(
+        self, models: Any, source: PathName, *, peft_format: bool = False, skip: Sequence[str] = ()
+    ) -> None:
+        """Fill the model from a checkpoint of any format, or with `peft_format` its adapter from an adapter.
+
+        If it has an optimizer, call `reload_model_params()` afterwards.
+        """
         live = LiveModel(self._model, models)
+        if peft_format:
+            live.load_adapter(lambda sites: self._adapter(os.fspath(source), sites))
+            return
         master = main_dtype(live.layout.tensors) == FLOAT32
         options = OpenOptions(fallback=self._description, skip=skip, master_weights=master)
         checkpoint = world().own(lambda: open_checkpoint(os.fspath(source), options))
@@ -72,7 +97,17 @@ class Bridge:
             warnings.warn(message, stacklevel=2)
         live.load(weights, str(checkpoint.path))
 
+    def _adapter(self, name: str, sites: Sites) -> Adapter:
+        adapter = open_adapter(name).fit(sites, {})
+        if adapter.saved_base.tensors:
+            warnings.warn(
+                f"Left out {some_of(adapter.saved_base.tensors)}, the adapter's copy of the base.", stacklevel=2
+            )
+        return adapter
+
     def _fitted(self, checkpoint: Checkpoint) -> Store:
+        if checkpoint.adapter:
+            checkpoint = merged(checkpoint, [SavedAdapter(checkpoint.adapter)], {}, None)
         arch, account, weights = self._model.arch, checkpoint.account, checkpoint.weights
         theirs = checkpoint.model.arch if checkpoint.known_description else arch
         for name, (ours, found) in arch.differences(theirs).items():
@@ -90,6 +125,7 @@ class Bridge:
         self,
         models: Any,
         *,
+        peft_format: bool = False,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         rank0_only: bool = False,
@@ -99,8 +135,15 @@ class Bridge:
 
         Every rank must iterate to the end, also with `rank0_only`, where the others get nothing.
         By default the tensors have the parameters' device and dtype. Each is a copy of its own.
+        An adapter is merged into them; with `peft_format` they are the adapter alone, under peft's names.
         """
         live, target = LiveModel(self._model, models), None if device is None else torch.device(device)
+        if peft_format:
+            if adapter := live.gather_adapter(rank0_only):
+                store = to_peft(adapter, Sites(self._model), self._name)[0]
+                store = CastStore(store, cast) if (cast := _dtype(dtype)) else store
+                yield from ((name, loading.tensor_of(store, name).to(target or live.device)) for name in store.tensors)
+            return
         wanted = [list(live.layout.exported), *[[]] * (world().size - 1)] if rank0_only else None
         yield from live.gather(wanted, target, _dtype(dtype), parse_size(bucket_size, "bucket_size"))
 
@@ -109,14 +152,28 @@ class Bridge:
         models: Any,
         out_dir: PathName,
         *,
+        peft_format: bool = False,
         max_shard_size: int | str = "5GB",
         dtype: str | torch.dtype | None = None,
         exist_ok: bool = False,
     ) -> None:
-        """Write a complete Hugging Face folder. Each rank writes its share, and holds one tensor at a time."""
+        """Write a complete Hugging Face folder. Each rank writes its share, and holds one tensor at a time.
+
+        An adapter is merged into it. With `peft_format` the folder is the adapter alone, for peft to load.
+        """
         live, cast = LiveModel(self._model, models), _dtype(dtype)
+        if peft_format:
+            adapter = live.gather_adapter(rank0_only=True)
+            world().first(lambda: self._save_adapter(adapter, absolute(out_dir), cast, exist_ok))
+            return
         destination = self._destination(out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
         live.save_huggingface(destination, parse_size(max_shard_size, "max_shard_size"), cast)
+
+    def _save_adapter(self, adapter: Adapter | None, folder: Path, dtype: DType | None, exist_ok: bool) -> None:
+        assert adapter is not None
+        require_vacant(folder, exist_ok)
+        store, output = lay_out_peft(adapter, Sites(self._model), {"model": self._name}, dtype)
+        Job(output, folder, self._provenance, None, exist_ok).run(lambda writer: writer.write(store, None))
 
     def save_checkpoint(self, models: Any, out_dir: PathName, *, exist_ok: bool = False) -> None:
         """Write the weights as torch_dist with megatron-core's own saver, beside the config and tokenizer."""
@@ -128,8 +185,7 @@ class Bridge:
         if head := self._model.arch.head:
             settings |= {"task_type": "seq_cls", "num_labels": head.labels}
         files = world().own(lambda: huggingface.companion_files(self._description, dtype))
-        provenance = {"source": self._name, "source_format": "live model", "options": {}}
-        return Destination(absolute(out_dir), [*files, args_file.lay_out({}, settings)], provenance, exist_ok)
+        return Destination(absolute(out_dir), [*files, args_file.lay_out({}, settings)], self._provenance, exist_ok)
 
 
 def _dtype(value: str | torch.dtype | None) -> DType | None:

@@ -1,6 +1,6 @@
 """`args.json`: the settings that a checkpoint was made with. ms-swift keeps the same file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +61,8 @@ def inheritable(checkpoint: Path) -> dict[str, Any]:
     return settings
 
 
-def lay_out(earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> OutputFile:
+def lay_out(earlier: Mapping[str, Any], settings: Mapping[str, Any], keep: Collection[str] = ()) -> OutputFile:
     """`earlier` is the source's file, whose other settings, such as the chat template's name, still hold."""
     merged = {**earlier, **{key: value for key, value in settings.items() if value is not None}}
-    kept = {key: value for key, value in merged.items() if key not in _OF_ONE_RUN}
+    kept = {key: value for key, value in merged.items() if key not in _OF_ONE_RUN or key in keep}
     return OutputFile.holding(ARGS, json_bytes({_VERSION_KEY: FORMAT_VERSION, **kept}))

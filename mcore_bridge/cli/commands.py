@@ -17,8 +17,11 @@ from mcore_bridge.cli.unify import run as run_unify
 from mcore_bridge.conversion import run_export
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.registry import FAMILIES
-from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.huggingface.hub import absolute, locate
+from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
+from mcore_bridge.transfer.memory import budget_threads
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
 
@@ -28,12 +31,27 @@ def convert(flags: Namespace, ranks: Ranks) -> int:
         raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
     if flags.output:
         flags.output_dir = flags.output
-    source_format = detect_format(flags.source)
-    if source_format == huggingface.FORMAT and "model" not in flags:
+    source_format = _format_of(flags.source)
+    if source_format == "peft":
+        flags.adapters = [flags.source, *getattr(flags, "adapters", ())]
+    elif source_format == huggingface.FORMAT and "model" not in flags:
         flags.model = flags.source
     else:
-        setattr(flags, "mcore_model" if source_format == megatron.FORMAT else "checkpoint", flags.source)
+        homes = {megatron.FORMAT: "mcore_model", "torch_dist adapter": "mcore_adapter"}
+        if (home := homes.get(source_format, "checkpoint")) in flags:
+            raise BridgeError(f"The source is given twice. Use either SOURCE or --{home}.")
+        setattr(flags, home, flags.source)
     return export(flags, ranks)
+
+
+def _format_of(name: str) -> str:
+    """A folder that carries a model's config is no adapter, and is spared the look for one."""
+    path = absolute(name)
+    if path.is_dir() and not (root_of(path) / CONFIG).exists():
+        from mcore_bridge.lora.sources import adapter_format
+
+        return adapter_format(path) or detect_format(name)
+    return detect_format(name)
 
 
 def export(flags: Namespace, ranks: Ranks) -> int:
@@ -45,6 +63,8 @@ def export(flags: Namespace, ranks: Ranks) -> int:
 
 
 def verify(flags: Namespace, ranks: Ranks) -> int:
+    if (flags.report or flags.messages) and not flags.logits:
+        raise BridgeError("--report and --messages belong to the logits check. Add --logits.")
     if flags.logits and not flags.second:
         raise BridgeError("--logits compares two checkpoints. Name the second.")
     with show_progress() as progress, redirect_stdout(sys.stderr):
@@ -55,25 +75,36 @@ def verify(flags: Namespace, ranks: Ranks) -> int:
 def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any], list[str]]:
     from mcore_bridge.verify.checksums import check_files
 
-    report = check_files(locate(flags.first, weights=True), progress, flags.threads)
+    report = check_files(
+        locate(flags.first, weights=True), progress, budget_threads(flags.max_memory, flags.threads)[0]
+    )
     return asdict(report), render.difference_lines(report.differences, report.compared, "files", "are as written")
 
 
 def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[dict[str, Any], list[str]]:
     progress.begin("Reading the checkpoints")
     first, second = ranks.own(lambda: _open_pair(flags))
+    for checkpoint in (first, second):
+        if checkpoint.adapter:
+            checkpoint.account.warnings.append(f"{checkpoint.path} holds an adapter too. Only its base is compared.")
     warnings = [*first.account.warnings, *second.account.warnings]
     if flags.logits:
         dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
         progress.begin("Checking the logits")
-        from mcore_bridge.verify.logits import compare_logits
+        from mcore_bridge.verify.logits import CheckOptions, compare_logits
+        from mcore_bridge.verify.scratch import Scratch
+        from mcore_bridge.verify.trace import Subject
 
-        logits = compare_logits(first, second, dtype.name, ranks=ranks)
+        options = CheckOptions(dtype.name, flags.messages, flags.max_memory, flags.report, ranks=ranks)
+        with Scratch(None, ranks) as scratch:
+            logits = compare_logits(Subject(scratch.runnable(first)), Subject(scratch.runnable(second)), options)
         report, lines = asdict(logits), [logits.verdict]
     else:
         from mcore_bridge.verify.tensors import compare_tensors
 
-        tensors = compare_tensors(first.weights, second.weights, progress, flags.threads)
+        tensors = compare_tensors(
+            first.weights, second.weights, progress, budget_threads(flags.max_memory, flags.threads)[0]
+        )
         report = asdict(tensors)
         lines = render.difference_lines(tensors.differences, tensors.compared, "tensors", "are equal, bit for bit")
     return report | {"warnings": warnings}, [*(f"Warning: {warning}" for warning in warnings), *lines]

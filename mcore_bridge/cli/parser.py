@@ -14,6 +14,7 @@ _EXAMPLES = {
     "convert": [
         "HuggingFaceTB/SmolLM2-135M-Instruct --test_convert_precision",
         "runs/qwen3/checkpoints runs/qwen3/hf --model Qwen/Qwen3-8B",
+        "Qwen/Qwen3-8B merged --to_hf --adapters runs/lora",
     ],
     "export": ["--model Qwen/Qwen3-8B --to_mcore true", "--mcore_model Qwen3-8B-mcore --to_hf true"],
     "verify": ["model model-mcore", "model model-mcore --logits", "model-mcore"],
@@ -64,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     convert = command("convert", "convert a checkpoint; its format gives the direction", "SOURCE [OUTPUT] [flags]")
     convert.add_argument("source", metavar="SOURCE", help="a folder, a file or a hub id")
     convert.add_argument("output", metavar="OUTPUT", nargs="?", help="the same as --output_dir")
-    _add_export_flags(convert, leave_out=("mcore_model", "checkpoint"))
+    _add_export_flags(convert, leave_out=("checkpoint",))
     _add_export_flags(
         command("export", "the same job, spelled as in ms-swift", "(--model M | --mcore_model C) [flags]")
     )
@@ -74,6 +75,15 @@ def build_parser() -> argparse.ArgumentParser:
     verify.add_argument("second", metavar="B", nargs="?")
     _add(verify, "logits", bool, "run both models, instead of comparing bits", default=False)
     _add(verify, "test_convert_dtype", str, "the dtype that they run in (default: float32)", default="float32")
+    _add(verify, "messages", str, "the conversation to run: a JSON file, or JSON text", default=None)
+    _add(verify, "report", str, "an HTML file for the verdict and a plot of the error by layer", default=None)
+    _add(
+        verify,
+        "max_memory",
+        str,
+        "a budget, such as 2GiB; a model that exceeds it runs a layer at a time",
+        default=None,
+    )
     _add(verify, "threads", int, "reads under way at once", default=None)
     inspect = command("inspect", "show a checkpoint's format, family, layout, dtypes and size", "PATH [flags]")
     inspect.add_argument("path", metavar="PATH")

@@ -35,12 +35,15 @@ def _finite(value: Any) -> Any:
 
 
 def export_lines(result: ExportResult) -> list[str]:
-    what = f"{result.tensors:,} tensors ({format_size(result.bytes)}) of a {result.family} model"
+    kind = "adapter" if result.output_format in ("peft", "torch_dist adapter") else "model"
+    what = f"{result.tensors:,} tensors ({format_size(result.bytes)}) of a {result.family} {kind}"
     lines = [f"{'Would write' if result.dry_run else 'Wrote'} {what} to {result.output_dir}"]
     if result.dry_run:
         free = "unknown" if result.free_bytes is None else format_size(result.free_bytes)
+        memory = f"{format_size(result.memory_bytes)} on {result.threads} threads"
         lines.append(
-            f"{result.source_format} to {result.output_format}, {len(result.files)} files; free space: {free}."
+            f"{result.source_format} to {result.output_format}, {len(result.files)} files. "
+            f"Free space: {free}. Memory: {memory}."
         )
     else:
         resumed = f", of which {format_size(result.resumed_bytes)} was already there" if result.resumed_bytes else ""

@@ -1,7 +1,8 @@
 """A live model, with all its ranks, as a place that weights go into and come out of."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,11 +15,15 @@ from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.torch_dist.writer import ITERATION
+from mcore_bridge.lora.adapter import Adapter
+from mcore_bridge.lora.live_plan import MARK, LivePlan
+from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype
-from mcore_bridge.runtime import loading, saving, shards
-from mcore_bridge.runtime.exchange import Exchange
+from mcore_bridge.mapping.plan import Correspondence
+from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype
+from mcore_bridge.runtime import loading, lora, saving, shards
+from mcore_bridge.runtime.exchange import Exchange, Parameters
 from mcore_bridge.runtime.live_layout import LiveLayout, require_same_heads
 from mcore_bridge.runtime.model import torch_dtype
 from mcore_bridge.runtime.ranks import world
@@ -44,6 +49,7 @@ class _Plans:
     model: Model
     signature: list[Any]
     layout: LiveLayout
+    factors: LiveLayout | None  # of the adapter, if there is one
     exchanges: dict[Any, Exchange] = field(default_factory=dict)
 
 
@@ -59,11 +65,25 @@ class LiveModel:
         self.chunks = [shards.unwrap(chunk) for chunk in wrapped]
         self._tensors: dict[shards.Name, torch.Tensor] = {}
         if not all(self._ranks.each(self._look)):
-            found = self._ranks.each(lambda: shards.find_shards(self.chunks))
-            _plans[self.chunks[0]] = _Plans(model, self._signature(), LiveLayout(model.rules, found, self._ranks.rank))
+            _plans[self.chunks[0]] = self._plan()
         self._plans = _plans[self.chunks[0]]
         self.layout = self._plans.layout
         shards.finish_parameter_gather(wrapped)
+
+    @property
+    def lora(self) -> LivePlan | None:
+        factors = getattr(self.chunks[0], lora.ATTRIBUTE, None)
+        return None if factors is None else factors.plan
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self._tensors.values()), torch.device("cpu"))
+
+    def _plan(self) -> _Plans:
+        found, rank = self._ranks.each(lambda: shards.find_shards(self.chunks)), self._ranks.rank
+        base, factors = ([[s for s in own if (MARK in s.key) == adapter] for own in found] for adapter in (False, True))
+        adapter = LiveLayout(self.lora.rules, factors, rank) if self.lora else None
+        return _Plans(self._model, self._signature(), LiveLayout(self._model.rules, base, rank), adapter)
 
     def _look(self) -> bool:
         """Take hold of the parameters, and tell whether the plans for them still hold."""
@@ -93,10 +113,57 @@ class LiveModel:
         if key not in self._plans.exchanges:
             self._plans.exchanges[key] = Exchange(self.layout, wanted, bucket, self._ranks)
         plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
-        home = next((tensor.device for tensor in plain.values()), torch.device("cpu"))
+        parameters = self._merging(plain) if self.lora else plain.__getitem__
         return self._plans.exchanges[key].run(
-            plain.__getitem__, device or home, torch_dtype(dtype.name) if dtype else None
+            parameters, device or self.device, torch_dtype(dtype.name) if dtype else None
         )
+
+    def _merging(self, plain: Mapping[shards.Name, torch.Tensor]) -> Parameters:
+        """Consecutive pieces come from few parameters: gate, up and down of one expert after another."""
+        return lru_cache(maxsize=2)(
+            lambda name: getattr(self.chunks[name[0]], lora.ATTRIBUTE).merged(name[1], plain[name])
+        )
+
+    def add_lora(self, settings: Mapping[str, Any]) -> None:
+        if self.lora:
+            raise BridgeError("The model already has an adapter. Build another model for another one.")
+        plan = LivePlan(self._model, settings, Layout.detect(self._model.rules, self.layout.tensors).local)
+        lora.attach(self.chunks, self.layout.local, plan, self._ranks.first(torch.initial_seed) % (1 << 62))
+
+    def _adapter_parts(self) -> tuple[LivePlan, LiveLayout]:
+        if not (self.lora and self._plans.factors):
+            raise BridgeError("peft_format=True needs a model with an adapter. Call add_lora first.")
+        return self.lora, self._plans.factors
+
+    def load_adapter(self, read: Callable[[Sites], Adapter]) -> None:
+        plan, factors = self._adapter_parts()
+
+        def work() -> None:
+            adapter = read(plan.sites)
+            values = plan.factors_of(adapter)
+            own = RenamedStore(values, {name: name for name in factors.exported})
+            loading.fill(factors.local, self._tensors, factors.correspondence.near_view(own, adapter.origin))
+            if plan.saved_names:
+                whole = self.layout.correspondence
+                links = [link for link in whole.links if link.near.name in plan.trained_whole]
+                padding = [window for window in whole.padding if window.name in plan.trained_whole]
+                source = Correspondence(links, padding).near_view(adapter.replaced, adapter.origin)
+                loading.fill([s for s in self.layout.local if s.key in plan.trained_whole], self._tensors, source)
+
+        self._ranks.own(work)
+
+    def gather_adapter(self, rank0_only: bool) -> Adapter | None:
+        """Whole, on the CPU. An adapter is small beside its model."""
+        plan, factors = self._adapter_parts()
+        gathered: dict[str, torch.Tensor] = {}
+        plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
+        for layout, names in ((factors, list(factors.exported)), (self.layout, plan.saved_names)):
+            if names and (key := (layout, rank0_only)) not in self._plans.exchanges:
+                wanted = [names if rank == 0 or not rank0_only else [] for rank in range(self._ranks.size)]
+                self._plans.exchanges[key] = Exchange(layout, wanted, BUCKET_BYTES, self._ranks)
+            if names:
+                gathered.update(self._plans.exchanges[key].run(plain.__getitem__, torch.device("cpu"), None))
+        return plan.adapter_of(loading.TensorStore(gathered)) if gathered else None
 
     def _require_zero_biases(self) -> None:
         for shard in self.layout.local_zeros():
@@ -124,6 +191,8 @@ class LiveModel:
         )
 
     def save_megatron(self, to: Destination, layout: Layout) -> None:
+        if self.lora:
+            raise BridgeError("This model has an adapter. Save it with save_weights: merged, or with peft_format=True.")
         common = common_state(self._model.arch, main_dtype(self.layout.tensors).name, layout)
         placement = Placement(self._model.rules, layout)
 

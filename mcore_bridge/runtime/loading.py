@@ -42,6 +42,13 @@ def bits_of(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(_INTEGERS[tensor.itemsize]).numpy().view(f"u{tensor.itemsize}")
 
 
+def tensor_of(store: Store, name: str) -> torch.Tensor:
+    info = store.tensors[name]
+    tensor = torch.empty(info.shape, dtype=getattr(torch, info.dtype.name), device="cpu")
+    store.read_into(name, whole(info.shape), bits_of(tensor))
+    return tensor
+
+
 class TensorStore(Store):
     """Tensors in memory."""
 

@@ -1,6 +1,6 @@
 """Loads a checkpoint with megatron-core's own loader. None of our rules takes part."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +9,38 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
-from mcore_bridge.runtime.loadable import loadable
-
 # The local spec's name on disk for the norm before the experts, and Transformer Engine's.
 _LOCAL_NORM, _ENGINE_NORM = "mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"
 
 
-def load(chunks: Sequence[Any], folder: Path, stored: Collection[str], content: dict[str, Any], prefix: str) -> None:
-    """`stored` holds the checkpoint's tensor names, less `prefix`, and `content` its content metadata."""
+def load(
+    chunks: Sequence[Any],
+    folder: Path,
+    stored: Collection[str],
+    content: dict[str, Any],
+    prefix: str,
+    chosen: Callable[[str], bool] | None = None,
+) -> None:
+    """`stored` holds the checkpoint's tensor names, less `prefix`, and `content` its content metadata.
+
+    `chosen` picks the parameters to fill, by their live names. `folder` must be a `loadable` one.
+    """
     metadata = {**content, "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     with torch.no_grad():
         for chunk in chunks:
-            for parameter in chunk.parameters():
+            for parameter in (p for name, p in chunk.named_parameters() if not chosen or chosen(name)):
                 parameter.fill_(torch.nan)  # The loader says nothing of a part that it did not find.
     wanted = {}
     for number, chunk in enumerate(chunks):
         state = chunk.sharded_state_dict(metadata=metadata)
         wanted[f"model{number}"] = {
-            name: entry for name, entry in state.items() if not isinstance(entry, ShardedObject)
+            name: entry
+            for name, entry in state.items()
+            if not isinstance(entry, ShardedObject) and (not chosen or chosen(name))
         }
     for entry in nested_values(wanted):
         renamed = entry.key.replace(_LOCAL_NORM, _ENGINE_NORM)
         entry.key = prefix + (renamed if entry.key not in stored and renamed in stored else entry.key)
-    with loadable(folder) as safe_folder:
-        loaded = dist_checkpointing.load(wanted, str(safe_folder))
+    loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=not chosen)
     for number, chunk in enumerate(chunks):
         chunk.load_state_dict(loaded[f"model{number}"], strict=False)

@@ -1,6 +1,8 @@
 """The precision check: the same tokens through two checkpoints, each in its own real library."""
 
-import gc
+import math
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -9,45 +11,70 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.runtime.model import torch_dtype
-from mcore_bridge.runtime.ranks import device
+from mcore_bridge.sizes import parse_size
+from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.verify.megatron_side import trace_megatron
+from mcore_bridge.verify.page import write_page
 from mcore_bridge.verify.prompt import make_tokens
 from mcore_bridge.verify.report import TOLERANCES, LogitsReport
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Trace, layer_name
+from mcore_bridge.verify.router_ties import RouterTies
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, layer_name, release_memory, token_errors
 from mcore_bridge.verify.transformers_side import trace_transformers
 
+# Loading holds the stored values, and copies of fused tensors, beside the model itself.
+_LOADING_OVERHEAD = 2
 
-def compare_logits(
-    first: Checkpoint,
-    second: Checkpoint,
-    dtype: str = "float32",
-    *,
-    round_first_to: str | None = None,
-    parallel: Parallel | None = None,
-    ranks: Ranks | None = None,
-) -> LogitsReport:
-    """`round_first_to` is the dtype that the second was cast to, so that a wanted rounding is no difference."""
-    ranks = ranks or Ranks()
-    arch = first.model.arch
-    for name, (ours, theirs) in arch.differences(second.model.arch).items():
+
+@dataclass(frozen=True)
+class CheckOptions:
+    dtype: str = "float32"
+    messages: Any = None
+    max_memory: int | str | None = None
+    report: str | None = None
+    parallel: Parallel = field(default_factory=Parallel)
+    ranks: Ranks = field(default_factory=Ranks)
+
+
+def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> LogitsReport:
+    ranks, arch = options.ranks, first.checkpoint.model.arch
+    paths = str(first.checkpoint.path), str(second.checkpoint.path)
+    for name, (ours, theirs) in arch.differences(second.checkpoint.model.arch).items():
         if name in ("layers", "hidden_size", "vocab_size", "head"):
             raise BridgeError(
-                f"{first.path} has {name} = {ours} and {second.path} has {theirs}, so their logits cannot be compared."
+                f"{paths[0]} has {name} = {ours} and {paths[1]} has {theirs}, so they cannot be compared."
             )
-    tokenizer = first.description.tokenizer_folder or second.description.tokenizer_folder
-    tokens, source = ranks.first(lambda: make_tokens(tokenizer, arch.vocab_size, arch.max_positions))
+    tokenizer = first.checkpoint.description.tokenizer_folder or second.checkpoint.description.tokenizer_folder
+    tokens, source = ranks.first(lambda: make_tokens(tokenizer, arch.vocab_size, arch.max_positions, options.messages))
+    dtype = torch_dtype(options.dtype)
+    run = Run(tokens, dtype, TOLERANCES[options.dtype], ranks.first(lambda: _must_stream(first, dtype, options)))
 
-    def trace(checkpoint: Checkpoint, other: Checkpoint, round_to: str | None) -> Trace:
-        gc.collect()  # One model at a time.
-        dtypes = torch_dtype(dtype), torch_dtype(round_to) if round_to else None
-        if checkpoint.format == huggingface.FORMAT:
-            return ranks.first(lambda: trace_transformers(checkpoint, tokens, *dtypes, device()))
-        return trace_megatron(checkpoint, _architecture(checkpoint, other), tokens, *dtypes, parallel or Parallel())
+    def trace(subject: Subject, other: Subject, ties: RouterTies | None) -> Trace:
+        release_memory()  # One model at a time.
+        if subject.checkpoint.format == huggingface.FORMAT:
+            return ranks.first(lambda: trace_transformers(subject, run))
+        return trace_megatron(subject, _architecture(subject.checkpoint, other.checkpoint), run, options.parallel, ties)
 
-    stages = [EMBEDDING, *map(layer_name, range(arch.layers)), LOGITS]
-    return judge(trace(first, second, round_first_to), trace(second, first, None), stages, source, dtype)
+    # Ties are found in Megatron's router, so that side runs last.
+    one, two = (first, second) if first.checkpoint.format == huggingface.FORMAT else (second, first)
+    expected = trace(one, two, None)
+    ties = RouterTies(expected, run)
+    actual = trace(two, one, ties)
+    found = {name: tokens for own in ranks.gather(ties.found) for name, tokens in own.items()}
+    report = _judge(expected, actual, arch.layers, source, options.dtype, run.streamed, found)
+    if page := options.report:
+        ranks.first(lambda: write_page(report, *paths, absolute(page)))
+    return report
+
+
+def _must_stream(subject: Subject, dtype: torch.dtype, options: CheckOptions) -> bool:
+    size = dtype.itemsize * sum(math.prod(info.shape) for info in subject.checkpoint.weights.tensors.values())
+    room = min(machine_bytes(), parse_size(options.max_memory or 1 << 62, "max_memory")) - used_bytes()
+    if torch.cuda.is_available():
+        room = min(room, torch.cuda.mem_get_info()[0])
+    return size * _LOADING_OVERHEAD > room
 
 
 def _architecture(checkpoint: Checkpoint, other: Checkpoint) -> Architecture:
@@ -56,7 +83,10 @@ def _architecture(checkpoint: Checkpoint, other: Checkpoint) -> Architecture:
     return trained_as if trained_as and trained_as != other.model.arch else checkpoint.model.arch
 
 
-def judge(expected: Trace, actual: Trace, stages: list[str], source: str, dtype: str) -> LogitsReport:
+def _judge(
+    expected: Trace, actual: Trace, layers: int, source: str, dtype: str, streamed: bool, ties: dict[str, list[int]]
+) -> LogitsReport:
+    stages = [EMBEDDING, *map(layer_name, range(layers)), LOGITS]
     errors = {name: _relative_error(expected[name], actual[name]) for name in stages}
     difference = (expected[LOGITS] - actual[LOGITS]).abs()
     largest = expected[LOGITS].abs().max().item()
@@ -74,6 +104,8 @@ def judge(expected: Trace, actual: Trace, stages: list[str], source: str, dtype:
         tokens=len(difference),
         input=source,
         dtype=dtype,
+        streamed=streamed,
+        router_ties=ties,
     )
 
 
@@ -83,9 +115,5 @@ def _relative_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
 
 
 def _first_departure(expected: Trace, actual: Trace, stages: list[str], limit: float) -> str:
-    """Token by token, since a few huge activations would hide a fault in all the others."""
-    for name in stages[:-1]:
-        scale = expected[name].abs().amax(-1).clamp_min(1e-30)
-        if not ((expected[name] - actual[name]).abs().amax(-1) / scale <= limit).all():
-            return name
-    return stages[-1]
+    departed = (name for name in stages[:-1] if not (token_errors(expected[name], actual[name]) <= limit).all())
+    return next(departed, stages[-1])

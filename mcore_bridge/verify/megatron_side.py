@@ -1,6 +1,8 @@
 """Runs a Megatron checkpoint in the real `GPTModel`, through megatron-core's own loader."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mcore_bridge.checkpoints import megatron
-from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
@@ -17,33 +18,36 @@ from mcore_bridge.runtime import stock_loader
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel
+from mcore_bridge.runtime.loadable import loadable
 from mcore_bridge.runtime.model import build_chunks
 from mcore_bridge.runtime.ranks import device
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Trace, flatten, layer_name, record, round_weights
+from mcore_bridge.verify.router_ties import RouterTies
+from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
 # The local spec computes in true float32 on any device. Transformer Engine's GEMMs would use TF32.
 _PLAIN = {"transformer_impl": "local", "moe_grouped_gemm": False, "perform_initialization": False}
 
 
 def trace_megatron(
-    checkpoint: Checkpoint,
-    arch: Architecture,
-    tokens: list[int],
-    dtype: torch.dtype,
-    round_to: torch.dtype | None,
-    parallel: Parallel,
+    subject: Subject, arch: Architecture, run: Run, parallel: Parallel, ties: RouterTies | None
 ) -> Trace:
     """Every rank must call it, and every rank gets the whole trace."""
-    with model_parallel(parallel) as parallel, cpu_support(), torch.no_grad():
-        chunks = build_chunks(arch, transformer_config(arch, parallel, dtype, _PLAIN))
-        _load(chunks, checkpoint)
-        for chunk in chunks:
-            chunk.eval()
-            if round_to:
-                round_weights(chunk, round_to)
+    tokens = run.tokens
+    with model_parallel(parallel) as parallel, cpu_support(), torch.no_grad(), _loader(subject) as load:
+        # Pipeline stages would wait for one another inside the loader.
+        streamed = run.streamed and parallel.pipeline_model_parallel_size == 1
+        with hollow_matrices() if streamed else nullcontext():
+            chunks = [
+                chunk.eval() for chunk in build_chunks(arch, transformer_config(arch, parallel, run.dtype, _PLAIN))
+            ]
+        if streamed:
+            load_in_stages(chunks[0], partial(load, chunks))
+        else:
+            load(chunks, None)
         # Sequence parallelism needs a length that divides. Attention is causal, so the filler has no effect.
         filled = tokens + tokens[-1:] * (-len(tokens) % parallel.tensor)
-        trace = _run_pipeline(chunks, torch.tensor([filled], device=device()))
+        trace = _run_pipeline(chunks, torch.tensor([filled], device=device()), ties)
         if dist.get_world_size() > 1:
             parts: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(parts, trace if _speaks_for_stage() else {})
@@ -56,16 +60,24 @@ def _speaks_for_stage() -> bool:
     return parallel_state.get_tensor_model_parallel_rank() == 0 and parallel_state.get_data_parallel_rank() == 0
 
 
-def _load(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
-    saved = open_torch_dist(checkpoint.path)
+@contextmanager
+def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
+    saved = open_torch_dist(subject.checkpoint.path)
     names = megatron.without_prefix(saved.weights).tensors
     prefix = next(iter(saved.weights.tensors)).removesuffix(next(iter(names)))
     layout = Layout.detect([], names)
     content = {"non_homogeneous_layers": not layout.stacked, "singleton_local_shards": layout.singleton}
-    stock_loader.load(chunks, checkpoint.path, names, content, prefix)
+
+    def load(chunks: Sequence[Any], chosen: Callable[[str], bool] | None) -> None:
+        stock_loader.load(chunks, folder, names, content, prefix, chosen)
+        parameters = (p for chunk in chunks for name, p in chunk.named_parameters() if not chosen or chosen(name))
+        round_weights(parameters, subject.round_to)
+
+    with loadable(saved.folder) as folder:
+        yield load
 
 
-def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor) -> Trace:
+def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor, ties: RouterTies | None) -> Trace:
     trace: Trace = {}
     config = chunks[0].config
     collect = tensor_parallel.gather_from_sequence_parallel_region if config.sequence_parallel else None
@@ -73,6 +85,8 @@ def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor) -> Trace:
     positions = torch.arange(ids.shape[1], device=ids.device).unsqueeze(0)
     for chunk in chunks:
         for layer in chunk.decoder.layers:
+            if ties:
+                ties.watch(layer, parallel_state.get_tensor_model_parallel_rank() * length if collect else 0)
             record(trace, layer_name(layer.layer_number - 1), layer, collect)
         if chunk.pre_process:
             record(trace, EMBEDDING, chunk.embedding, collect)

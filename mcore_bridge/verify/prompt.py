@@ -1,9 +1,13 @@
 """The tokens that both models are given."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.training import read_messages
 
 _SEEDED_LENGTH = 64
 # Long enough for a wrong rope setting to show, and varied enough to reach many experts.
@@ -14,25 +18,28 @@ _CONVERSATION = [
 ]
 
 
-def make_tokens(tokenizer_folder: Path | None, vocab_size: int, longest: int) -> tuple[list[int], str]:
+def make_tokens(tokenizer_folder: Path | None, vocab_size: int, longest: int, messages: Any) -> tuple[list[int], str]:
     """The token ids, and where they come from."""
+    conversation = _CONVERSATION if messages is None else read_messages(messages)
     reason = ""
     if tokenizer_folder is not None:
         try:
-            ids, source = _tokenize(tokenizer_folder)
+            ids, source = _tokenize(tokenizer_folder, conversation)
             if len(ids) > 1 and max(ids) < vocab_size:
                 return ids[:longest], source
             reason = " (the tokenizer does not fit the model)"
         except Exception as error:  # The weights can be checked whatever is wrong with the tokenizer.
             reason = f" (the tokenizer failed with {type(error).__name__})"
+    if messages is not None:
+        raise BridgeError(f"--messages needs the model's tokenizer{reason}. Pass a model that has one with --model.")
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(vocab_size, (min(_SEEDED_LENGTH, longest),), generator=generator).tolist()
     return ids, f"seeded ids{reason}"
 
 
-def _tokenize(folder: Path) -> tuple[list[int], str]:
+def _tokenize(folder: Path, conversation: list[Any]) -> tuple[list[int], str]:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.chat_template:
-        return tokenizer(" ".join(turn["content"] for turn in _CONVERSATION))["input_ids"], "plain text"
-    text = tokenizer.apply_chat_template(_CONVERSATION, tokenize=False, add_generation_prompt=True)
+        return tokenizer(" ".join(turn["content"] for turn in conversation))["input_ids"], "plain text"
+    text = tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
     return tokenizer(text, add_special_tokens=False)["input_ids"], "the chat template"

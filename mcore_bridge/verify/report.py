@@ -19,6 +19,12 @@ class LogitsReport:
     tokens: int
     input: str
     dtype: str
+    streamed: bool  # run a layer at a time
+    router_ties: dict[str, list[int]]  # for each layer, the tokens for which rounding chose another expert
+
+    @property
+    def relative_tolerance(self) -> float:
+        return TOLERANCES[self.dtype]
 
     @property
     def verdict(self) -> str:
@@ -27,6 +33,7 @@ class LogitsReport:
             f"{self.largest_logit:.3g}), mean {self.mean_difference:.2e}, top-1 agreement "
             f"{self.top1_agreement:.1%}, over {self.tokens} tokens of {self.input} in {self.dtype}"
         )
-        if self.passed:
-            return f"The logits agree: {figures}."
-        return f"The logits differ, first at {self.first_departure}: {figures}."
+        figures += ", a layer at a time" if self.streamed else ""
+        outcome = "The logits agree" if self.passed else f"The logits differ, first at {self.first_departure}"
+        ties = f" Set aside as router ties, not faults: the tokens {self.router_ties}." if self.router_ties else ""
+        return f"{outcome}: {figures}.{ties}"

@@ -1,14 +1,40 @@
 """What one model computed, stage by stage."""
 
-from collections.abc import Callable
+import ctypes
+import gc
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
 
 EMBEDDING, LOGITS = "the embedding", "the output layer"
 
 # Each stage's output as [tokens, width], in float32 on the CPU.
 Trace = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One side of a check."""
+
+    checkpoint: Checkpoint
+    adapters: Sequence[Path] = ()  # PEFT folders, for peft to put on a Hugging Face checkpoint
+    round_to: str | None = None  # the dtype that the other side was cast to, since that rounding is wanted
+
+
+@dataclass(frozen=True)
+class Run:
+    """What both sides are run with."""
+
+    tokens: list[int]
+    dtype: torch.dtype
+    tolerance: float
+    streamed: bool
 
 
 def layer_name(index: int) -> str:
@@ -28,7 +54,18 @@ def flatten(hidden: torch.Tensor) -> torch.Tensor:
     return hidden.detach().reshape(-1, hidden.shape[-1]).to("cpu", torch.float32, copy=True)
 
 
-def round_weights(module: torch.nn.Module, dtype: torch.dtype) -> None:
-    with torch.no_grad():
-        for parameter in module.parameters():
-            parameter.copy_(parameter.to(dtype))
+def token_errors(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """Relative to each token's own size, since a few huge activations would hide a fault in all the others."""
+    return (expected - actual).abs().amax(-1) / expected.abs().amax(-1).clamp_min(1e-30)
+
+
+def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None) -> None:
+    for parameter in parameters if dtype else ():
+        parameter.detach().copy_(parameter.to(getattr(torch, str(dtype))))
+
+
+def release_memory() -> None:
+    """Modules sit in reference cycles, and glibc keeps what was freed."""
+    gc.collect()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -2,12 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
+import transformers
 from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
@@ -15,37 +16,58 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Trace, flatten, layer_name, record, round_weights
+from mcore_bridge.runtime.ranks import device
+from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
 
-def trace_transformers(
-    checkpoint: Checkpoint, tokens: list[int], dtype: torch.dtype, round_to: torch.dtype | None, device: torch.device
-) -> Trace:
-    head = checkpoint.model.arch.head
-    classifier = AutoModelForTokenClassification if head and head.per_token else AutoModelForSequenceClassification
-    auto_class = classifier if head else AutoModelForCausalLM
-    with _as_folder(checkpoint) as folder, _no_progress_bars():
-        model, loading = auto_class.from_pretrained(
-            folder, dtype=dtype, attn_implementation="eager", output_loading_info=True, trust_remote_code=False
+def trace_transformers(subject: Subject, run: Run) -> Trace:
+    checkpoint, arch = subject.checkpoint, subject.checkpoint.model.arch
+    task = "CausalLM" if not arch.head else "TokenClassification" if arch.head.per_token else "SequenceClassification"
+    auto_class = getattr(transformers, f"AutoModelFor{task}")
+
+    def load(model_class: Any, source: Path | None, **options: Any) -> Any:
+        model, loading = model_class.from_pretrained(
+            source, dtype=run.dtype, attn_implementation="eager", output_loading_info=True, **options
         )
-    if loading["missing_keys"]:
-        raise BridgeError(
-            f"transformers does not find {some_of(sorted(loading['missing_keys']))} in {checkpoint.path}, and would "
-            "make them up. Check a copy with plain names instead: mcore-bridge convert SOURCE --to_hf."
-        )
-    if round_to:
-        round_weights(model, round_to)
+        # An adapter may bring a head that the base model lacks.
+        if missing := [key for key in loading["missing_keys"] if not (subject.adapters and key.startswith("score."))]:
+            raise BridgeError(
+                f"transformers does not find {some_of(sorted(missing))} in {checkpoint.path}, and would make them "
+                "up. Check a copy with plain names instead: mcore-bridge convert SOURCE --to_hf."
+            )
+        round_weights(model.parameters(), subject.round_to)
+        return model.to(device()).eval()
+
     trace: Trace = {}
-    layers = model.base_model.layers
-    layers[0].register_forward_pre_hook(lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])))
-    for index, layer in enumerate(layers):
-        record(trace, layer_name(index), layer)
-    if head:  # Its scores for every token, before any pooling.
-        record(trace, LOGITS, model.score)
-    with torch.no_grad():
-        output = model.to(device).eval()(torch.tensor([tokens], device=device), use_cache=False)
+    with _as_folder(checkpoint) as folder, _no_progress_bars(), torch.no_grad():
+        if run.streamed and not subject.adapters:
+            model = load_in_stages(auto_class, folder, checkpoint.files, arch.layers, load)
+        else:
+            model = _with_adapters(load(auto_class, folder, trust_remote_code=False), subject.adapters)
+        layers = layers_of(model, arch.layers)
+        layers[0].register_forward_pre_hook(lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])))
+        for index, layer in enumerate(layers):
+            record(trace, layer_name(index), layer)
+        if arch.head:  # Its scores for every token, before any pooling.
+            record(trace, LOGITS, model.score)
+        output = model(torch.tensor([run.tokens], device=device()), use_cache=False)
     trace.setdefault(LOGITS, flatten(output.logits))
     return trace
+
+
+def _with_adapters(model: Any, adapters: Sequence[Path]) -> Any:
+    """The last adapter stays unmerged. peft itself merges those that it was trained on top of."""
+    if not adapters:
+        return model
+    from peft import PeftModel
+
+    if adapters[:-1] and (head := model.get_output_embeddings()) is not None:
+        head.weight = torch.nn.Parameter(head.weight.clone())  # A merge into a tied weight would change both sides.
+        model.config.tie_word_embeddings = False
+    for folder in adapters[:-1]:
+        model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+    return PeftModel.from_pretrained(model, adapters[-1]).eval().get_base_model()
 
 
 @contextmanager
@@ -53,7 +75,7 @@ def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """The checkpoint's folder, or links to its files if transformers would not find them there."""
     path, description = checkpoint.path, checkpoint.description
     findable = (path / SINGLE_FILE).exists() or (path / INDEX).exists()
-    if findable and description.assets.get(CONFIG) == path / CONFIG:
+    if findable and description.assets.get(CONFIG) == path / CONFIG and not (path / "adapter_config.json").exists():
         yield path
         return
     with tempfile.TemporaryDirectory() as name:

@@ -85,3 +85,8 @@ def train_step(models, optimizer, ids):
     loss = backward(models, ids)
     assert optimizer.step()[0]
     return loss
+
+
+def sgd(models, lr=0.05):
+    """Unlike Adam it does not magnify rounding, so runs at different sizes stay together."""
+    return get_megatron_optimizer(OptimizerConfig(optimizer="sgd", lr=lr, weight_decay=0.0), models)

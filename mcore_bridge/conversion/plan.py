@@ -1,0 +1,124 @@
+"""From the inputs to an output that is laid out to the byte."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from mcore_bridge.arguments import INHERITED, PARALLEL, RECORDED, ExportArguments
+from mcore_bridge.checkpoints import args_file, huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.conversion.inputs import Inputs
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.megatron_args import stock_gaps
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats import safetensors
+from mcore_bridge.formats.huggingface import writer as huggingface_writer
+from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.mapping.dtypes import DTYPES
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
+from mcore_bridge.sizes import parse_size
+
+_APART = "outside_model/tensors.safetensors"
+
+
+@dataclass(frozen=True)
+class Plan:
+    format: str
+    source: Checkpoint  # merged and cast, as it is to be written
+    store: Store  # with the output's names
+    output: Output
+    companions: Sequence[OutputFile] = ()
+    layout: Layout | None = None  # of a Megatron model
+
+
+def make_plan(args: ExportArguments, inputs: Inputs, parallel: Parallel, writers: int) -> Plan:
+    if args.to_mcore and (state := Path(str(args.output_dir)) / "latest_train_state.pt").exists():
+        raise BridgeError(f"{state} would make loaders ignore the new checkpoint. Choose another output.")
+    if inputs.adapter_alone:
+        return _plan_adapter(args, inputs, parallel)
+    source = _transformed(args, inputs)
+    model, weights, origin = source.model, source.weights, str(source.path)
+    companions = _companions(args, source)
+    shard_size = parse_size(args.max_shard_size, "max_shard_size")
+    if args.to_hf:
+        output = huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
+        return Plan(huggingface.FORMAT, source, *_with_tensors_apart(weights, output, source), companions)
+    if gaps := stock_gaps(model.arch):
+        source.account.warnings.append(
+            f"Stock Megatron lacks {'; and '.join(gaps)}. It would load these weights and compute something "
+            "else. A model from Bridge.build_model has all of it."
+        )
+    layout = Layout(_stacked(args, source), local=args.transformer_impl == "local")
+    store, output = megatron.lay_out(model, weights, layout, companions, shard_size, writers, origin, source.account)
+    return Plan(megatron.FORMAT, source, *_with_tensors_apart(store, output, source), companions, layout)
+
+
+def _transformed(args: ExportArguments, inputs: Inputs) -> Checkpoint:
+    """A pure copy is spared the imports."""
+    source, dtype = inputs.base, DTYPES.get(args.torch_dtype or "")
+    if source.format != megatron.FORMAT and (args.to_hf or inputs.adapters):  # No rule has seen these tensors yet.
+        Placement(source.model.rules, Layout(stacked=False)).correspondence().near_view(
+            source.weights, str(source.path)
+        )
+    if inputs.adapters:
+        from mcore_bridge.lora.sources import merged
+
+        source = merged(source, inputs.adapters, args._given, dtype)
+    if dtype:
+        from mcore_bridge.transforms.cast import CastStore
+
+        source = replace(source, weights=CastStore(source.weights, dtype))
+    return source
+
+
+def _stacked(args: ExportArguments, source: Checkpoint) -> bool:
+    return args.layer_keys == "stacked" if args.layer_keys else source.model.arch.uniform_layers
+
+
+def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tuple[Store, Output]:
+    """They go into a subfolder, since some servers load every safetensors file that they find."""
+    if source.apart is None:
+        return store, output
+    if shared := store.tensors.keys() & source.apart.tensors.keys():
+        raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Use --skip.")
+    source.account.notes.append(f"Saved apart, in {_APART}: {some_of(source.apart.tensors)}.")
+    file = safetensors.lay_out(_APART, source.apart.tensors)
+    return JoinedStore(store, source.apart), replace(output, files=[*output.files, file])
+
+
+def _companions(args: ExportArguments, source: Checkpoint) -> list[OutputFile]:
+    # A config that came from another model may state another dtype than these tensors have.
+    dtype = main_dtype(source.weights.tensors) if args.torch_dtype or args._named_model else None
+    kept = (INHERITED, RECORDED, PARALLEL)
+    settings = {option.name: getattr(args, option.name) for option in fields(args) if option.metadata["group"] in kept}
+    # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
+    settings |= {"model": args.model, "tuner_type": "full", "torch_dtype": args.torch_dtype}
+    earlier = args_file.read(args._settings_folder or source.path)
+    files = [*huggingface.companion_files(source.description, dtype), args_file.lay_out(earlier, settings)]
+    if args.additional_saved_files or args.stop_words:
+        from mcore_bridge.training.companions import with_extras
+
+        return with_extras(files, source, args.additional_saved_files or (), args.stop_words or ())
+    return files
+
+
+def _plan_adapter(args: ExportArguments, inputs: Inputs, parallel: Parallel) -> Plan:
+    from mcore_bridge.lora import outputs, sources
+    from mcore_bridge.lora.adapter import combine
+
+    if args.via == "model":
+        raise BridgeError("An adapter alone converts file to file. Leave out --via model, or pass --merge_lora true.")
+    description, sites, adapters = sources.fit_all(inputs.base.description, inputs.adapters, args._given)
+    files = [*inputs.base.files, *(file for adapter in adapters for file in adapter.files)]
+    source = replace(inputs.base, known_description=description, files=files)
+    adapter, dtype = combine(adapters), DTYPES.get(args.torch_dtype or "")
+    settings = {"model": args.model, "mcore_model": args.mcore_model}
+    source.account.notes.append("The output is the adapter alone. --merge_lora true writes a whole model.")
+    if args.to_hf:
+        store, output = outputs.lay_out_peft(adapter, sites, settings, dtype)
+        return Plan(sources.PEFT, source, *_with_tensors_apart(store, output, source))
+    adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
+    shape = _stacked(args, source), parallel, parse_size(args.max_shard_size, "max_shard_size")
+    store, output = outputs.lay_out_megatron(adapter, sites, settings, dtype, *shape, source.account)
+    return Plan(sources.MEGATRON, source, *_with_tensors_apart(store, output, source))

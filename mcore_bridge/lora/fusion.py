@@ -1,0 +1,73 @@
+"""One pair of factors for a matrix that fuses several sites, such as q, k and v."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mcore_bridge.lora.adapter import Factor
+from mcore_bridge.lora.sites import Linear
+from mcore_bridge.mapping.links import Window
+
+
+@dataclass(frozen=True)
+class Group:
+    """Sites that share a block of rows of the fused A, and so of columns of the fused B."""
+
+    sites: tuple[Window, ...]
+    start: int
+    rank: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.rank)
+
+
+def groups_of(linear: Linear, factors: Mapping[Window, Factor]) -> list[Group]:
+    """Sites with different A's get blocks of their own, so the fused adapter is exact, at a higher rank."""
+    adapted = [site for site in linear.sites if site in factors]
+    by_a: dict[object, list[Window]] = {}
+    for site in adapted:
+        by_a.setdefault(factors[site].a().tobytes() if len(adapted) > 1 else None, []).append(site)
+    groups, start = [], 0
+    for sites in by_a.values():
+        groups.append(Group(tuple(sites), start, factors[sites[0]].rank))
+        start += groups[-1].rank
+    return groups
+
+
+def fused_rank(groups: list[Group]) -> int:
+    return sum(group.rank for group in groups)
+
+
+def fused_a(linear: Linear, groups: list[Group], factors: Mapping[Window, Factor], rank: int) -> np.ndarray:
+    a = np.zeros((rank, linear.rule.shape[1]), np.float32)
+    for group in groups:
+        factor = factors[group.sites[0]]
+        a[group.span][: factor.rank] = factor.a()
+    return a
+
+
+def fused_b(
+    linear: Linear, groups: list[Group], factors: Mapping[Window, Factor], rank: int, scales: float | list[float]
+) -> np.ndarray:
+    """In Megatron's row order, for a consumer that applies `scales`: one for all groups, or one each."""
+    b = np.zeros((linear.rule.shape[0], rank), np.float32)
+    for number, group in enumerate(groups):
+        applied = scales[number] if isinstance(scales, list) else scales
+        for site in group.sites:
+            factor = factors[site]
+            folded = factor.b() if factor.scale == applied else factor.b() * np.float32(factor.scale / applied)
+            b[linear.rows(site), group.start : group.start + factor.rank] = folded
+    return b
+
+
+def common_scale(factors: list[Factor]) -> float | None:
+    """None if they differ, so that each has to be folded into its B."""
+    scales = {factor.scale for factor in factors}
+    return scales.pop() if len(scales) == 1 else None
+
+
+def alpha_for(scale: float, rank: int) -> int | float:
+    alpha = scale * rank
+    return round(alpha) if round(alpha) / rank == scale else alpha

@@ -1,0 +1,173 @@
+"""Which factors a `LoraConfig` gives a live model, and how those become an adapter and back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.registry import Model
+from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, values
+from mcore_bridge.lora.fusion import Group, fused_a, fused_b, fused_rank
+from mcore_bridge.lora.peft_config import PeftConfig
+from mcore_bridge.lora.sites import EMBEDDING_KEY, HEAD_KEY, Linear, Sites, module_of, name_in_memory
+from mcore_bridge.mapping.dtypes import FLOAT32
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
+
+# A live factor has a block of columns for each site and a scale for each block, so it is not ms-swift's.
+MARK = ".lora_blocks_"
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    linear: Linear
+    key: str  # of the base weight, in the sharded state dict
+    groups: list[Group]
+    scales: list[float]
+
+    @property
+    def rank(self) -> int:
+        return fused_rank(self.groups)
+
+    def factor_key(self, factor: str) -> str:
+        return f"{self.key.removesuffix('.weight')}{MARK}{factor}"
+
+    def factor_name(self, factor: str) -> str:
+        return f"{self.factor_key(factor)}/{self.linear.rule.expert}"
+
+    def shape(self, factor: str) -> tuple[int, int]:
+        rows, columns = self.linear.rule.shape
+        return (self.rank, columns) if factor == "A" else (rows, self.rank)
+
+    def gains(self) -> np.ndarray:
+        gains = np.zeros(self.shape("B"), np.float32)
+        for group, scale in zip(self.groups, self.scales, strict=True):
+            for site in group.sites:
+                gains[self.linear.rows(site), group.span] = scale
+        return gains
+
+
+class LivePlan:
+    def __init__(self, model: Model, settings: Mapping[str, Any], local_names: bool) -> None:
+        self.sites = Sites(model)
+        self._config = config = PeftConfig(_with_default_targets(settings, model), "The LoraConfig")
+        config.settings.require("use_dora", False)
+        config.settings.require("bias", "none")
+        config.settings.require("init_lora_weights", True)
+        self.dropout = config.settings.number("lora_dropout", 0.0)
+        placement = Placement(self.sites.rules, Layout(stacked=False, local=local_names))
+        self.targets: dict[tuple[str, int | None], Target] = {}
+        for linear in self.sites.linears:
+            if target := self._target(linear, placement.place(linear.rule).name):
+                self.targets[target.key, linear.rule.expert] = target
+        if not self.targets:
+            raise BridgeError("The LoraConfig's target_modules and target_parameters name no layer of this model.")
+        saved = [rule for rule in self.sites.rules if self._saves(rule)]
+        self.trained_whole = {placement.place(rule).name for rule in saved}
+        self.saved_names = list(dict.fromkeys(link.far.name for rule in saved for link in rule.links))
+
+    def _target(self, linear: Linear, key: str) -> Target | None:
+        config, parameter = self._config, linear.parameter_in_memory
+        plain = linear.rule.layer is not None and not linear.is_router
+        names = {site: {module_of(site), name_in_memory(module_of(site))} for site in linear.sites}
+        chosen = [site for site in linear.sites if any(config.targets_module(name, plain) for name in names[site])]
+        blocks: list[tuple[tuple[Window, ...], str]] = [((site,), module_of(site)) for site in chosen]
+        if parameter and config.targets_parameter(parameter):
+            blocks = [(tuple(linear.sites), parameter)]
+        if blocks and linear.rule.key in (EMBEDDING_KEY, HEAD_KEY):
+            raise BridgeError(f"A live adapter cannot target {blocks[0][1]}. Put it in modules_to_save instead.")
+        groups: list[Group] = []
+        for sites, name in blocks:
+            groups.append(Group(sites, fused_rank(groups), config.rank(name)))
+        return Target(linear, key, groups, [config.scale(name) for _, name in blocks]) if groups else None
+
+    def _saves(self, rule: Rule) -> bool:
+        modules = {name_in_memory(link.far.name).rpartition(".")[0] for link in rule.links}
+        saved = [module for module in modules if self._config.saves(module)]
+        tied = self.sites.model.arch.tied_embeddings and rule.key in (EMBEDDING_KEY, HEAD_KEY)
+        if saved and (tied or len(saved) < len(modules) or rule.expert is not None):
+            raise BridgeError(
+                f"modules_to_save names {saved[0]}, which a live model cannot train alone: it is tied to another "
+                "module, fused with one, or an expert."
+            )
+        return bool(saved)
+
+    @property
+    def rules(self) -> list[Rule]:
+        """For the factors. Their far side is each whole factor, under `Target.factor_name`."""
+        rules = []
+        for target in self.targets.values():
+            for factor in "AB":
+                shape, rule = target.shape(factor), target.linear.rule
+                link = Link(Window.of("", shape), Window.of(target.factor_name(factor), shape))
+                rules.append(Rule(f"{target.linear.module}{MARK}{factor}", shape, (link,), rule.layer, rule.expert))
+        return rules
+
+    def adapter_of(self, gathered: Store) -> Adapter:
+        factors = {}
+        for target in self.targets.values():
+            name = target.factor_name("A")
+            for group, scale in zip(target.groups, target.scales, strict=True):
+                for site in group.sites:
+                    a = partial(_block, gathered, name, group.span, slice(None))
+                    b = partial(_block, gathered, target.factor_name("B"), target.linear.rows(site), group.span)
+                    factors[site] = Factor(a, b, group.rank, scale, gathered.tensors[name].dtype, name)
+        replaced = RenamedStore(gathered, {name: name for name in self.saved_names})
+        return Adapter("The live adapter", factors, replaced, dropout=self.dropout)
+
+    def factors_of(self, adapter: Adapter) -> Store:
+        """The live factors that compute `adapter`, with the tensors that it trains whole."""
+        adapter.require_plain()
+        self._require_same_targets(adapter)
+        makers: dict[str, tuple[TensorInfo, Matrix]] = {}
+        for target in self.targets.values():
+            for group in target.groups:
+                _require_fit(group, adapter)
+            given = target.linear, target.groups, adapter.factors, target.rank
+            makers[target.factor_name("A")] = TensorInfo(target.shape("A"), FLOAT32), partial(fused_a, *given)
+            makers[target.factor_name("B")] = (
+                TensorInfo(target.shape("B"), FLOAT32),
+                partial(fused_b, *given, target.scales),
+            )
+        return JoinedStore(ComputedStore(makers), adapter.replaced)
+
+    def _require_same_targets(self, adapter: Adapter) -> None:
+        live = {site for target in self.targets.values() for group in target.groups for site in group.sites}
+        # A fused adapter has factors for all of q, k and v, with zeros for those that were not trained.
+        extra = [site.name for site, factor in adapter.factors.items() if site not in live and factor.b().any()]
+        extra += [name for name in adapter.replaced.tensors if name not in self.saved_names]
+        absent = [site.name for site in live if site not in adapter.factors]
+        absent += [name for name in self.saved_names if name not in adapter.replaced.tensors]
+        if extra or absent:
+            problem = (
+                f"also changes {some_of(sorted(extra))}" if extra else f"has nothing for {some_of(sorted(absent))}"
+            )
+            raise BridgeError(f"{adapter.origin} {problem}. Call add_lora with the adapter's own config.")
+
+
+def _require_fit(group: Group, adapter: Adapter) -> None:
+    first, *others = (adapter.factors[site] for site in group.sites)
+    if first.rank > group.rank or not all(np.array_equal(first.a(), other.a()) for other in others):
+        raise BridgeError(
+            f"{adapter.origin}: {first.name} needs a higher rank than the live adapter's {group.rank}. "
+            "Call add_lora with the adapter's own config."
+        )
+
+
+def _block(store: Store, name: str, rows: Any, columns: slice) -> np.ndarray:
+    return values(store, name)[rows, columns]
+
+
+def _with_default_targets(settings: Mapping[str, Any], model: Model) -> dict[str, Any]:
+    """peft's defaults: q and v, and a classifier's head trained whole."""
+    filled = dict(settings)
+    if settings.get("target_modules") is None and not settings.get("target_parameters"):
+        filled["target_modules"] = ["q_proj", "v_proj"]
+    if model.arch.head:
+        filled["modules_to_save"] = [*(settings.get("modules_to_save") or ()), "score"]
+    return filled

@@ -1,0 +1,155 @@
+"""Reads a Megatron adapter in ms-swift's naming or in Megatron-Bridge's."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mcore_bridge.checkpoints import args_file
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.config import Config
+from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.torch_dist.reader import TorchDist
+from mcore_bridge.lora.adapter import Adapter, Factor, values
+from mcore_bridge.lora.megatron_names import rows_by_rank
+from mcore_bridge.lora.sites import Linear, Sites
+from mcore_bridge.mapping.boxes import whole
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.links import Window
+from mcore_bridge.mapping.plan import Correspondence
+from mcore_bridge.mapping.store import RenamedStore, Store
+
+_FACTOR = re.compile(r"(.*)\.(?:lora_(?:embedding_)?([AB])\.\w+(?:\.weight)?|adapter\.linear_(in|out)\.weight)")
+_SAVED = re.compile(r"\.modules_to_save\.\w+\.")
+_ANOTHER_BASE = "The adapter was made for another base model; pass the right one with --model."
+
+
+def is_adapter(saved: TorchDist) -> bool:
+    names = saved.weights.tensors
+    return any(map(_FACTOR.fullmatch, names)) and not any(
+        name.endswith("final_layernorm.weight") and not _SAVED.search(name) for name in names
+    )
+
+
+def saved_head_labels(saved: TorchDist) -> int | None:
+    """ms-swift records a classifier in args.json, and saves its head whole."""
+    settings = args_file.read(saved.folder)
+    return settings.get("num_labels") if settings.get("task_type") == "seq_cls" else None
+
+
+def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, Any]) -> Adapter:
+    """`given` holds the LoRA settings that the user named. They win over those in the checkpoint."""
+    store, origin = saved.weights, str(saved.folder)
+    stored: dict[tuple[str, str], str] = {}
+    for name in store.tensors:
+        if match := _FACTOR.fullmatch(name):
+            # Megatron-Bridge's older shared expert adapter lacks the second `experts`.
+            module = re.sub(r"\.mlp\.experts\.linear", ".mlp.experts.experts.linear", match[1])
+            stored[module, match[2] or {"in": "A", "out": "B"}[match[3]]] = name
+    swift = not any(".adapter." in name for name in stored.values())
+    settings = _settings(saved, given, swift)
+    layout = Layout(Layout.detect([], store.tensors).stacked)
+    placement, used = Placement(sites.rules, layout), set()
+    factors: dict[Window, Factor] = {}
+    for linear in sites.linears:
+        place = placement.place(linear.rule)
+        module = place.name.removesuffix(".weight")
+        names = [stored.get((module, part)) for part in "AB"]
+        if any(names) and not all(names):
+            present, absent = (names[0], "B") if names[0] else (names[1], "A")
+            raise BridgeError(f"{origin} has {present}, but not the lora_{absent} that goes with it.")
+        if names[0] and names[1]:
+            used.update(names)
+            factors |= _Pair(store, origin, linear, place, names[0], names[1]).factors(settings, swift)
+    replaced = _replaced(store, sites, layout, origin)
+    if unused := [name for name in store.tensors if name not in used and not _SAVED.search(name)]:
+        raise BridgeError(
+            f"{origin} holds {some_of(unused)}, which are not plain LoRA factors of this base model. DoRA and "
+            f"canonical LoRA in Megatron's format are not supported. Otherwise: {_ANOTHER_BASE}"
+        )
+    return Adapter(origin, factors, replaced, dropout=settings.number("lora_dropout", 0.0), files=saved.files)
+
+
+def _settings(saved: TorchDist, given: Mapping[str, Any], swift: bool) -> Config:
+    layers = [saved.args, args_file.read(saved.folder), {} if swift else _run_config(saved), given]
+    merged = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    # The order of the rows is that of the ranks that saved them, whatever another file says.
+    merged |= {key: saved.args.get(key) for key in ("tensor_model_parallel_size", "expert_tensor_parallel_size")}
+    return Config(merged, f"The settings of {saved.folder}", "Pass it as a flag, or restore the checkpoint's args.")
+
+
+def _run_config(saved: TorchDist) -> dict[str, Any]:
+    path = saved.folder / "run_config.yaml"
+    if not path.exists():
+        return {}
+    import yaml
+
+    with parsing(path, "run config"):
+        peft = yaml.safe_load(path.read_bytes()).get("peft") or {}
+        return {"lora_alpha": peft.get("alpha") or peft.get("dim"), "lora_dropout": peft.get("dropout")}
+
+
+@dataclass(frozen=True)
+class _Pair:
+    store: Store
+    origin: str
+    linear: Linear
+    place: Window
+    a_name: str
+    b_name: str
+
+    def factors(self, settings: Config, swift: bool) -> dict[Window, Factor]:
+        rule, found = self.linear.rule, self.store.tensors[self.a_name]
+        own_rank = found.shape[-2] if len(found.shape) > 1 else 1
+        rank = settings.count("lora_rank", own_rank) if swift else own_rank
+        rows, columns = rule.shape[::-1] if self.linear.is_embedding else rule.shape
+        a, b = self._reader(self.a_name, (rank, columns), 1), self._reader(self.b_name, (rows, rank), 0)
+        scale = settings.number("lora_alpha") / (math.sqrt(rank) if swift and settings.flag("use_rslora") else rank)
+        if self.linear.is_embedding:
+            return {self.linear.sites[0]: Factor(lambda: b().T, lambda: a().T, rank, scale, found.dtype, self.a_name)}
+        stored_row = np.arange(rows)
+        if swift and rule.gated:
+            ranks = settings.count("tensor_model_parallel_size")
+            ranks = ranks if rule.expert is None else settings.count("expert_tensor_parallel_size", ranks)
+            if rows % (2 * ranks):
+                raise BridgeError(
+                    f"{self.origin}: {self.b_name} cannot have been saved by {ranks} ranks, as its args say."
+                )
+            stored_row = np.argsort(rows_by_rank(rows, ranks))
+
+        def rows_of(site: Window) -> np.ndarray:
+            return b()[stored_row[self.linear.rows(site)]]
+
+        return {
+            site: Factor(a, partial(rows_of, site), rank, scale, found.dtype, self.a_name) for site in self.linear.sites
+        }
+
+    def _reader(self, name: str, shape: tuple[int, int], outer_axis: int) -> Any:
+        """`outer_axis` is the one that is not the rank's. Megatron may have padded it, if it is the vocabulary."""
+        found, leading = self.store.tensors[name].shape, len(self.place.box) - 2
+        if self.linear.rule.expert is not None and len(found) == leading + 1:  # one factor for all experts
+            leading -= 1
+        expected = (*self.place.shape[:leading], *shape)
+        if self.linear.rule.vocabulary and len(found) == 2 and shape[outer_axis] == self.linear.rule.shape[0]:
+            found = tuple(min(size, shape[axis]) if axis == outer_axis else size for axis, size in enumerate(found))
+        if found != expected:
+            raise BridgeError(
+                f"{self.origin}: {name} has shape {list(found)}, not {list(expected)}. Either its rank is not "
+                f"{shape[1 - outer_axis]}, or the adapter was made for another base model."
+            )
+        box = (*self.place.box[:leading], *whole(shape))
+        return lambda: values(self.store, name, box).reshape(shape)
+
+
+def _replaced(store: Store, sites: Sites, layout: Layout, origin: str) -> Store:
+    whole_tensors = RenamedStore(store, {_SAVED.sub(".", name): name for name in store.tensors if _SAVED.search(name)})
+    if not whole_tensors.tensors:
+        return whole_tensors
+    full = Placement(sites.rules, layout).correspondence(whole_tensors.tensors)
+    links = [link for link in full.links if link.near.name in whole_tensors.tensors]
+    padding = [window for window in full.padding if window.name in whole_tensors.tensors]
+    return Correspondence(links, padding).far_view(whole_tensors, f"{origin} (modules_to_save)")

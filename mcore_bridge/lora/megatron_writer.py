@@ -1,0 +1,113 @@
+"""An adapter as ms-swift's `--mcore_adapter` loads it: one rank and one scale, on every layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.lora.adapter import Adapter, ComputedStore, Matrix, common_dtype
+from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
+from mcore_bridge.lora.megatron_names import factor_key, rows_by_rank, saved_key
+from mcore_bridge.lora.sites import Linear, Sites
+from mcore_bridge.mapping.dtypes import FLOAT32
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.store import JoinedStore, Store, TensorInfo
+
+
+@dataclass(frozen=True)
+class MegatronAdapter:
+    store: Store  # under the names on disk
+    places: list[Window]
+    settings: dict[str, Any]  # for args.json
+    notes: list[str]
+
+    @property
+    def extra_state_keys(self) -> list[str]:
+        """ms-swift's factors are Transformer Engine linears, and each asks for one."""
+        keys = []
+        for place in self.places:
+            if ".lora_" in place.name and place.name.endswith(".weight"):
+                index = ".".join(str(axis.start) for axis in place.box[:-2]) or "0"
+                counts = ".".join(map(str, place.shape[:-2])) or "1"
+                keys.append(f"{place.name.removesuffix('weight')}_extra_state/shard_{index}_{counts}")
+        return keys
+
+
+def to_megatron(adapter: Adapter, sites: Sites, stacked: bool, parallel: Parallel) -> MegatronAdapter:
+    adapter.require_plain()
+    factors = adapter.factors
+    # ms-swift names a target by its last part, and then wants factors wherever that name occurs.
+    kinds = {_kind(linear) for linear in sites.linears if any(site in factors for site in linear.sites)}
+    groups = {linear: groups_of(linear, factors) for linear in sites.linears if _kind(linear) in kinds}
+    rank, scale = max(map(fused_rank, groups.values()), default=1), common_scale(list(factors.values()))
+    dtype = common_dtype(factors.values()) if scale else FLOAT32
+
+    def b(linear: Linear) -> np.ndarray:
+        fused = fused_b(linear, groups[linear], factors, rank, scale or 1.0)
+        ranks = parallel.tensor if linear.rule.expert is None else parallel.expert_tensor
+        return fused[rows_by_rank(len(fused), ranks)] if linear.rule.gated else fused
+
+    makers: dict[str, tuple[TensorInfo, Matrix]] = {}
+    rules = list(_saved_rules(adapter, sites))
+    saved = sorted({rule.key.partition(".modules_to_save")[0].rpartition(".")[2] for rule in rules})
+    for linear in groups:
+        pair = partial(fused_a, linear, groups[linear], factors, rank), partial(b, linear)
+        for factor, shape, make in _oriented(linear, rank, *pair):
+            name = f"{len(makers)}"
+            makers[name] = TensorInfo(shape, dtype), make
+            link = Link(Window.of("", shape), Window.of(name, shape))
+            key = linear.module + factor_key(linear, factor)
+            rules.append(Rule(key, shape, (link,), linear.rule.layer, linear.rule.expert))
+    placement = Placement(rules, Layout(stacked))
+    store = placement.correspondence().near_view(JoinedStore(ComputedStore(makers), adapter.replaced), adapter.origin)
+    settings = {
+        "tuner_type": "lora",
+        "lora_rank": rank,
+        "lora_alpha": alpha_for(scale or 1.0, rank),
+        "lora_dropout": adapter.dropout,
+        "lora_bias": "none",
+        "use_rslora": False,
+        "target_modules": sorted(kinds),
+        "modules_to_save": saved,
+    }
+    notes = []
+    if any(factor.rank != rank for factor in factors.values()):
+        notes.append(f"Fused modules and one rank for all need rank {rank}. The adapter is exact: the rest is zeros.")
+    if scale is None and factors:
+        notes.append("The modules' scales differ, so each was folded into its lora_B, in float32.")
+    if "linear_fc1" in kinds:
+        notes.append(
+            f"ms-swift reads linear_fc1.lora_B rightly only at the sizes that it is written for: TP {parallel.tensor}"
+            f" and expert TP {parallel.expert_tensor}. --tensor_model_parallel_size chooses others."
+        )
+    return MegatronAdapter(store, placement.places, settings, notes)
+
+
+def _kind(linear: Linear) -> str:
+    return linear.module.rpartition(".")[2]
+
+
+def _oriented(linear: Linear, rank: int, a: Matrix, b: Matrix) -> list[tuple[str, tuple[int, int], Matrix]]:
+    rows, columns = linear.rule.shape
+    if linear.is_embedding:
+        return [("A", (rank, rows), lambda: b().T), ("B", (columns, rank), lambda: a().T)]
+    return [("A", (rank, columns), a), ("B", (rows, rank), b)]
+
+
+def _saved_rules(adapter: Adapter, sites: Sites) -> Iterator[Rule]:
+    replaced = adapter.replaced.tensors
+    keys = {rule.key for rule in sites.rules if any(link.far.name in replaced for link in rule.links)}
+    for rule in sites.rules:
+        if rule.key in keys:
+            if absent := [link.far.name for link in rule.links if link.far.name not in replaced]:
+                raise BridgeError(
+                    f"{adapter.origin} trains a part of Megatron's {rule.key} whole (modules_to_save or bias), but not "
+                    f"{some_of(dict.fromkeys(absent))}. A Megatron adapter cannot hold that. Pass --merge_lora true."
+                )
+            yield replace(rule, key=saved_key(rule.key), local_key=None)

@@ -1,0 +1,90 @@
+"""What an `adapter_config.json` says. Importing peft would cost more than a merge does."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.config import Config
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+# Settings that are followed, or that do not change what a saved adapter computes. Any other must be off.
+_UNDERSTOOD = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "init_lora_weights", "inference_mode"),
+    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's additions
+}
+# The other initialisations, such as PiSSA's, change the base weights too.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class PeftConfig:
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        # A LoraConfig in memory has sets, an enum, and objects for its sub-configs.
+        values = {key: list(value) if isinstance(value, set) else value for key, value in values.items()}
+        self.settings = settings = Config(values, origin)
+        settings.require("peft_type", "LORA")
+        settings.require("init_lora_weights", *_PLAIN_INITIALISATIONS)
+        for key, value in values.items():
+            if value and key not in _UNDERSTOOD:
+                settings.refuse(key, "Merge this adapter with peft.")
+
+    def rank(self, name: str) -> int:
+        return self._patterned("rank_pattern", name).count("r", 8)
+
+    def scale(self, name: str) -> float:
+        rank = self.rank(name)
+        alpha = self._patterned("alpha_pattern", name).number("lora_alpha", 8)
+        return alpha / (math.sqrt(rank) if self.settings.flag("use_rslora") else rank)
+
+    def _patterned(self, table: str, name: str) -> Config:
+        """The settings, with the value of the first pattern that ends `name`."""
+        for pattern, value in self.settings.section(table).values.items():
+            if self._matches(rf"(.*\.)?({pattern})", name):
+                return Config({"r": value, "lora_alpha": value}, f"{self.settings.origin} ({table})")
+        return self.settings
+
+    def targets_module(self, name: str, is_plain_linear: bool) -> bool:
+        """`is_plain_linear`: "all-linear" means this module too."""
+        if self._names(self.settings.get("exclude_modules", ()), name) or self.saves(name):
+            return False
+        targets = self.settings.get("target_modules", ())
+        if isinstance(targets, str):
+            return is_plain_linear if targets.lower() == "all-linear" else self._matches(targets, name)
+        return name in targets or (self._names(targets, name) and self._in_chosen_layers(name))
+
+    def targets_parameter(self, name: str) -> bool:
+        return self._names(self.settings.get("target_parameters", ()), name)
+
+    def saves(self, module: str) -> bool:
+        return any(f"{saved}." in f"{module}." for saved in self.settings.get("modules_to_save", ()))
+
+    def _names(self, patterns: str | Iterable[str], name: str) -> bool:
+        if isinstance(patterns, str):
+            return self._matches(patterns, name)
+        return any(name == pattern or name.endswith(f".{pattern}") for pattern in patterns)
+
+    def _in_chosen_layers(self, name: str) -> bool:
+        chosen = self.settings.get("layers_to_transform", [])
+        layer = re.search(r"\.(\d+)\.", name)
+        return chosen == [] or (
+            layer is not None and int(layer[1]) in ([chosen] if isinstance(chosen, int) else chosen)
+        )
+
+    def _matches(self, pattern: str, name: str) -> bool:
+        try:
+            return re.fullmatch(pattern, name) is not None
+        except re.error as error:
+            raise BridgeError(f"{self.settings.origin}: {pattern!r} is not a regular expression ({error}).") from None
+
+    @property
+    def swaps_expert_factors(self) -> bool:
+        """Before 0.19, peft took a stack of experts for [experts, in, out] whichever way it was stored."""
+        version = re.findall(r"\d+", str(self.settings.get("peft_version", "0.17")))
+        return [int(part) for part in version[:2]] < [0, 19]

@@ -1,0 +1,138 @@
+"""An adapter as peft loads it with transformers 5."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, common_dtype
+from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
+from mcore_bridge.lora.peft_config import PREFIX
+from mcore_bridge.lora.sites import Linear, Sites, name_in_memory
+from mcore_bridge.mapping.dtypes import FLOAT32
+from mcore_bridge.mapping.links import Window
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
+
+_Makers = dict[str, tuple[TensorInfo, Matrix]]
+
+
+def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Store, dict[str, Any]]:
+    """The tensors of `adapter_model.safetensors`, and `adapter_config.json`."""
+    adapter.require_plain()
+    makers: _Makers = {}
+    settings: dict[str, tuple[int, float]] = {}  # the rank and the scale of each target
+    for module, (linear, site) in sites.modules.items():
+        if (factor := adapter.factors.get(site)) and not linear.parameter_in_memory:
+            makers |= _module_tensors(module, linear, site, factor)
+            settings[module] = factor.rank, factor.scale
+    modules = list(settings)
+    parameters = [
+        n for n, linears in sites.parameters.items() if any(s in adapter.factors for x in linears for s in x.sites)
+    ]
+    for name in parameters:
+        owner, _, kind = name.rpartition(".")
+        inner = kind == "gate_up_proj" and f"{owner}.down_proj" in parameters
+        tensors, settings[name] = _parameter_tensors(
+            owner + ".base_layer" * inner, sites.parameters[name], adapter.factors
+        )
+        makers |= tensors
+    whole, saving = _whole_tensors(adapter, modules)
+    config = {
+        "peft_type": "LORA",
+        "peft_version": "0.19.0",  # the first that reads experts' factors as they are written here
+        "task_type": _task(sites),
+        "base_model_name_or_path": base_model,
+        **_rank_settings(settings),
+        "lora_dropout": 0.0 if parameters else adapter.dropout,  # peft has no dropout for parameters.
+        "target_modules": _shortest(modules, sites.modules),
+        **({"target_parameters": _shortest(parameters, sites.parameters, parts=2)} if parameters else {}),
+        **saving,
+        "fan_in_fan_out": any(sites.modules[module][1].axes == (1, 0) for module in modules),
+        "inference_mode": True,
+    }
+    return JoinedStore(ComputedStore(makers), whole), config
+
+
+def _module_tensors(module: str, linear: Linear, site: Window, factor: Factor) -> _Makers:
+    (rows, columns), rank, dtype = site.size, factor.rank, factor.dtype
+    if linear.is_embedding:
+        return {
+            f"{PREFIX}{module}.lora_embedding_A": (TensorInfo((rank, rows), dtype), lambda: factor.b().T),
+            f"{PREFIX}{module}.lora_embedding_B": (TensorInfo((columns, rank), dtype), lambda: factor.a().T),
+        }
+    return {
+        f"{PREFIX}{module}.lora_A.weight": (TensorInfo((rank, columns), dtype), factor.a),
+        f"{PREFIX}{module}.lora_B.weight": (TensorInfo((rows, rank), dtype), factor.b),
+    }
+
+
+def _parameter_tensors(
+    module: str, linears: list[Linear], factors: Mapping[Window, Factor]
+) -> tuple[_Makers, tuple[int, float]]:
+    """A router, or a stack of experts with one rank and one scale for all."""
+    own = [factors[site] for linear in linears for site in linear.sites if site in factors]
+    groups = {linear: groups_of(linear, factors) for linear in linears}
+    rank, scale = max(map(fused_rank, groups.values())), common_scale(own)
+    dtype, (rows, columns) = common_dtype(own) if scale else FLOAT32, linears[0].rule.shape
+
+    def a() -> np.ndarray:
+        return np.concatenate([fused_a(linear, groups[linear], factors, rank) for linear in linears])
+
+    def b() -> np.ndarray:
+        order = np.concatenate([linears[0].rows(site) for site in linears[0].sites])
+        stacked = [fused_b(linear, groups[linear], factors, rank, scale or 1.0)[order] for linear in linears]
+        return np.stack(stacked, axis=2).reshape(rows, -1)
+
+    makers: _Makers = {
+        f"{PREFIX}{module}.lora_A.weight": (TensorInfo((len(linears) * rank, columns), dtype), a),
+        f"{PREFIX}{module}.lora_B.weight": (TensorInfo((rows, len(linears) * rank), dtype), b),
+    }
+    return makers, (rank, scale or 1.0)
+
+
+def _whole_tensors(adapter: Adapter, targets: Collection[str]) -> tuple[Store, dict[str, Any]]:
+    replaced = adapter.replaced.tensors
+    saved = {name.rpartition(".")[0] for name in replaced if not name.endswith(".bias")}
+    lone_biases = [name for name in replaced if name.rpartition(".")[0] not in saved]
+
+    def stored(name: str) -> str:
+        module, _, kind = name_in_memory(name).rpartition(".")
+        return f"{PREFIX}{module}{'.base_layer' * (module in targets)}.{kind}"
+
+    stores = (
+        RenamedStore(store, {stored(n): n for n in store.tensors}) for store in (adapter.saved_base, adapter.replaced)
+    )
+    # With bias="all", peft loads whichever biases it finds.
+    config = {"modules_to_save": sorted(map(name_in_memory, saved)) or None, "bias": "all" if lone_biases else "none"}
+    return JoinedStore(*stores), config
+
+
+def _rank_settings(settings: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
+    alphas = {name: alpha_for(scale, rank) for name, (rank, scale) in settings.items()}
+    ranks = {name: rank for name, (rank, _) in settings.items()}
+    rank, alpha = (next((value for value, _ in Counter(table.values()).most_common()), 8) for table in (ranks, alphas))
+    return {
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {re.escape(name): own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {re.escape(name): own for name, own in alphas.items() if own != alpha},
+    }
+
+
+def _shortest(chosen: list[str], everything: Iterable[str], parts: int = 1) -> list[str]:
+    """The ends of the names where those mean exactly the chosen ones, and otherwise the whole names."""
+    end = partial(_end, parts=parts)
+    others = {end(name) for name in set(everything) - set(chosen)}
+    return sorted({name if end(name) in others else end(name) for name in chosen})
+
+
+def _end(name: str, parts: int) -> str:
+    return ".".join(name.split(".")[-parts:])
+
+
+def _task(sites: Sites) -> str:
+    head = sites.model.arch.head
+    return "CAUSAL_LM" if head is None else "TOKEN_CLS" if head.per_token else "SEQ_CLS"

@@ -1,0 +1,136 @@
+"""Opens adapters, and fits them to a base model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.checkpoints import args_file
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, PeftTensors
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats import safetensors
+from mcore_bridge.formats.chunks import ChunkStore
+from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.huggingface import assets
+from mcore_bridge.formats.huggingface.hub import download, is_hub_id, locate
+from mcore_bridge.formats.pickles import archive_reader, inert
+from mcore_bridge.formats.torch_dist import folders
+from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
+from mcore_bridge.lora import peft_config
+from mcore_bridge.lora.adapter import Adapter
+from mcore_bridge.lora.megatron_reader import is_adapter, read_megatron_adapter, saved_head_labels
+from mcore_bridge.lora.merge import merge
+from mcore_bridge.lora.peft_reader import read_peft
+from mcore_bridge.lora.sites import Sites
+from mcore_bridge.mapping.boxes import whole
+from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.store import Store
+
+PEFT, MEGATRON = "peft", "torch_dist adapter"
+_PICKLED_WEIGHTS = "adapter_model.bin"
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter's files, before they are matched against a model."""
+
+    saved: PeftTensors | TorchDist
+    folder: Path | None = None  # None for one that came inside a checkpoint
+    files: Sequence[Path] = ()
+
+    @property
+    def head_labels(self) -> int | None:
+        if isinstance(self.saved, TorchDist):
+            return saved_head_labels(self.saved)
+        head = self.saved.tensors.tensors.get(f"{peft_config.PREFIX}score.weight")
+        return head.shape[0] if head else None
+
+    def fit(self, sites: Sites, given: Mapping[str, Any]) -> Adapter:
+        if isinstance(self.saved, TorchDist):
+            return read_megatron_adapter(self.saved, sites, given)
+        return read_peft(self.saved, sites, self.files)
+
+
+def adapter_folder(name: str, *, weights: bool) -> Path:
+    if not is_hub_id(name):
+        path = locate(name, weights=False)
+        return path if path.is_dir() else path.parent
+    folder = download(name, [peft_config.CONFIG, assets.ARGS, *([peft_config.WEIGHTS] if weights else [])])
+    return download(name, [_PICKLED_WEIGHTS]) if weights and not (folder / peft_config.WEIGHTS).exists() else folder
+
+
+def base_of(folder: Path) -> tuple[str | None, str | None]:
+    """The Megatron checkpoint that the adapter was trained on, if any, and the Hugging Face model."""
+    settings = args_file.read(folder)
+    peft = read_json(folder / peft_config.CONFIG) if (folder / peft_config.CONFIG).exists() else {}
+    names = settings.get("mcore_model"), settings.get("model") or peft.get("base_model_name_or_path")
+    mcore_model, model = (name if isinstance(name, str) and name else None for name in names)
+    if not (mcore_model or model):
+        raise BridgeError(f"{folder} does not name its base model. Pass it with --model or --mcore_model.")
+    return mcore_model, model
+
+
+def adapter_format(path: Path) -> str | None:
+    """None if the folder holds no adapter."""
+    if (path / peft_config.CONFIG).exists():
+        return PEFT
+    if not ((path / folders.TRACKER).exists() or folders.is_iteration(path)):
+        return None
+    index = folders.iteration_folder(path) / folders.METADATA
+    if not index.exists():
+        return None
+    with index.open("rb") as file:  # Parsing a large model's index takes seconds, and it would be done twice.
+        suspect = any(b"lora_" in block or b".adapter." in block for block in iter(lambda: file.read(1 << 24), b""))
+    return MEGATRON if suspect and is_adapter(open_torch_dist(index.parent)) else None
+
+
+def open_adapter(name: str) -> SavedAdapter:
+    folder = adapter_folder(name, weights=True)
+    if (folder / peft_config.CONFIG).exists():
+        store, file = _peft_weights(folder)
+        config = folder / peft_config.CONFIG
+        return SavedAdapter(PeftTensors(read_json(config), store, str(file)), folder, [config, file])
+    if folders.is_root(folder) or folders.is_iteration(folder):
+        saved = open_torch_dist(folders.iteration_folder(folder))
+        if is_adapter(saved):
+            return SavedAdapter(saved, saved.folder, saved.files)
+    raise BridgeError(f"{folder} is not an adapter: it has neither {peft_config.CONFIG} nor Megatron LoRA factors.")
+
+
+def _peft_weights(folder: Path) -> tuple[Store, Path]:
+    file = folder / peft_config.WEIGHTS
+    if file.exists() or not (folder / _PICKLED_WEIGHTS).exists():
+        return safetensors.store_of(safetensors.read_header(file), file), file
+    file = folder / _PICKLED_WEIGHTS
+    found = {name: archive_reader.as_tensor(v, file) for name, v in inert.attributes(archive_reader.load(file)).items()}
+    tensors = {name: tensor for name, tensor in found.items() if tensor}
+    chunks = {name: [(whole(tensor.info.shape), tensor.location)] for name, tensor in tensors.items()}
+    return ChunkStore({name: tensor.info for name, tensor in tensors.items()}, chunks, file), file
+
+
+def fit_all(
+    description: Description, saved: Sequence[SavedAdapter], given: Mapping[str, Any]
+) -> tuple[Description, Sites, list[Adapter]]:
+    """An adapter that trained a classification head makes a classifier of a language model."""
+    if labels := next((adapter.head_labels for adapter in reversed(saved) if adapter.head_labels), None):
+        description = description.with_head(labels)
+    sites = Sites(description.model)
+    return description, sites, [adapter.fit(sites, given) for adapter in saved]
+
+
+def merged(
+    base: Checkpoint, saved: Sequence[SavedAdapter], given: Mapping[str, Any], dtype: DType | None
+) -> Checkpoint:
+    description, sites, adapters = fit_all(base.description, saved, given)
+    weights, account = base.weights, base.account
+    if description.model.arch.head and not base.model.arch.head:
+        old_head = {Sites(base.model).head} & weights.tensors.keys()
+        weights = account.skip(weights, old_head, "replaced by the adapter's classification head")
+    weights, untied = merge(weights, adapters, sites, dtype)
+    if untied:
+        others = {name: path for name, path in description.assets.items() if name != assets.CONFIG}
+        description = Description(description.config | {"tie_word_embeddings": False}, description.origin, others)
+        account.notes.append("The adapter changes the embedding and the head differently, so they are no longer tied.")
+    account.notes += (f"Merged {adapter.origin} into {len(adapter.factors):,} matrices." for adapter in adapters)
+    files = [*base.files, *(file for adapter in adapters for file in adapter.files)]
+    return replace(base, weights=weights, known_description=description, files=files, adapter=None)

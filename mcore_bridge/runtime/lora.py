@@ -1,0 +1,218 @@
+"""Trainable LoRA factors on a live model's linear layers.
+
+The factors live in one module of their own, and hooks add their output. The base layers keep their
+names, their types and their checkpoint keys, whichever layer spec built them.
+"""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+from mcore_bridge.lora.live_plan import LivePlan, Target
+from mcore_bridge.runtime.experts import grouped_linear
+from mcore_bridge.runtime.shards import Shard
+
+ATTRIBUTE = "lora_factors"
+
+
+@dataclass(frozen=True)
+class _Host:
+    """One matrix of a live layer: the layer's only one, or one expert's."""
+
+    target: Target
+    shards: Sequence[Shard]  # of its weight, in the order of their rows
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.concatenate([np.asarray(shard.box[-2]) for shard in self.shards])
+
+
+class Factors(torch.nn.Module):
+    """`lora_A` is [matrices, rank, in] and `lora_B` is [matrices, out, rank], split as the base weight is."""
+
+    def __init__(self, hosts: Sequence[_Host], like: torch.Tensor, config: Any, dropout: float, seed: int) -> None:
+        super().__init__()
+        self.hosts, self.dropout = hosts, dropout
+        target, rule = hosts[0].target, hosts[0].target.linear.rule
+        self.expert, self.split_axis = rule.expert is not None, rule.tp_axis
+        self.sequence_parallel = config.sequence_parallel and not self.expert
+        a = torch.stack([self._initial_a(host, seed) for host in hosts]).to(like.device, like.dtype)
+        self.lora_A = torch.nn.Parameter(a)
+        self.lora_B = torch.nn.Parameter(a.new_zeros(len(hosts), len(hosts[0].rows), target.rank))
+        # Each row's scale in the columns of its own site, and zero elsewhere: q, k and v train apart, as in peft.
+        self.gains: torch.Tensor
+        self.register_buffer("gains", torch.from_numpy(target.gains()[hosts[0].rows]).to(like.device), persistent=False)
+        for parameter, split in ((self.lora_A, self.split_axis == 1), (self.lora_B, self.split_axis == 0)):
+            marks = {"allreduce": getattr(like, "allreduce", True), "tensor_model_parallel": split}
+            vars(parameter).update(marks, partition_dim=-1, partition_stride=1)
+
+    @staticmethod
+    def _initial_a(host: _Host, seed: int) -> torch.Tensor:
+        """peft's distribution, drawn whole, so that it does not depend on the parallel sizes."""
+        target, columns = host.target, host.shards[0].box[-1]
+        generator = torch.Generator().manual_seed(
+            seed + zlib.crc32(f"{target.key}/{target.linear.rule.expert}".encode())
+        )
+        fan_in = target.linear.rule.shape[1]
+        a = (2 * torch.rand(target.rank, fan_in, generator=generator, device="cpu") - 1) / math.sqrt(fan_in)
+        return a[:, columns.start : columns.stop]
+
+    def _group(self) -> Any:
+        return (
+            parallel_state.get_expert_tensor_parallel_group()
+            if self.expert
+            else parallel_state.get_tensor_model_parallel_group()
+        )
+
+    def forward(self, x: torch.Tensor, counts: Any = None) -> torch.Tensor:
+        """This rank's part of the layer's output, in the form that the layer itself returns it."""
+        group, a, b = self._group(), self.lora_A, (self.lora_B * self.gains).to(self.lora_B.dtype)
+        summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=group)
+        if self.expert or self.sequence_parallel:
+            # The ranks see different tokens or channels, so a factor that all hold needs its gradients summed.
+            a = a if self.split_axis == 1 else summed(a)
+            b = b if self.split_axis == 0 else summed(b)
+        x = torch.nn.functional.dropout(x, self.dropout, self.training).to(a.dtype)
+        if counts is not None:
+            counts = torch.as_tensor(counts)
+            return grouped_linear(grouped_linear(x, a, counts), b, counts)
+        hidden = torch.nn.functional.linear(x, a[0])
+        if self.split_axis == 0 and not self.expert:  # Experts leave all communication to their dispatcher.
+            gather = partial(tensor_parallel.gather_from_sequence_parallel_region, group=group)
+            hidden = gather(hidden) if self.sequence_parallel else summed(hidden)
+        elif self.split_axis == 1 and not self.expert:
+            scatter, reduce = (
+                tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+                tensor_parallel.reduce_from_tensor_model_parallel_region,
+            )
+            hidden = (scatter if self.sequence_parallel else reduce)(hidden, group=group)
+        return torch.nn.functional.linear(hidden, b[0])
+
+    def change(self, matrix: int) -> torch.Tensor:
+        """What merging adds to this rank's part of one weight. It needs no other rank."""
+        gains = torch.from_numpy(self.hosts[0].target.gains()[self.hosts[0].rows]).to(self.lora_B.device)
+        return (self.lora_B.detach()[matrix].float() * gains) @ self.lora_A.detach()[matrix].float()
+
+    def sharded_state_dict(self, prefix: str) -> dict[str, Any]:
+        data = (
+            parallel_state.get_expert_data_parallel_rank()
+            if self.expert
+            else parallel_state.get_data_parallel_rank(True)
+        )
+        state = {}
+        for factor, parameter, axis in (("A", self.lora_A, 1), ("B", self.lora_B, 0)):
+            replica = (0, 0 if self.split_axis == axis else self._group().rank(), data)
+            merge = partial(_merge_pieces, parameter.shape)
+            key = self.hosts[0].target.factor_key(factor)
+            state[f"{prefix}lora_{factor}"] = ShardedTensorFactory(
+                key, parameter, partial(self._pieces, factor), merge, replica
+            )
+        return state
+
+    def _pieces(self, factor: str, key: str, tensor: torch.Tensor, replica: Any, _: Any) -> list[ShardedTensor]:
+        pieces = []
+        for host, matrix in zip(self.hosts, tensor.detach(), strict=True):
+            axis, shards = (-1, host.shards[:1]) if factor == "A" else (-2, host.shards)
+            for shard, data in zip(shards, matrix.chunk(len(shards)), strict=True):
+                outer = [(n, span.start, shard.info.shape[n]) for n, span in enumerate(shard.box[:-2])]
+                span = shard.box[axis]
+                cut = (len(shard.box) + axis, span.start // len(span), shard.info.shape[axis] // len(span))
+                pieces.append(
+                    ShardedTensor.from_rank_offsets(
+                        key, data, *outer, cut, replica_id=replica, prepend_axis_num=len(outer)
+                    )
+                )
+        return pieces
+
+
+def _merge_pieces(shape: torch.Size, pieces: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(pieces).view(shape)
+
+
+class AllFactors(torch.nn.ModuleList):
+    def __init__(self, plan: LivePlan) -> None:
+        super().__init__()
+        self.plan = plan
+        # For each base parameter: its factors, and which of their matrices lies where in it.
+        self.changes: dict[str, list[tuple[int, int, Shard]]] = defaultdict(list)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        modules: list[Any] = list(self)
+        return {k: v for n, own in enumerate(modules) for k, v in own.sharded_state_dict(f"{prefix}{n}.").items()}
+
+    def merged(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        """A copy of a base parameter with its adapter added, in float32 and rounded once."""
+        if name not in self.changes:
+            return parameter
+        merged = parameter.clone()
+        for module, matrix, first in self.changes[name]:
+            factors: Any = self[module]
+            change = factors.change(matrix)
+            part = merged.view(-1)[first.start : first.start + change.numel()].view_as(change)
+            part.copy_(change.add_(part))
+        return merged
+
+
+def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: int) -> None:
+    """Freeze the model, and add the plan's factors to the layers that this rank has."""
+    layers: dict[tuple[int, str], dict[Target, list[Shard]]] = defaultdict(lambda: defaultdict(list))
+    for shard in local:
+        expert = shard.box[0].start if len(shard.box) == 3 else None
+        if target := plan.targets.get((shard.key, expert)):
+            layers[shard.parameter[0], shard.parameter[1].rpartition(".")[0]][target].append(shard)
+    for chunk in chunks:
+        chunk.requires_grad_(False)
+        chunk.add_module(ATTRIBUTE, AllFactors(plan))
+        if chunk.config.recompute_granularity == "full":  # Recomputation needs an input that has a gradient.
+            chunk.decoder.register_forward_pre_hook(_with_gradient, with_kwargs=True)
+    for shard in local:
+        if shard.key in plan.trained_whole:
+            chunks[shard.parameter[0]].get_parameter(shard.parameter[1]).requires_grad_(True)
+    for (number, name), matrices in layers.items():
+        _attach_to_layer(chunks[number], name, matrices, plan.dropout, seed)
+
+
+def _attach_to_layer(chunk: Any, name: str, matrices: Mapping[Target, list[Shard]], dropout: float, seed: int) -> None:
+    hosts = [_Host(target, sorted(shards, key=lambda shard: shard.start)) for target, shards in matrices.items()]
+    hosts.sort(key=lambda host: host.target.linear.rule.expert or 0)
+    layer, everything = chunk.get_submodule(name), getattr(chunk, ATTRIBUTE)
+    factors = Factors(hosts, chunk.get_parameter(hosts[0].shards[0].parameter[1]), chunk.config, dropout, seed)
+    for matrix, host in enumerate(hosts):
+        everything.changes[host.shards[0].parameter[1]].append((len(everything), matrix, host.shards[0]))
+    everything.append(factors.train(chunk.training))
+    if hosts[0].target.linear.is_router:
+        layer.gating = partial(_gating, layer.gating, factors)
+    else:
+        layer.register_forward_hook(partial(_add_output, factors))
+
+
+def _gating(base: Any, factors: Factors, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return base(x, *args, **kwargs) + factors(x)
+
+
+def _add_output(factors: Factors, layer: Any, inputs: Any, output: Any) -> Any:
+    x = inputs[0]
+    if hasattr(layer, "layer_norm_weight"):  # Transformer Engine has the norm inside the layer.
+        weight = layer.layer_norm_weight + 1 if layer.zero_centered_gamma else layer.layer_norm_weight
+        if layer.normalization == "RMSNorm":
+            x = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, layer.eps)
+        else:
+            x = torch.nn.functional.layer_norm(x, x.shape[-1:], weight, layer.layer_norm_bias, layer.eps)
+    change = factors(x, inputs[1] if factors.expert and len(inputs) > 1 else None)
+    return (output[0] + change, *output[1:]) if isinstance(output, tuple) else output + change
+
+
+def _with_gradient(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    hidden = kwargs.get("hidden_states")
+    if torch.is_grad_enabled() and hidden is not None and not hidden.requires_grad:
+        return args, {**kwargs, "hidden_states": hidden.detach().requires_grad_()}
+    return None

@@ -1,0 +1,45 @@
+"""How much memory there is, and how many threads a budget allows."""
+
+import os
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.sizes import format_size, parse_size
+from mcore_bridge.transfer.threads import default_threads
+
+# A thread's buffer, and the most that the stores between it and the source hold for one block.
+THREAD_BYTES = 32 << 20
+
+
+def used_bytes() -> int:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def machine_bytes() -> int:
+    """What this process could hold in all: the machine's available memory, or less in a container."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError, IndexError):
+        available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        limits.append(int(available) * 1024 + used_bytes())
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def budget_threads(max_memory: int | str | None, threads: int | None) -> tuple[int, int]:
+    """The threads to use, and the most memory that they and the plan then take. Call it after planning."""
+    used, threads = used_bytes(), threads or default_threads()
+    if max_memory is not None:
+        threads = min(threads, (parse_size(max_memory, "max_memory") - used) // THREAD_BYTES)
+        if threads < 1:
+            raise BridgeError(
+                f"max_memory is {max_memory}, but this job needs {format_size(used + THREAD_BYTES)} with a single "
+                "thread. Allow it that much."
+            )
+    return threads, used + threads * THREAD_BYTES

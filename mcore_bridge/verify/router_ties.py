@@ -1,0 +1,57 @@
+"""Tells a tie in a router from a wrong conversion.
+
+Where two experts score almost the same for a token, rounding decides between them, and two right
+implementations may choose differently. That token's hidden state then differs by a whole expert.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from mcore_bridge.verify.trace import Run, Trace, flatten, layer_name, token_errors
+
+_TRIALS = 8
+# How far rounding may move a router's logits, as a fraction of the token's largest.
+_NOISE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_MOST_TOKENS = 0.1  # If more of a layer's tokens differ, that is no accident.
+
+
+class RouterTies:
+    """Gives a token the expected hidden state again if it departs at a layer where its routing hangs on rounding.
+
+    All later layers are then still checked on all tokens.
+    """
+
+    def __init__(self, expected: Trace, run: Run) -> None:
+        self._expected, self._run = expected, run
+        self.found: dict[str, list[int]] = {}
+
+    def watch(self, layer: Any, first_token: int) -> None:
+        """`first_token` is where this rank's part of the sequence starts."""
+        if router := getattr(layer.mlp, "router", None):
+            inputs: list[torch.Tensor] = []
+            router.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+            layer.register_forward_hook(partial(self._excuse, router, inputs, first_token))
+
+    def _excuse(self, router: Any, inputs: list[torch.Tensor], first: int, layer: Any, _: Any, output: Any) -> None:
+        hidden, name = output[0] if isinstance(output, tuple) else output, layer_name(layer.layer_number - 1)
+        expected = self._expected[name][first : first + len(hidden)]
+        departed = ~(token_errors(expected, flatten(hidden)[: len(expected)]) <= self._run.tolerance)
+        tied = self._unstable(router, inputs.pop())[: len(expected)]
+        if departed.any() and tied[departed].all() and departed.sum() <= max(_MOST_TOKENS * len(expected), 1):
+            tokens = departed.nonzero()[:, 0]
+            hidden[tokens.to(hidden.device), 0] = expected[tokens].to(hidden)
+            self.found[name] = (tokens + first).tolist()
+
+    def _unstable(self, router: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """The tokens whose experts change under noise of the size of rounding. It holds for any kind of router."""
+        logits = router.gating(hidden)
+        reach = _NOISE[self._run.dtype] * logits.abs().amax(-1, keepdim=True)
+        chosen, generator = router.routing(logits)[1], torch.Generator().manual_seed(0)
+        unstable = torch.zeros(len(hidden), dtype=torch.bool, device=hidden.device)
+        for _ in range(_TRIALS):
+            noise = reach * (2 * torch.rand(logits.shape, generator=generator, device="cpu") - 1).to(logits)
+            for shifted in (logits + noise, logits - noise):
+                unstable |= (router.routing(shifted)[1] != chosen).any(-1)
+        return unstable.cpu()

@@ -1,0 +1,56 @@
+"""Temporary checkpoints, for what a check has to run but no real loader could read as it is."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from mcore_bridge.checkpoints import huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint
+from mcore_bridge.checkpoints.sources import open_checkpoint
+from mcore_bridge.formats.huggingface import writer
+from mcore_bridge.formats.output import Output
+from mcore_bridge.mapping.layout import Layout
+from mcore_bridge.mapping.store import Store
+from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.ranks import Ranks
+
+_SHARD_BYTES = 5 << 30
+
+
+class Scratch:
+    """A hidden folder inside `parent`, or in the temporary folder. It is made only if it is needed."""
+
+    def __init__(self, parent: Path | None, ranks: Ranks) -> None:
+        self._parent, self._ranks = parent, ranks
+        self._folders: list[Path] = []
+
+    def __enter__(self) -> "Scratch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for folder in self._folders if self._ranks.rank == 0 else ():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def write(self, store: Store, output: Output) -> Path:
+        self._folders.append(self._ranks.first(lambda: Path(tempfile.mkdtemp(prefix=".check-", dir=self._parent))))
+        Job(output, self._folders[-1], {}, None, ranks=self._ranks).run(lambda files: files.write(store, None))
+        return self._folders[-1]
+
+    def model(self, source: Checkpoint, to_mcore: bool) -> Checkpoint:
+        companions, weights = huggingface.companion_files(source.description, None), source.weights
+        if to_mcore:
+            layout, origin = Layout(source.model.arch.uniform_layers), str(source.path)
+            laid_out = megatron.lay_out(source.model, weights, layout, companions, _SHARD_BYTES, 1, origin, Account())
+        else:
+            laid_out = weights, writer.lay_out(weights.tensors, companions, _SHARD_BYTES)
+        folder = self.write(*laid_out)
+        return self._ranks.own(lambda: open_checkpoint(str(folder)))
+
+    def runnable(self, source: Checkpoint) -> Checkpoint:
+        """A format that has no loader here is run from a Hugging Face copy, which does not check its reading."""
+        if source.format in (huggingface.FORMAT, megatron.FORMAT):
+            return source
+        source.account.notes.append(
+            f"No library here loads {source.format}, so the check ran a Hugging Face copy of it in its place."
+        )
+        return self.model(source, to_mcore=False)

@@ -1,0 +1,53 @@
+"""A `GPTModel` that holds one layer at a time. megatron-core's loader fills each when it is reached."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from mcore_bridge.runtime.ranks import device
+from mcore_bridge.verify.trace import release_memory
+
+Loader = Callable[[Callable[[str], bool]], None]  # fills the parameters whose names it is told
+
+
+def _hollow(parameter: torch.nn.Parameter) -> None:
+    """It keeps its shape, which is all that building and describing a model need."""
+    parameter.data = torch.empty((), dtype=parameter.dtype, device=device()).expand(parameter.shape)
+
+
+@contextmanager
+def hollow_matrices() -> Iterator[None]:
+    """Within the block, Megatron's layers are built without memory for their weights."""
+
+    def hook(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
+        if parameter is not None and parameter.dim() > 1 and type(module).__module__.startswith("megatron."):
+            _hollow(parameter)
+
+    with register_module_parameter_registration_hook(hook):
+        yield
+
+
+def load_in_stages(model: Any, load: Loader) -> None:
+    def fill(chosen: Callable[[str], bool], *_: Any) -> None:
+        for name, parameter in model.named_parameters():
+            if chosen(name):
+                parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        load(chosen)
+
+    def empty(layer: Any, *_: Any) -> None:
+        for parameter in layer.parameters():
+            _hollow(parameter)
+        release_memory()
+
+    fill(lambda name: not name.startswith("decoder.layers."))
+    for index, layer in enumerate(model.decoder.layers):
+        layer.register_forward_pre_hook(partial(fill, partial(_starts_with, f"decoder.layers.{index}.")))
+        layer.register_forward_hook(empty)
+
+
+def _starts_with(prefix: str, name: str) -> bool:
+    return name.startswith(prefix)

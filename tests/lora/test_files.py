@@ -1,0 +1,257 @@
+"""Adapters from file to file, against peft."""
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
+
+from tests.support import torch_dist
+from tests.support.adapters import ATTENTION, EXPERTS, edit_adapter, peft_logits, save_adapter, with_adapter
+from tests.support.models import (
+    assert_close,
+    assert_same_bits,
+    edit_json,
+    load_model,
+    logits_of,
+    randomise,
+    read_json,
+    read_tensors,
+    tokens,
+)
+
+DENSE, MOE = "llama-biases", "qwen3_moe"
+PATTERNS = {"rank_pattern": {"k_proj": 2, r"layers\.1\..*o_proj": 7}, "alpha_pattern": {"v_proj": 20}}
+SHARED_FEATURES = {
+    "all-linear": {"target_modules": "all-linear"},
+    "subset": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1, 2]},
+    "patterns": {"target_modules": ATTENTION, **PATTERNS},
+    "rslora": {"target_modules": ATTENTION, "use_rslora": True, **PATTERNS},
+    "dora": {"target_modules": [*ATTENTION, "embed_tokens", "lm_head"], "use_dora": True},
+    "saved": {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "embed_tokens", "input_layernorm"]},
+    "embeddings": {"target_modules": ["embed_tokens", "lm_head"]},
+}
+FEATURES = {
+    **{f"{model}-{name}": (model, settings) for model in (DENSE, MOE) for name, settings in SHARED_FEATURES.items()},
+    "up-alone": (DENSE, {"target_modules": r".*\.(up|down)_proj", "exclude_modules": ["0.mlp.down_proj"]}),
+    "biases": (DENSE, {"target_modules": ["q_proj"], "bias": "all"}),
+    "tied-both": ("llama-tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "parameters": (
+        MOE,
+        {"target_modules": [], "target_parameters": [*EXPERTS, "gate.weight"], "rank_pattern": {"down_proj": 3}},
+    ),
+    "down-alone": ("mixtral", {"target_modules": [], "target_parameters": ["1.mlp.experts.down_proj"]}),
+    "mixtral": ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate", "k_proj"]}),
+    "saved-router": ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+    "granite": ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": [*EXPERTS, "router.weight"]}),
+    "mixed-layers": ("qwen3_moe-mixed", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+}
+
+
+@pytest.fixture
+def made(tiny, tmp_path):
+    """A float32 base, and an adapter for it."""
+
+    def make(variant, **settings):
+        base = tiny(variant, dtype=torch.float32)
+        return base, save_adapter(tmp_path / "adapter", base, **settings)
+
+    return make
+
+
+def assert_equal_within(actual, expected, tolerance=1e-6):
+    assert sorted(actual) == sorted(expected)
+    for name in expected:
+        torch.testing.assert_close(
+            actual[name], expected[name], rtol=0, atol=tolerance, msg=lambda text, n=name: n + text
+        )
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_merge_is_pefts(cli, made, tmp_path, feature):
+    base, adapter = made(FEATURES[feature][0], **FEATURES[feature][1])
+    cli.ok("convert", base, tmp_path / "ours", "--to_hf", "--adapters", adapter)
+    assert_close(logits_of(tmp_path / "ours"), peft_logits(base, adapter), 1e-5)
+    assert (logits_of(tmp_path / "ours") - logits_of(base)).abs().max() > 0.01
+    if feature == "tied-both":  # peft's own merge would add the change to the one weight twice.
+        assert "lm_head.weight" not in read_tensors(tmp_path / "ours")
+        return
+    with_adapter(base, adapter).merge_and_unload().save_pretrained(tmp_path / "theirs")
+    assert_equal_within(read_tensors(tmp_path / "ours"), read_tensors(tmp_path / "theirs"))
+
+
+@pytest.mark.parametrize("feature", [name for name in FEATURES if "dora" not in name])
+def test_peft_to_megatron_to_peft_keeps_the_logits(cli, made, tmp_path, feature):
+    base, adapter = made(FEATURES[feature][0], **FEATURES[feature][1])
+    cli.ok("convert", adapter, tmp_path / "mcore", "--tensor_model_parallel_size", 2)
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "back", "--merge_lora", "false")
+    assert_close(peft_logits(base, tmp_path / "back"), peft_logits(base, adapter), 1e-5)
+    ranks = {
+        min(t.shape[-2:]) for name, t in torch_dist.read_tensors(tmp_path / "mcore").items() if "qkv.lora_" in name
+    }
+    assert ranks <= {read_json(tmp_path / "mcore/args.json")["lora_rank"]}
+
+
+@pytest.mark.parametrize("side", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("how", ["target_modules", "modules_to_save"])
+def test_a_tied_model_is_untied_when_one_side_changes(cli, made, tmp_path, side, how):
+    base, adapter = made("llama-tied", **{"target_modules": ["q_proj"]} | {how: [side]})
+    assert "no longer tied" in cli.ok("convert", base, tmp_path / "out", "--to_hf", "--adapters", adapter).out
+    assert read_json(tmp_path / "out/config.json")["tie_word_embeddings"] is False
+    assert_close(logits_of(tmp_path / "out"), peft_logits(base, adapter), 1e-5)
+
+
+def test_experts_saved_one_module_each(cli, made, tmp_path):
+    """As peft wrote them under transformers 4. Today's peft converts those as it loads them."""
+    base, adapter = made("mixtral", target_modules=["q_proj"])
+    generator, shapes = torch.Generator().manual_seed(3), {"w1": (24, 32), "w3": (24, 32), "w2": (32, 24)}
+
+    def add_experts(tensors):
+        for layer, expert, (name, (rows, columns)) in (
+            (i, e, s) for i in range(4) for e in range(12) for s in shapes.items()
+        ):
+            module = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}"
+            tensors[f"{module}.lora_A.weight"] = 0.2 * torch.randn(4, columns, generator=generator)
+            tensors[f"{module}.lora_B.weight"] = 0.2 * torch.randn(rows, 4, generator=generator)
+
+    edit_adapter(adapter, add_experts)
+    edit_json(adapter / "adapter_config.json", drop=["peft_version"], target_modules=["q_proj", *shapes])
+    peft = PeftModel.from_pretrained(load_model(base), adapter).eval()
+    expected = peft(tokens()).logits.detach()
+    peft.merge_and_unload().save_pretrained(tmp_path / "theirs")
+    cli.ok("convert", base, tmp_path / "ours", "--to_hf", "--adapters", adapter)
+    assert_equal_within(read_tensors(tmp_path / "ours"), read_tensors(tmp_path / "theirs"))
+    cli.ok("convert", adapter, tmp_path / "mcore")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "back", "--merge_lora", "false")
+    assert_close(peft_logits(base, tmp_path / "back"), expected, 1e-5)
+
+
+def test_an_older_pefts_expert_factors_are_the_other_way_round(cli, made, tmp_path):
+    base, adapter = made(MOE, target_modules=[], target_parameters=EXPERTS[1:])
+    edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
+    a, b = (torch.randn(shape, generator=torch.Generator().manual_seed(1)) for shape in ((48, 32), (24, 48)))
+    edit_adapter(adapter, lambda tensors: tensors.update({k: (a if "lora_A" in k else b).clone() for k in tensors}))
+    cli.ok("convert", base, tmp_path / "out", "--to_hf", "--adapters", adapter)
+    change = 1.5 * torch.einsum("ore,eri->eio", b.view(24, 4, 12), a.view(12, 4, 32))
+    name = "model.layers.2.mlp.experts.11.down_proj.weight"
+    torch.testing.assert_close(read_tensors(tmp_path / "out")[name], read_tensors(base)[name] + change[11])
+
+
+def test_several_adapters_in_order_rounded_once(cli, tiny, tmp_path):
+    base = tiny("llama")
+    first = save_adapter(tmp_path / "first", base, target_modules=["q_proj", "lm_head"])
+    second = save_adapter(tmp_path / "second", base, seed=6, target_modules=["q_proj", "up_proj"], use_dora=True)
+    cli.ok("convert", base, tmp_path / "out", "--to_hf", "--adapters", first, second, "--test_convert_precision")
+    model = load_model(base)
+    for adapter in (first, second):
+        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+    merged, original = read_tensors(tmp_path / "out"), read_tensors(base)
+    for name, exact in model.state_dict().items():
+        if name.endswith(("q_proj.weight", "up_proj.weight", "lm_head.weight")):
+            assert merged[name].dtype == torch.bfloat16 and (merged[name] != exact.bfloat16()).float().mean() < 0.002
+        else:
+            assert_same_bits({name: merged[name]}, {name: original[name]})
+
+
+def test_several_adapters_become_one(cli, made, tmp_path):
+    base, first = made("llama", target_modules=["q_proj", "up_proj"])
+    second = save_adapter(tmp_path / "second", base, seed=6, r=2, target_modules=["q_proj", "o_proj"])
+    flags = ["--to_hf", "--merge_lora", "false", "--adapters", first, second, "--test_convert_precision"]
+    cli.ok("convert", base, tmp_path / "one", *flags)
+    assert load_file(tmp_path / "one/adapter_model.safetensors")[
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+    ].shape == (6, 32)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("direction", ["--to_hf", "--to_mcore"])
+@pytest.mark.parametrize("adapter_format", ["peft", "megatron"])
+@pytest.mark.parametrize("base_format", ["huggingface", "megatron"])
+def test_every_merged_route(cli, made, tmp_path, base_format, adapter_format, direction):
+    base, adapter = made(MOE, target_modules="all-linear")
+    flags = ["--adapters", adapter]
+    if adapter_format == "megatron":
+        cli.ok("convert", adapter, tmp_path / "mcore-adapter", "--test_convert_precision")
+        flags = ["--mcore_adapter", tmp_path / "mcore-adapter"]
+    if base_format == "megatron":
+        cli.ok("convert", base, tmp_path / "mcore-base")
+    source = base if base_format == "huggingface" else tmp_path / "mcore-base"
+    cli.ok("convert", source, tmp_path / "out", direction, *flags, "--merge_lora", "--test_convert_precision")
+    cli.ok("convert", tmp_path / "out", tmp_path / "hf", "--to_hf")
+    assert_close(logits_of(tmp_path / "hf"), peft_logits(base, adapter), 1e-5)
+    assert not list(tmp_path.rglob(".check-*"))
+
+
+def test_the_check_is_against_the_unmerged_model(cli, tiny, tmp_path, monkeypatch):
+    adapter = save_adapter(tmp_path / "adapter", tiny("llama"), target_modules=["v_proj"], layers_to_transform=[2])
+    monkeypatch.setattr("mcore_bridge.lora.peft_config.PeftConfig.scale", lambda *_: 1.0)
+    outcome = cli(
+        "convert", tiny("llama"), tmp_path / "out", "--to_hf", "--adapters", adapter, "--test_convert_precision"
+    )
+    assert outcome.code == 1 and "first at layer 2" in outcome.out
+
+
+def test_a_reward_models_adapter_brings_its_head(cli, tiny, tmp_path):
+    base = tiny("llama", dtype=torch.float32, pad_token_id=0)
+    model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    randomise(model.score)
+    adapter = save_adapter(tmp_path / "adapter", base, model=model, task_type="SEQ_CLS", target_modules=["v_proj"])
+    cli.ok("convert", adapter, tmp_path / "mcore")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "out", "--test_convert_precision")
+    assert_close(
+        load_model(tmp_path / "out", AutoModelForSequenceClassification)(tokens()).logits, model.eval()(tokens()).logits
+    )
+
+
+def test_the_adapters_args_win_and_name_the_base(cli, made, tiny, tmp_path):
+    from mcore_bridge import ExportArguments
+
+    base, adapter = made("llama", target_modules=["q_proj"])
+    cli.ok("convert", base, tmp_path / "mcore")
+    edit_json(tmp_path / "mcore/args.json", lora_rank=99, problem_type="regression")
+    (adapter / "args.json").write_text(
+        f'{{"mcore_model": "{tmp_path / "mcore"}", "tuner_type": "lora", "lora_rank": 4}}'
+    )
+    args = ExportArguments(adapters=[adapter])
+    assert (args.mcore_model, args.lora_rank, args.problem_type) == (str(tmp_path / "mcore"), 4, "regression")
+    assert (args.to_hf, args.merge_lora, args.output_dir) == (True, True, f"{adapter}-hf")
+    named = ExportArguments(model=tiny("llama"), adapters=adapter)
+    assert (named.mcore_model, named.to_mcore, named.merge_lora) == (None, True, False)
+
+
+LORA_A = "base_model.model.model.layers.1.self_attn.q_proj.lora_A.weight"
+LORA_B = LORA_A.replace("lora_A", "lora_B")
+
+
+@pytest.mark.parametrize(
+    ("base_changes", "config", "dropped", "named"),
+    [
+        ({"hidden_size": 40}, {}, [], "q_proj.lora_A.weight has shape [4, 32], not [4, 40]"),
+        ({"num_hidden_layers": 3}, {}, [], "layers.3.self_attn.q_proj.lora_A.weight"),
+        ({"num_hidden_layers": 5}, {}, [], "targets model.layers.4.self_attn.q_proj"),
+        ({}, {}, [LORA_B], "model.layers.1.self_attn.q_proj.lora_B"),
+        ({}, {}, [LORA_A, LORA_B], "targets model.layers.1.self_attn.q_proj"),
+        ({}, {"r": 8}, [], "lora_A.weight has shape [4, 32], not [8, 32]"),
+        ({}, {"use_dora": True}, [], "lora_magnitude_vector"),
+        ({}, {"peft_type": "IA3"}, [], "peft_type"),
+        ({}, {"init_lora_weights": "pissa"}, [], "init_lora_weights"),
+        ({}, {"layer_replication": [[0, 2]]}, [], "layer_replication"),
+        ({}, {"trainable_token_indices": [3]}, [], "trainable_token_indices"),
+        ({}, {"a_future_feature": True}, [], "a_future_feature"),
+    ],
+)
+@pytest.mark.parametrize("direction", ["--to_hf", "--to_mcore"])
+def test_a_wrong_adapter_is_named_and_nothing_is_written(
+    cli, made, tiny, tmp_path, direction, base_changes, config, dropped, named
+):
+    _, adapter = made("llama", target_modules=["q_proj"])
+    edit_json(adapter / "adapter_config.json", **config)
+    edit_adapter(adapter, lambda tensors: [tensors.pop(name) for name in dropped])
+    cli.refuses(
+        "convert", tiny("llama", **base_changes), tmp_path / "out", direction, "--adapters", adapter, saying=named
+    )
+    assert list(tmp_path.iterdir()) == [adapter]
+
+
+def test_dora_is_not_kept_as_an_adapter(cli, made):
+    cli.refuses("convert", made("llama", target_modules=["q_proj"], use_dora=True)[1], saying="use_dora")

@@ -71,13 +71,13 @@ class Exchange:
     def _addressed_round(
         self, turn: Round, outgoing: torch.Tensor, incoming: torch.Tensor, parameters: Parameters
     ) -> None:
-        self._pack(
-            [piece for pieces in turn.sent.values() for piece in pieces], _slots(turn.sent, outgoing), parameters
-        )
         sent, received = (
             [sum(piece.nbytes for piece in side.get(peer, ())) for peer in range(self._ranks.size)]
             for side in (turn.sent, turn.received)
         )
+        for receiver, part in enumerate(outgoing[: sum(sent)].split(sent)):  # Several may want the same piece.
+            if pieces := turn.sent.get(receiver):
+                self._pack(pieces, _slots({receiver: pieces}, part), parameters)
         dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent)
 
     def _pack(

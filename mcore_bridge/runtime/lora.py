@@ -52,7 +52,9 @@ class Factors(torch.nn.Module):
         self.gains: torch.Tensor
         self.register_buffer("gains", torch.from_numpy(target.gains()[hosts[0].rows]).to(like.device), persistent=False)
         for parameter, split in ((self.lora_A, self.split_axis == 1), (self.lora_B, self.split_axis == 0)):
-            marks = {"allreduce": getattr(like, "allreduce", True), "tensor_model_parallel": split}
+            # The gradient norm counts an unmarked parameter on TP rank 0 alone, which lacks other ranks' experts.
+            counted = split or (self.expert and self._group().rank() == 0)
+            marks = {"allreduce": getattr(like, "allreduce", True), "tensor_model_parallel": counted}
             vars(parameter).update(marks, partition_dim=-1, partition_stride=1)
 
     @staticmethod

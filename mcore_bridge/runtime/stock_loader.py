@@ -1,13 +1,14 @@
 """Loads a checkpoint with megatron-core's own loader. None of our rules takes part."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedObject
+from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factories
 
 # The local spec's name on disk for the norm before the experts, and Transformer Engine's.
 _LOCAL_NORM, _ENGINE_NORM = "mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"
@@ -41,6 +42,19 @@ def load(
     for entry in nested_values(wanted):
         renamed = entry.key.replace(_LOCAL_NORM, _ENGINE_NORM)
         entry.key = prefix + (renamed if entry.key not in stored and renamed in stored else entry.key)
-    loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=not chosen)
+    if chosen:
+        _load_part(wanted, folder)
+        return
+    loaded = dist_checkpointing.load(wanted, str(folder))
     for number, chunk in enumerate(chunks):
         chunk.load_state_dict(loaded[f"model{number}"], strict=False)
+
+
+def _load_part(wanted: dict[str, Any], folder: Path) -> None:
+    """In place. Version 0.16 loads a part of a stacked tensor only if the layer's axis is the shard's own."""
+    apply_factories(wanted)
+    parts = {}
+    for number, entry in enumerate(nested_values(wanted)):
+        shape = (1,) * entry.prepend_axis_num + tuple(entry.local_shape)
+        parts[str(number)] = replace(entry, data=entry.data.view(shape), local_shape=shape, prepend_axis_num=0)
+    dist_checkpointing.load(parts, str(folder), validate_access_integrity=False)

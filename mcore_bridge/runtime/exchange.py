@@ -104,7 +104,7 @@ def _slots(by_peer: dict[int, list[Piece]], buffer: torch.Tensor) -> dict[int, t
 
 
 def _view(slot: tuple[torch.Tensor, int], piece: Piece) -> torch.Tensor:
-    return slot[0].as_strided(piece.shape, piece.packed_strides, slot[1])
+    return slot[0].as_strided(piece.shape, piece.packed_strides, slot[0].storage_offset() + slot[1])
 
 
 def _held(piece: Piece, rank: int, parameters: Parameters) -> torch.Tensor:

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcore_bridge.checkpoints import args_file, huggingface, megatron, mindspore
+from mcore_bridge.checkpoints import args_file, huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.huggingface.reader import holds_weights
+from mcore_bridge.formats.megatron_legacy import is_legacy
 from mcore_bridge.formats.torch_dist import folders
 
 
@@ -17,12 +20,19 @@ class Source:
     format: str
     recognises: Callable[[Path], bool]
     open: Callable[[Path, OpenOptions], Checkpoint]
+    survey: Callable[[Path, OpenOptions], Survey] | None = None  # for a format that `open` may need more flags for
 
 
+# The first that recognises a path opens it. So a folder with both a finished model and ZeRO's files is the model.
 SOURCES = (
+    Source(megatron_legacy.FORMAT, is_legacy, megatron_legacy.open_megatron_legacy, megatron_legacy.survey),
     Source(megatron.FORMAT, lambda path: folders.is_root(path) or folders.is_iteration(path), megatron.open_megatron),
     Source(mindspore.FORMAT, mindspore.recognises, mindspore.open_mindspore),
+    Source(state_dict.FORMAT, state_dict.is_wrapped_safetensors, state_dict.open_state_dict, state_dict.survey),
     Source(huggingface.FORMAT, holds_weights, huggingface.open_huggingface),
+    Source(huggingface.FORMAT, state_dict.is_huggingface_bin, state_dict.open_huggingface_bin),
+    Source(state_dict.FORMAT, state_dict.is_state_dict, state_dict.open_state_dict, state_dict.survey),
+    Source(zero.FORMAT, deepspeed_folders.is_checkpoint, zero.open_zero_checkpoint, zero.survey),
 )
 
 
@@ -41,11 +51,18 @@ def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint
     return source.open(path, options)
 
 
+def survey_checkpoint(name: str, options: OpenOptions) -> Survey | None:
+    path = locate(name, weights=True)
+    survey = _source_of(path).survey
+    return survey(path, options) if survey else None
+
+
 def _source_of(path: Path) -> Source:
     for source in SOURCES:
         if source.recognises(path):
             return source
     raise BridgeError(
-        f"{path} is not a checkpoint that can be read: it has neither safetensors weights nor Megatron's "
-        f"{folders.TRACKER} or {folders.METADATA}. Name the folder that holds them."
+        f"{path} is not a checkpoint that can be read: it has no safetensors, .bin, .pt or .pth weights, no rank "
+        f"files of another trainer, and neither Megatron's {folders.TRACKER} nor its {folders.METADATA}. "
+        "Name the folder or file that holds the weights."
     )

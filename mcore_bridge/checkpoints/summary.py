@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Description, OpenOptions
-from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
+from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, survey_checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.torch_dist.folders import iteration_folder
@@ -31,9 +31,20 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
         except BridgeError as error:
             summary["problem"] = str(error)
         return summary
-    checkpoint = open_checkpoint(name, options)
+    if survey := survey_checkpoint(name, options):
+        summary["layout"] = {key: value for key, value in survey.layout.items() if isinstance(value, int | str)}
+    try:
+        checkpoint = open_checkpoint(name, options)
+    except BridgeError as error:
+        if survey is None:
+            raise
+        return summary | _contents(survey.path, survey.tensors, survey.files) | {"problem": str(error)}
     summary |= _contents(checkpoint.path, checkpoint.weights.tensors, checkpoint.files)
-    summary["layout"] = {"shards": len(checkpoint.files)}
+    layout = summary.setdefault("layout", {"shards": len(checkpoint.files)})
+    if checkpoint.adapter:
+        layout["adapter_tensors"] = len(checkpoint.adapter.tensors.tensors)
+    if checkpoint.apart:
+        layout["tensors_outside_model"] = len(checkpoint.apart.tensors)
     try:
         model = checkpoint.model
         summary["family"] = model.family.model_type
@@ -83,4 +94,5 @@ def has_experts(name: str, model: str | None) -> bool:
 def _stored_names(name: str) -> Mapping[str, TensorInfo]:
     if detect_format(name) == megatron.FORMAT:
         return open_torch_dist(iteration_folder(locate(name, weights=False))).weights.tensors
-    return open_checkpoint(name).weights.tensors
+    survey = survey_checkpoint(name, OpenOptions())
+    return survey.tensors if survey else open_checkpoint(name).weights.tensors

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface import assets
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, read_index
 
@@ -16,7 +17,7 @@ def is_hub_id(name: str) -> bool:
     return (
         re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None
         and not os.path.lexists(name.partition("/")[0])
-        and not name.endswith(".safetensors")
+        and not name.endswith((".safetensors", ".ckpt", *state_dict.SUFFIXES))
     )
 
 
@@ -34,8 +35,11 @@ def locate(name: str, *, weights: bool) -> Path:
         return path
     folder = download(name, assets.PATTERNS)
     if weights:
-        shards = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else set()
-        folder = download(name, sorted({SINGLE_FILE, *shards}))
+        for index, single in ((INDEX, SINGLE_FILE), (state_dict.BIN_INDEX, state_dict.BIN_FILE)):
+            shards = set(read_index(folder / index).values()) if (folder / index).exists() else set()
+            folder = download(name, sorted({single, *shards}))
+            if shards or (folder / single).exists():
+                break
     return folder
 
 

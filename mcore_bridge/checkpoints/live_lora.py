@@ -1,0 +1,64 @@
+"""Takes the state dict of a model under peft apart, into the base weights and the adapter as peft would save it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from mcore_bridge.checkpoints.checkpoint import PeftTensors
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.files import read_json
+from mcore_bridge.mapping.store import RenamedStore, Store
+
+PEFT_PREFIX = "base_model.model."
+ADAPTER_CONFIG = "adapter_config.json"
+
+_FACTOR = re.compile(
+    r"(?P<module>.*\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector))"
+    r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?P<rest>\.weight|\.bias|)"
+)
+_TRAINED_WHOLE = re.compile(r"(?P<module>.*)\.modules_to_save\.(?P<adapter>[^.]+)(?P<rest>\..*)")
+_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+
+
+def is_factor(name: str) -> bool:
+    return _FACTOR.fullmatch(name) is not None
+
+
+def split_adapter(
+    store: Store, config: str | None, folders: Sequence[Path], origin: Path
+) -> tuple[Store, PeftTensors | None]:
+    """`config` is the file or folder that the user named; otherwise it is looked for in `folders`."""
+    base, tuned, adapters = {}, {}, set()
+    for name in store.tensors:
+        if match := _FACTOR.fullmatch(name) or _TRAINED_WHOLE.fullmatch(name):
+            rest = "" if match["module"].endswith("magnitude_vector") else match["rest"]
+            tuned[PEFT_PREFIX + match["module"] + rest] = name
+            adapters.add(match["adapter"] or "default")
+        else:
+            base[_WRAPPERS.sub("", name)] = name
+    if not tuned:
+        if config:
+            raise BridgeError(f"{origin} holds no LoRA weights for {config} to describe. Leave --adapter_config out.")
+        return store, None
+    if len(adapters) > 1:
+        raise BridgeError(
+            f"{origin} holds several adapters: {some_of(sorted(adapters))}. "
+            f"Leave all but one out, as in --skip '*.{max(adapters)}.*'."
+        )
+    adapter = PeftTensors(read_json(_find_config(config, folders, origin)), RenamedStore(store, tuned), str(origin))
+    return RenamedStore(store, base), adapter
+
+
+def _find_config(named: str | None, folders: Sequence[Path], origin: Path) -> Path:
+    if named:
+        path = Path(named) / ADAPTER_CONFIG if Path(named).is_dir() else Path(named)
+        if not path.exists():
+            raise BridgeError(f"{path} does not exist. Give --adapter_config the run's {ADAPTER_CONFIG}.")
+        return path
+    for folder in folders:
+        if (folder / ADAPTER_CONFIG).exists():
+            return folder / ADAPTER_CONFIG
+    raise BridgeError(
+        f"{origin} holds LoRA weights, and no checkpoint file holds their alpha. "
+        f"Name the run's PEFT config ({ADAPTER_CONFIG}) with --adapter_config."
+    )

@@ -1,0 +1,161 @@
+"""Opens a legacy Megatron checkpoint, by showing its ranks as the sharded state dict that they would save."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from mcore_bridge.checkpoints import megatron
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.survey import Survey
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.registry import Model
+from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
+from mcore_bridge.formats.megatron_legacy import Legacy, Shard, open_legacy
+from mcore_bridge.formats.safetensors import store_of
+from mcore_bridge.mapping.boxes import Box, whole
+from mcore_bridge.mapping.layout import EXPERTS, Layout, Placement
+from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.store import Store, TensorInfo
+
+FORMAT = "megatron_legacy"
+
+Piece = tuple[TensorInfo, Location]
+Key = tuple[str, int | None]  # a name in the sharded state dict, and which of the rank's experts
+
+# The local layer spec's norms are modules of their own, where Transformer Engine's are part of a linear layer.
+_FUSED_NORMS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+_SEQUENTIAL = re.compile(r"(?P<layer>.*\.)mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<key>.*)")
+_TE_GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.(?P<key>linear_fc[12]\.(weight|bias))(?P<index>\d+)")
+_GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.weight(?P<number>[12])")
+
+
+def open_megatron_legacy(path: Path, options: OpenOptions) -> Checkpoint:
+    saved = open_legacy(path)
+    # Only the model's rules know how a tensor was cut, and one part of each is enough to find the model.
+    parts = store_of({name: piece for shard in saved.shards for name, piece in shard.entries.items()}, saved.folder)
+    model = megatron.describe(saved.folder, parts, saved.args, options, Account()).model
+    files = [shard.path for shard in saved.shards]
+    return megatron.view_as_huggingface(
+        FORMAT, saved.folder, _join(saved, model), saved.args, files, options, Account()
+    )
+
+
+def survey(path: Path, options: OpenOptions) -> Survey:
+    saved = open_legacy(path)
+    layout = {
+        "iteration": saved.iteration,
+        "tensor_model_parallel_size": saved.sizes.tensor,
+        "pipeline_model_parallel_size": saved.sizes.pipeline,
+        "virtual_pipeline_model_parallel_size": saved.virtual_stages if saved.virtual_stages > 1 else None,
+        "expert_model_parallel_size": saved.sizes.expert,
+    }
+    parts = {f"{shard.path}:{name}": info for shard in saved.shards for name, (info, _) in shard.entries.items()}
+    return Survey(saved.folder, parts, [shard.path for shard in saved.shards], layout)
+
+
+def _join(saved: Legacy, model: Model) -> Store:
+    placement = Placement(model.rules, Layout(stacked=False))
+    rules = {placement.place(rule).name: rule for rule in model.rules if not rule.expert}
+    rules.setdefault(megatron.HEAD, rules[megatron.EMBEDDING])  # The last stage keeps a copy of a tied embedding.
+    tensors: dict[str, TensorInfo] = {}
+    chunks: dict[str, list[Chunk]] = defaultdict(list)
+    sizes = saved.sizes
+    for shards in saved.stages:
+        held = [dict(_pieces(shard, rules, sizes.expert_tensor)) for shard in shards]
+        for name, indices in _local_experts(held).items():
+            rule = rules.get(name)
+            if not indices:
+                parts = [_part(shards[rank], held[rank], name, None) for rank in range(sizes.tensor)]
+                tensors[name], joined = _concatenate(name, parts, rule)
+                chunks[name] += joined
+                continue
+            count = 1 + max(indices)
+            for expert in range(sizes.expert * count):
+                first = expert // count * sizes.expert_tensor
+                ranks = range(first, first + sizes.expert_tensor)
+                parts = [_part(shards[rank], held[rank], name, expert % count) for rank in ranks]
+                _require_alike(name, [_part(shards[0], held[0], name, 0), *parts])
+                info, joined = _concatenate(name, parts, rule)
+                tensors[name] = TensorInfo((sizes.expert * count, *info.shape), info.dtype)
+                chunks[name] += (
+                    ((range(expert, expert + 1), *box), location._replace(strides=(0, *location.strides)))
+                    for box, location in joined
+                )
+    return ChunkStore(tensors, chunks, saved.folder)
+
+
+def _pieces(shard: Shard, rules: Mapping[str, Rule], expert_tensor: int) -> Iterator[tuple[Key, Piece]]:
+    for name, piece in shard.entries.items():
+        if match := _SEQUENTIAL.fullmatch(name) or _TE_GROUPED.fullmatch(name):
+            yield (match["layer"] + EXPERTS + match["key"], int(match["index"])), piece
+        elif (match := _GROUPED.fullmatch(name)) and (
+            rule := rules.get(stacked := f"{match['layer']}{EXPERTS}linear_fc{match['number']}.weight")
+        ):
+            for index, expert in enumerate(_ungroup(name, piece, rule, expert_tensor)):
+                yield (stacked, index), expert
+        else:
+            fused = next((name.removesuffix(a) + b for a, b in _FUSED_NORMS.items() if name.endswith(f".{a}")), name)
+            yield (fused if name not in rules and fused in rules else name, None), piece
+
+
+def _ungroup(name: str, piece: Piece, rule: Rule, parts: int) -> Iterator[Piece]:
+    """`GroupedMLP` keeps its experts' matrices transposed, one after the other, whatever its own shape says."""
+    info, location = piece
+    rows, columns = (size // parts if axis == rule.tp_axis else size for axis, size in enumerate(rule.shape))
+    expert = TensorInfo((rows, columns), info.dtype)
+    if not expert.nbytes or info.nbytes % expert.nbytes or location.strides != row_major(info.shape):
+        raise BridgeError(
+            f"{location.path}: {name} is {info}, which is no whole number of experts of {expert}. "
+            "Check that the config belongs to these weights."
+        )
+    for offset in range(0, info.nbytes, expert.nbytes):
+        yield expert, location._replace(offset=location.offset + offset, strides=(1, rows))
+
+
+def _local_experts(held: Sequence[Mapping[Key, Piece]]) -> dict[str, set[int]]:
+    """Every name that a rank has, with its local expert numbers if it is an expert's."""
+    names: dict[str, set[int]] = {}
+    for name, index in (key for pieces in held for key in pieces):
+        names.setdefault(name, set()).update([] if index is None else [index])
+    return names
+
+
+def _part(shard: Shard, pieces: Mapping[Key, Piece], name: str, index: int | None) -> Piece:
+    if (name, index) not in pieces:
+        raise BridgeError(
+            f"{shard.path} lacks its part of {name}, which other ranks have. "
+            "The files are of different saves; copy the folder again."
+        )
+    return pieces[name, index]
+
+
+def _require_alike(name: str, parts: Sequence[Piece]) -> None:
+    for info, location in parts:
+        if info != parts[0][0]:
+            raise BridgeError(
+                f"{location.path} has {name} as {info}, but {parts[0][1].path} as {parts[0][0]}. "
+                "The files are of different saves; copy the folder again."
+            )
+
+
+def _concatenate(name: str, parts: Sequence[Piece], rule: Rule | None) -> tuple[TensorInfo, list[tuple[Box, Location]]]:
+    """A tensor without a rule is left as its first part, for the plan to refuse or for --skip to drop."""
+    _require_alike(name, parts)
+    info, location = parts[0]
+    if rule is None or rule.tp_axis is None or len(info.shape) != len(rule.shape):
+        return info, [(whole(info.shape), location)]
+    axis, halves = rule.tp_axis, 2 if rule.gated else 1
+    length = info.shape[axis] // halves
+    chunks = []
+    for half in range(halves):
+        for rank, (_, location) in enumerate(parts):
+            start = (half * len(parts) + rank) * length
+            box = (*whole(info.shape[:axis]), range(start, start + length), *whole(info.shape[axis + 1 :]))
+            skipped = half * length * location.strides[axis] * info.dtype.itemsize
+            chunks.append((box, location._replace(offset=location.offset + skipped)))
+    shape = (*info.shape[:axis], info.shape[axis] * len(parts), *info.shape[axis + 1 :])
+    return TensorInfo(shape, info.dtype), chunks

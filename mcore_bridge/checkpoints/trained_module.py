@@ -1,0 +1,133 @@
+"""Finds the Hugging Face model in the state dict of whatever module a trainer wrapped around it."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mcore_bridge.checkpoints import live_lora, stacked_experts
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.huggingface import tidy
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.registry import Model
+from mcore_bridge.formats import state_dict
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.huggingface.reader import holds_weights, open_weights
+from mcore_bridge.formats.safetensors import store_of
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
+
+_BODY = re.compile(r"(|.*?\.)model\.(embed_tokens\.|layers\.\d+\.)")
+_ENDS = re.compile(r"(|.*?\.)(model\.norm|lm_head)\.")
+_OWN_MODULES = ("model.", "lm_head.", "score.")
+
+
+def prefixes_of(names: Collection[str]) -> list[str]:
+    """What stands before the names of each language model here: `llm.`, say, or nothing."""
+    for pattern in (_BODY, _ENDS):
+        if found := {match[1] for name in names if (match := pattern.match(name))}:
+            return sorted(found)
+    return []
+
+
+def open_trained(
+    checkpoint: Checkpoint, options: OpenOptions, folders: Sequence[Path], *, complete: bool
+) -> Checkpoint:
+    """`checkpoint` has its weights as they were saved, and `folders` may hold its config.
+
+    Unless it is known to be `complete`, the tensors that it lacks are taken to have been frozen.
+    """
+    account, origin = checkpoint.account, checkpoint.path
+    description = _find_description(options, folders)
+    stored = account.skip_matching(checkpoint.weights, options.skip)
+    prefix = _choose_prefix(stored.tensors, origin)
+    if prefix is None:  # Nothing here is a language model's, which the plan will say.
+        return replace(checkpoint, weights=stored, known_description=description)
+    weights, apart = _remove_prefix(stored, prefix, account)
+    weights = account.skip_matching(weights, options.skip)
+    weights, adapter = live_lora.split_adapter(weights, options.adapter_config, folders, origin)
+    if any(map(stacked_experts.is_shard, weights.tensors)):
+        weights = stacked_experts.split_shards(weights, origin)
+        account.notes.append("Split XTuner's shards into separate experts.")
+    weights = tidy(weights, description, (), account, origin)
+    files = list(checkpoint.files)
+    if model := _supported_model(description):
+        weights = stacked_experts.split_live_experts(weights, model, origin)
+        names = dict.fromkeys(link.far.name for rule in model.rules for link in rule.links)
+        if not complete and (missing := [name for name in names if name not in weights.tensors]):
+            frozen, frozen_files = _frozen_weights(missing, description, options, origin)
+            weights, files = JoinedStore(frozen, weights), [*files, *frozen_files]
+            account.notes.append(
+                f"Took what the checkpoint left out from {frozen_files[0].parent}: {some_of(missing)}."
+            )
+    return replace(
+        checkpoint, weights=weights, files=files, known_description=description, adapter=adapter, apart=apart
+    )
+
+
+def _find_description(options: OpenOptions, folders: Sequence[Path]) -> Description | None:
+    own = next((folder for folder in folders if (folder / CONFIG).exists()), None)
+    source = options.model or (str(own) if own else options.fallback)
+    description = Description.of_model(source) if isinstance(source, str) else source
+    if description is None or description.config.get("moe_implementation") != "shard":
+        return description
+    config = {key: value for key, value in description.config.items() if key not in stacked_experts.SHARD_SETTINGS}
+    assets = {name: path for name, path in description.assets.items() if name != CONFIG}
+    return Description(config, description.origin, assets)
+
+
+def _supported_model(description: Description | None) -> Model | None:
+    """Tensors can be inspected and compared without one. A conversion reports why there is none."""
+    with suppress(BridgeError):
+        return description.model if description else None
+    return None
+
+
+def _choose_prefix(names: Collection[str], origin: Path) -> str | None:
+    prefixes = prefixes_of(names)
+
+    def having(test: Callable[[str], bool]) -> list[str]:
+        return [p for p in prefixes if any(name.startswith(f"{p}model.") and test(name) for name in names)]
+
+    # An encoder may name its layers as a language model does, but it has no token embedding.
+    if len(prefixes) > 1 and having(lambda name: ".embed_tokens." in name):
+        prefixes = having(lambda name: ".embed_tokens." in name or live_lora.is_factor(name))
+    if len(prefixes) > 1:
+        raise BridgeError(
+            f"{origin} holds several language models, under {some_of(map(repr, prefixes))}. "
+            f"Leave all but one out, as in --skip '{prefixes[-1]}*'."
+        )
+    return prefixes[0] if prefixes else None
+
+
+def _remove_prefix(stored: Store, prefix: str, account: Account) -> tuple[Store, Store | None]:
+    """The language model's tensors, and all others under the names that they have."""
+    own = tuple(prefix + module for module in _OWN_MODULES)
+    inside = {name.removeprefix(prefix): name for name in stored.tensors if name.startswith(own)}
+    outside = {name: name for name in stored.tensors if not name.startswith(own)}
+    if wrapper := prefix.removesuffix(live_lora.PEFT_PREFIX):
+        account.notes.append(f"Removed the prefix `{wrapper}` from the tensor names.")
+    return RenamedStore(stored, inside), RenamedStore(stored, outside) if outside else None
+
+
+def _frozen_weights(
+    missing: Sequence[str], description: Description | None, options: OpenOptions, origin: Path
+) -> tuple[Store, list[Path]]:
+    name = options.model or (options.fallback if isinstance(options.fallback, str) else None)
+    problem = f"{origin} lacks {some_of(missing)}"
+    way_out = "If they were frozen and left out, pass --model with the weights that training started from."
+    if name is None:
+        raise BridgeError(f"{problem}. {way_out}")
+    path = locate(name, weights=True)
+    if holds_weights(path):
+        base, files = open_weights(path)
+    elif state_dict.holds_bin_files(path):
+        saved = state_dict.read_folder(path)
+        base, files = store_of(saved.entries, path), saved.files
+    else:
+        raise BridgeError(f"{problem}, and {path} has no weights. {way_out}")
+    base = tidy(base, description, (), Account(), path)
+    if absent := [name for name in missing if name not in base.tensors]:
+        raise BridgeError(f"Neither {origin} nor {path} has {some_of(absent)}. {way_out}")
+    return RenamedStore(base, {name: name for name in missing}), files

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mcore_bridge.checkpoints import live_lora, stacked_experts
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.registry import Model
@@ -56,7 +56,7 @@ def open_trained(
         weights = stacked_experts.split_live_experts(weights, model, origin)
         names = dict.fromkeys(link.far.name for rule in model.rules for link in rule.links)
         if not complete and (missing := [name for name in names if name not in weights.tensors]):
-            frozen, frozen_files = _frozen_weights(missing, description, options, origin)
+            frozen, frozen_files = _frozen_weights(missing, adapter, description, options, origin)
             weights, files = JoinedStore(frozen, weights), [*files, *frozen_files]
             account.notes.append(
                 f"Took what the checkpoint left out from {frozen_files[0].parent}: {some_of(missing)}."
@@ -70,6 +70,8 @@ def _find_description(options: OpenOptions, folders: Sequence[Path]) -> Descript
     own = next((folder for folder in folders if (folder / CONFIG).exists()), None)
     source = options.model or (str(own) if own else options.fallback)
     description = Description.of_model(source) if isinstance(source, str) else source
+    if description and options.num_labels:
+        description = description.with_head(options.num_labels)
     if description is None or description.config.get("moe_implementation") != "shard":
         return description
     config = {key: value for key, value in description.config.items() if key not in stacked_experts.SHARD_SETTINGS}
@@ -112,7 +114,11 @@ def _remove_prefix(stored: Store, prefix: str, account: Account) -> tuple[Store,
 
 
 def _frozen_weights(
-    missing: Sequence[str], description: Description | None, options: OpenOptions, origin: Path
+    missing: Sequence[str],
+    adapter: PeftTensors | None,
+    description: Description | None,
+    options: OpenOptions,
+    origin: Path,
 ) -> tuple[Store, list[Path]]:
     name = options.model or (options.fallback if isinstance(options.fallback, str) else None)
     problem = f"{origin} lacks {some_of(missing)}"
@@ -128,6 +134,9 @@ def _frozen_weights(
     else:
         raise BridgeError(f"{problem}, and {path} has no weights. {way_out}")
     base = tidy(base, description, (), Account(), path)
+    if adapter:  # A new head is in no base model, and the adapter replaces it whole anyway.
+        tuned = {name.removeprefix(live_lora.PEFT_PREFIX): name for name in adapter.tensors.tensors}
+        base = JoinedStore(RenamedStore(adapter.tensors, tuned), base)
     if absent := [name for name in missing if name not in base.tensors]:
         raise BridgeError(f"Neither {origin} nor {path} has {some_of(absent)}. {way_out}")
     return RenamedStore(base, {name: name for name in missing}), files

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForSequenceClassification
 
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
@@ -192,3 +193,11 @@ def test_bin_files_are_fetched_only_where_there_are_no_others(
     monkeypatch.setattr(hub, "download", download)
     cli.ok("verify", "someone/model", tiny("qwen2"))
     assert len(list(cache.glob("*.bin"))) == (0 if safetensors else shards)
+
+
+def test_a_classifier_that_was_trained_from_a_language_model(convert, tiny, tmp_path):
+    body = {name: value for name, value in read_tensors(tiny("llama")).items() if name != "lm_head.weight"}
+    head = {"score.weight": torch.rand(3, 32).bfloat16()}
+    convert(prefixed("llm.", body | head), "--num_labels", 3)
+    assert_same_bits(tmp_path / "hf", body | head)
+    load_model(tmp_path / "hf", AutoModelForSequenceClassification)

@@ -13,7 +13,7 @@ from mcore_bridge.formats.pickles import archive_reader
 from mcore_bridge.formats.pickles.inert import Inert
 from mcore_bridge.formats.safetensors import Entries
 
-SUFFIXES = (".pt", ".pth", ".bin")
+SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 BIN_FILE = "pytorch_model.bin"
 BIN_INDEX = "pytorch_model.bin.index.json"
 

@@ -201,3 +201,9 @@ def test_a_classifier_that_was_trained_from_a_language_model(convert, tiny, tmp_
     convert(prefixed("llm.", body | head), "--num_labels", 3)
     assert_same_bits(tmp_path / "hf", body | head)
     load_model(tmp_path / "hf", AutoModelForSequenceClassification)
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".bin", ".ckpt"])
+def test_every_suffix_of_a_torch_file(cli, tiny, tmp_path, suffix):
+    torch.save({"state_dict": prefixed("model.", read_tensors(tiny("llama")))}, tmp_path / f"last{suffix}")
+    cli.ok("verify", tmp_path / f"last{suffix}", tiny("llama"))

@@ -17,7 +17,7 @@ def is_hub_id(name: str) -> bool:
     return (
         re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None
         and not os.path.lexists(name.partition("/")[0])
-        and not name.endswith((".safetensors", ".ckpt", *state_dict.SUFFIXES))
+        and not name.endswith((".safetensors", *state_dict.SUFFIXES))
     )
 
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
-from tests.support.models import assert_same_bits, load_model, read_json, read_tensors
+from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_json, read_tensors, tokens
 from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.skipif(not (find_spec("deepspeed") and find_spec("mmengine")), reason="needs the extra")
@@ -166,6 +166,15 @@ def test_lora_is_taken_apart_as_peft_does(runs, tmp_path):
     assert_same_bits(as_tensors(opened.weights), model)
     assert_same_bits(as_tensors(opened.adapter.tensors), as_peft_saves(folder, model, tmp_path)[1])
     assert opened.adapter.config["lora_alpha"] == 5
+
+
+def test_lora_merges_into_the_model_that_was_trained(cli, runs, tmp_path):
+    folder, model = runs("lora")
+    flags = ("--model", model, "--adapter_config", folder / "peft", "--torch_dtype", "float32")
+    cli.ok("convert", folder / "saves", tmp_path / "hf", *flags)
+    tuned = peft.get_peft_model(load_model(model), peft.LoraConfig(**LORA))
+    tuned.load_state_dict(truth(folder, "master"))
+    assert_close(logits_of(tmp_path / "hf"), tuned(tokens()).logits)
 
 
 @pytest.mark.parametrize(

@@ -128,3 +128,15 @@ def test_reading_imports_neither_torch_nor_deepspeed(tiny, tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, *words], check=True, timeout=120)
     assert_same_bits(tmp_path / "hf", tiny("llama"))
+
+
+def test_lora_fixture_merges_as_peft_does_or_gives_its_adapter(cli, fixtures, tmp_path):
+    fixture = fixtures / "zero3_lora"
+    flags = ("--model", fixture / "base", "--adapter_config", fixture / "expected", "--torch_dtype", "float32")
+    cli.ok("convert", fixture / "input", tmp_path / "merged", *flags)
+    merged = load_file(fixture / "expected/merged_fp32.safetensors")
+    torch.testing.assert_close(read_tensors(tmp_path / "merged"), merged, rtol=1e-6, atol=1e-7)  # BLAS may round.
+    load_model(tmp_path / "merged")
+    cli.ok("convert", fixture / "input", tmp_path / "adapter", *flags, "--merge_lora", "false")
+    factors = {name.replace(".default", ""): tensor for name, tensor in expected_of(fixture).items()}
+    assert_same_bits(tmp_path / "adapter", factors)

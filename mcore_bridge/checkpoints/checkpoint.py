@@ -128,7 +128,7 @@ class Checkpoint:
     @property
     def description(self) -> Description:
         if self.known_description is None:
-            raise BridgeError(f"{self.path} has no {CONFIG} with it. Put the model's own beside the weights.")
+            raise BridgeError(f"{self.path} has no {CONFIG} with it. Name the model that it belongs to with --model.")
         return self.known_description
 
     @property

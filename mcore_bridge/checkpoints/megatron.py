@@ -44,18 +44,23 @@ def view_as_huggingface(
 ) -> Checkpoint:
     """`stored` has the names of Megatron's sharded state dict, in any layout."""
     stored = without_prefix(account.skip_matching(stored, options.skip))
-    origin = f"The args saved in {folder}"
-    description = _find_description(folder, options)
-    if description is None:
-        description = _rebuild_description(stored, args, origin, account)
-    description = _with_own_tokenizer(description, folder)
-    if options.num_labels:
-        description = description.with_head(options.num_labels)
+    description = describe(folder, stored, args, options, account)
     model = description.model
-    trained_as = architecture_as_trained(args, model.arch, origin)
+    trained_as = architecture_as_trained(args, model.arch, f"The args saved in {folder}")
     weights = huggingface_view(model, stored, str(folder), account)
     _compare(model.arch, trained_as, description.origin, folder, account)
     return Checkpoint(format_name, folder, weights, files, description, account, trained_as)
+
+
+def describe(
+    folder: Path, stored: Store, args: Mapping[str, Any], options: OpenOptions, account: Account
+) -> Description:
+    """Of `stored`, only the names and dtypes count."""
+    description = _find_description(folder, options)
+    if description is None:
+        description = _rebuild_description(stored, args, f"The args saved in {folder}", account)
+    description = _with_own_tokenizer(description, folder)
+    return description.with_head(options.num_labels) if options.num_labels else description
 
 
 def without_prefix(store: Store) -> Store:

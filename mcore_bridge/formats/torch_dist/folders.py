@@ -49,4 +49,6 @@ def iteration_folder(path: Path) -> Path:
 
 
 def _iterations(root: Path) -> list[Path]:
-    return sorted(path for pattern in ("iter_[0-9]*", "release") for path in root.glob(pattern) if path.is_dir())
+    """Not mmengine's `iter_500.pth` folders."""
+    numbered = (path for path in root.glob("iter_[0-9]*") if not path.suffix)
+    return sorted(path for path in (*numbered, root / "release") if path.is_dir())

@@ -57,6 +57,7 @@ class ExportArguments:
     output_dir: str | None = _flag(HOW, "default: <source>-mcore or <source>-hf, beside the source")
     exist_ok: bool = _flag(HOW, "write into a folder that is not empty, replacing an earlier output", False)
     torch_dtype: str | None = _flag(HOW, "float32, float16 or bfloat16; default: each tensor keeps its own")
+    quant_method: Literal["fp8"] | None = _flag(HOW, "quantise a Hugging Face output for serving, in 128 x 128 blocks")
     max_shard_size: str | int = _flag(HOW, "the largest weight file", "5GB")
     transformer_impl: Literal["transformer_engine", "local"] = _flag(
         HOW, "the layer spec whose key names to write", "transformer_engine"
@@ -131,6 +132,13 @@ class ExportArguments:
             self._inherit(Path(source))
         self._choose_output()
         self.merge_lora = self.to_hf if self.merge_lora is None else self.merge_lora
+        if self.quant_method and (
+            self.to_mcore or not self.merge_lora or self.via == "model" or self.test_convert_precision
+        ):
+            raise BridgeError(
+                "quant_method is for a whole Hugging Face model, written from files. Its rounding would fail the "
+                "precision check, so check the conversion without it."
+            )
         self.no_save_optim = self.no_save_rng = self.no_load_optim = self.no_load_rng = self.finetune = True
         if has_experts(source, self._named_model):
             self.moe_grouped_gemm = True

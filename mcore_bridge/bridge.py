@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.described import describe
+from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface.hub import absolute
@@ -21,7 +22,7 @@ from mcore_bridge.lora.sites import Sites
 from mcore_bridge.lora.sources import SavedAdapter, merged, open_adapter
 from mcore_bridge.mapping.dtypes import FLOAT32, DType, parse_float_dtype
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
-from mcore_bridge.runtime import building, loading
+from mcore_bridge.runtime import building, fp8, loading
 from mcore_bridge.runtime.live_model import BUCKET_BYTES, Destination, LiveModel
 from mcore_bridge.runtime.model import torch_dtype as to_torch
 from mcore_bridge.runtime.ranks import world
@@ -89,8 +90,10 @@ class Bridge:
         if peft_format:
             live.load_adapter(lambda sites: self._adapter(os.fspath(source), sites))
             return
-        master = main_dtype(live.layout.tensors) == FLOAT32
-        options = OpenOptions(fallback=self._description, skip=skip, master_weights=master)
+        dtype = main_dtype(live.layout.tensors)
+        options = OpenOptions(
+            fallback=self._description, skip=skip, dequantise_to=dtype.name, master_weights=dtype == FLOAT32
+        )
         checkpoint = world().own(lambda: open_checkpoint(os.fspath(source), options))
         weights = world().own(lambda: self._fitted(checkpoint))
         for message in checkpoint.account.warnings if world().rank == 0 else ():
@@ -128,6 +131,7 @@ class Bridge:
         peft_format: bool = False,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        quant_method: Literal["fp8"] | None = None,
         rank0_only: bool = False,
         bucket_size: int | str = BUCKET_BYTES,
     ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -138,6 +142,10 @@ class Bridge:
         An adapter is merged into them; with `peft_format` they are the adapter alone, under peft's names.
         """
         live, target = LiveModel(self._model, models), None if device is None else torch.device(device)
+        if quant_method not in (None, "fp8") or (quant_method and peft_format):
+            raise BridgeError(
+                f"quant_method is {quant_method!r}. Only whole weights can be quantised, and only to fp8."
+            )
         if peft_format:
             if adapter := live.gather_adapter(rank0_only):
                 store = to_peft(adapter, Sites(self._model), self._name)[0]
@@ -145,7 +153,8 @@ class Bridge:
                 yield from ((name, loading.tensor_of(store, name).to(target or live.device)) for name in store.tensors)
             return
         wanted = [list(live.layout.exported), *[[]] * (world().size - 1)] if rank0_only else None
-        yield from live.gather(wanted, target, _dtype(dtype), parse_size(bucket_size, "bucket_size"))
+        tensors = live.gather(wanted, target, _dtype(dtype), parse_size(bucket_size, "bucket_size"))
+        yield from fp8.quantised(tensors, fp8_matrices(self._model)[0]) if quant_method else tensors
 
     def save_weights(
         self,

@@ -24,12 +24,18 @@ class Description:
     config: dict[str, Any]
     origin: str
     assets: Mapping[str, Path] = field(default_factory=dict)  # with config.json, unless it was rebuilt
+    quantization: dict[str, Any] | None = None  # taken out of the config, which describes the plain weights
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Description":
         if not (folder / CONFIG).exists():
             raise BridgeError(f"{folder} has no {CONFIG}. Put the model's own there.")
-        return cls(read_json(folder / CONFIG), str(folder / CONFIG), find_assets(folder))
+        config, assets = read_json(folder / CONFIG), find_assets(folder)
+        scheme = config.get("quantization_config")
+        if not isinstance(scheme, dict) or scheme.get("quant_method") not in ("fp8", "mxfp4"):
+            return cls(config, str(folder / CONFIG), assets)
+        del config["quantization_config"], assets[CONFIG]
+        return cls(config, str(folder / CONFIG), assets, scheme)
 
     @classmethod
     def of_model(cls, name: str) -> "Description":
@@ -66,6 +72,7 @@ class OpenOptions:
     fallback: str | Description | None = None  # for a checkpoint that carries none
     skip: Sequence[str] = ()
     num_labels: int | None = None  # the checkpoint has a classification head, whatever its base model has
+    dequantise_to: str | None = None
     master_weights: bool = False  # the optimizer's float32 copy, where there is one
     strategy_dir: str | None = None
     file_suffix: str | None = None

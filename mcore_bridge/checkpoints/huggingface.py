@@ -28,7 +28,12 @@ def open_huggingface(path: Path, options: OpenOptions) -> Checkpoint:
         description = Description.of_folder(folder)
     account = Account()
     weights = tidy(stored, description, options.skip, account, path)
-    return Checkpoint(FORMAT, path, weights, files, description, account)
+    checkpoint = Checkpoint(FORMAT, path, weights, files, description, account)
+    if description and description.quantization:
+        from mcore_bridge.checkpoints.quantised import dequantised  # A pure copy is spared the import.
+
+        return dequantised(checkpoint, options.dequantise_to)
+    return checkpoint
 
 
 def tidy(store: Store, description: Description | None, skip: Sequence[str], account: Account, origin: Path) -> Store:
@@ -47,10 +52,10 @@ def tidy(store: Store, description: Description | None, skip: Sequence[str], acc
     return store
 
 
-def companion_files(description: Description, dtype: DType | None) -> list[OutputFile]:
+def companion_files(description: Description, dtype: DType | None, quantised: bool = False) -> list[OutputFile]:
     """The description as files. All are copies, but for a config that has to state a new `dtype`."""
     files = {name: OutputFile.copying(name, path) for name, path in description.assets.items()}
-    config = description.config
+    config = description.config | ({"quantization_config": description.quantization} if quantised else {})
     if dtype is not None:
         spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
         config = config | dict.fromkeys(spellings, dtype.name)

@@ -46,6 +46,7 @@ class Inputs:
             fallback=args.model if args._adapters and args.model != args._source else None,
             skip=args.skip or (),
             num_labels=args.num_labels if classifier else None,
+            dequantise_to=args.torch_dtype,
             master_weights=args.torch_dtype == "float32",
             strategy_dir=args.strategy_dir,
             file_suffix=args.file_suffix,

@@ -69,6 +69,10 @@ def _transformed(args: ExportArguments, inputs: Inputs) -> Checkpoint:
         from mcore_bridge.transforms.cast import CastStore
 
         source = replace(source, weights=CastStore(source.weights, dtype))
+    if args.quant_method:
+        from mcore_bridge.checkpoints.quantised import in_fp8
+
+        source = in_fp8(source)
     return source
 
 
@@ -89,13 +93,17 @@ def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tup
 
 def _companions(args: ExportArguments, source: Checkpoint) -> list[OutputFile]:
     # A config that came from another model may state another dtype than these tensors have.
-    dtype = main_dtype(source.weights.tensors) if args.torch_dtype or args._named_model else None
+    plain = {name: info for name, info in source.weights.tensors.items() if info.dtype.itemsize > 1}
+    dtype = main_dtype(plain) if args.torch_dtype or args._named_model else None
     kept = (INHERITED, RECORDED, PARALLEL)
     settings = {option.name: getattr(args, option.name) for option in fields(args) if option.metadata["group"] in kept}
     # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
     settings |= {"model": args.model, "tuner_type": "full", "torch_dtype": args.torch_dtype}
     earlier = args_file.read(args._settings_folder or source.path)
-    files = [*huggingface.companion_files(source.description, dtype), args_file.lay_out(earlier, settings)]
+    files = [
+        *huggingface.companion_files(source.description, dtype, bool(args.quant_method)),
+        args_file.lay_out(earlier, settings),
+    ]
     if args.additional_saved_files or args.stop_words:
         from mcore_bridge.training.companions import with_extras
 

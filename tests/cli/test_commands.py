@@ -18,6 +18,8 @@ def test_every_field_is_a_flag_in_both_spellings():
         "layer_keys": "numbered",
         "recompute_granularity": "full",
         "via": "model",
+        "quant_method": "fp8",
+        "dialect": "swift",
         "fused_layout": "interleaved",
     }
     for option in fields(ExportArguments):

@@ -1,0 +1,66 @@
+"""Quantised releases as sources, and FP8 as an output."""
+
+from dataclasses import replace
+
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.registry import Model
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.mapping.dtypes import parse_float_dtype
+from mcore_bridge.mapping.store import Store
+from mcore_bridge.transforms import fp8
+from mcore_bridge.transforms.mxfp4 import Mxfp4Source
+
+
+def dequantised(checkpoint: Checkpoint, wanted: str | None) -> Checkpoint:
+    """In the dtype that is `wanted`, so that it is rounded once, or else in that of the config."""
+    description = checkpoint.description
+    settings = Config(description.quantization or {}, f"{description.origin} (quantization_config)")
+    stated = description.config.get("dtype") or description.config.get("torch_dtype") or "bfloat16"
+    dtype, method = parse_float_dtype(wanted or stated, f"dtype in {description.origin}"), settings.get("quant_method")
+    weights: Store
+    if method == "mxfp4":
+        weights = Mxfp4Source(checkpoint.weights, dtype, checkpoint.path)
+    else:
+        settings.require("activation_scheme", "dynamic")
+        settings.require("fmt", "e4m3")
+        block = settings.items("weight_block_size")
+        if len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
+            settings.refuse("weight_block_size", "Only FP8 in blocks is supported.")
+        weights = fp8.Fp8Source(checkpoint.weights, tuple(block), dtype, checkpoint.path)
+    count = len(checkpoint.weights.tensors) - len(weights.tensors)
+    if not count:
+        return checkpoint
+    checkpoint.account.notes.append(f"Dequantised {count:,} tensors from {method} to {dtype}.")
+    return replace(checkpoint, format=f"{checkpoint.format} {method}", weights=weights)
+
+
+def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
+    """The matrices that are quantised, which are the layers' large projections, and the modules that are not."""
+    matrices = [(rule, link.far) for rule in model.rules if len(rule.shape) == 2 for link in rule.links]
+    chosen = {
+        far.name
+        for rule, far in matrices
+        if "linear_" in rule.key and rule.key.endswith(".weight") and far.axes == (0, 1) and len(far.shape) == 2
+    }
+    others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
+    return chosen, list(dict.fromkeys([*others, "lm_head"]))
+
+
+def in_fp8(checkpoint: Checkpoint) -> Checkpoint:
+    chosen, others = fp8_matrices(checkpoint.model)
+    if not chosen:
+        raise BridgeError(f"A {checkpoint.model.family.model_type} model has no matrices that servers take in FP8.")
+    settings = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(fp8.BLOCK),
+        "modules_to_not_convert": others,
+    }
+    checkpoint.account.notes.append(f"Quantised {len(chosen):,} matrices to FP8, but not {some_of(others, 3)}.")
+    description = checkpoint.description
+    assets = {name: path for name, path in description.assets.items() if name != CONFIG}
+    quantised = Description(description.config, description.origin, assets, settings)
+    return replace(checkpoint, weights=fp8.Fp8Target(checkpoint.weights, chosen), known_description=quantised)

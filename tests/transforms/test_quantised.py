@@ -1,0 +1,129 @@
+"""FP8 and MXFP4, against transformers' own dequantisation."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from megatron.core import parallel_state
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from mcore_bridge import Bridge
+from mcore_bridge.mapping.dtypes import BFLOAT16
+from mcore_bridge.runtime.loading import TensorStore, bits_of
+from mcore_bridge.transforms.fp8 import Fp8Source
+from mcore_bridge.transforms.mxfp4 import Mxfp4Source
+from tests.support.models import assert_same_bits, edit_json, edit_tensors, load_model, read_json, read_tensors
+from tests.support.strategies import boxes_in, index_of
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 4]}
+
+
+def random_fp8(shape, block, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    grid = (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True)))
+    values = (100 * torch.randn(shape, generator=generator)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values, 0.001 + 0.002 * torch.rand(grid, generator=generator)
+
+
+def multiplied(values, scales, block):
+    spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    return values.float() * spread[..., : values.shape[-2], : values.shape[-1]]
+
+
+@pytest.fixture
+def fp8_model(own):
+    def quantise(tensors):
+        for seed, name in enumerate([name for name in tensors if name.endswith("_proj.weight")]):
+            tensors[name], tensors[f"{name}_scale_inv"] = random_fp8(tensors[name].shape, (8, 4), seed)
+
+    folder = own("qwen3_moe")
+    edit_tensors(folder, quantise)
+    edit_json(folder / "config.json", quantization_config=FP8)
+    return folder
+
+
+def dequantised_by_transformers(folder, dtype, block):
+    config = FineGrainedFP8Config(weight_block_size=block, dequantize=True)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=config).state_dict()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_fp8_is_dequantised_as_in_transformers(cli, fp8_model, tmp_path, dtype):
+    flags = [] if dtype == "bfloat16" else ["--torch_dtype", dtype]
+    cli.ok("convert", fp8_model, tmp_path / "mcore", *flags, "--test_convert_precision")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "plain")
+    assert "quantization_config" not in read_json(tmp_path / "plain/config.json")
+    ours = AutoModelForCausalLM.from_pretrained(tmp_path / "plain").state_dict()
+    assert_same_bits(dict(ours), dict(dequantised_by_transformers(fp8_model, getattr(torch, dtype), (8, 4))))
+
+
+@given(st.data(), st.sampled_from([(13, 10), (3, 9, 11), (4, 4)]), st.sampled_from([(4, 4), (5, 3), (128, 128)]))
+def test_any_box_of_fp8_with_partial_blocks(data, shape, block):
+    values, scales = random_fp8(shape, block)
+    store, box = (
+        Fp8Source(TensorStore({"w": values, "w_scale_inv": scales}), block, BFLOAT16, "w"),
+        data.draw(boxes_in(shape)),
+    )
+    assert np.array_equal(store.read("w", box), bits_of(multiplied(values, scales, block).bfloat16())[index_of(box)])
+
+
+def random_mxfp4(experts, rows, groups, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    blocks = torch.randint(256, (experts, rows, groups, 16), generator=generator, dtype=torch.uint8)
+    return blocks, torch.randint(120, 125, (experts, rows, groups), generator=generator, dtype=torch.uint8)
+
+
+@given(st.data())
+def test_any_box_of_square_mxfp4(data):
+    blocks, scales = random_mxfp4(3, 64, 2)
+    store = Mxfp4Source(TensorStore({"w_blocks": blocks, "w_scales": scales}), BFLOAT16, "w")
+    box = data.draw(boxes_in((3, 64, 64)))
+    assert np.array_equal(store.read("w", box), bits_of(convert_moe_packed_tensors(blocks, scales))[index_of(box)])
+
+
+@pytest.mark.parametrize(
+    ("config", "dropped", "named"),
+    [
+        ({"weight_block_size": [4, 4]}, None, "in blocks of [4, 4]"),
+        ({"weight_block_size": None}, None, "weight_block_size"),
+        ({"activation_scheme": "static"}, None, "activation_scheme"),
+        ({"quant_method": "gptq"}, None, "gptq"),
+        ({}, "model.layers.1.self_attn.o_proj.weight_scale_inv", "o_proj.weight_scale_inv is missing"),
+    ],
+)
+def test_other_schemes_and_wrong_scales_are_named(cli, fp8_model, config, dropped, named):
+    edit_json(fp8_model / "config.json", quantization_config=FP8 | config)
+    edit_tensors(fp8_model, lambda tensors: tensors.pop(dropped, None))
+    cli.refuses("convert", fp8_model, saying=named)
+
+
+def test_an_fp8_export_is_close_to_its_source_in_transformers(cli, tiny, tmp_path):
+    source = tiny("qwen3_moe", hidden_size=256, head_dim=64, moe_intermediate_size=128, num_hidden_layers=1)
+    cli.ok("convert", source, tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
+    config = read_json(tmp_path / "fp8/config.json")["quantization_config"]
+    assert config["weight_block_size"] == [128, 128] and "model.layers.0.mlp.gate" in config["modules_to_not_convert"]
+    served = dequantised_by_transformers(tmp_path / "fp8", torch.float32, (128, 128))
+    for name, exact in load_model(source).state_dict().items():
+        assert torch.equal(served[name], exact) == ("proj" not in name), name
+        torch.testing.assert_close(served[name], exact, rtol=2**-4, atol=1e-5)  # e4m3 has three bits after the point
+
+
+@pytest.mark.oracle
+def test_export_weights_gives_the_bits_of_the_files_with_partial_blocks(cli, tiny, tmp_path):
+    source = tiny("llama", hidden_size=200, intermediate_size=2200, num_hidden_layers=1)
+    cli.ok("convert", source, tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
+    written, name = read_tensors(tmp_path / "fp8"), "model.layers.0.mlp.down_proj.weight"
+    restored = multiplied(written[name], written[f"{name}_scale_inv"], (128, 128))
+    torch.testing.assert_close(restored, read_tensors(source)[name].float(), rtol=2**-4, atol=1e-5)
+    bridge = Bridge.from_pretrained(tmp_path / "fp8")
+    try:
+        models = bridge.build_model()
+        bridge.load_weights(models, source)
+        assert_same_bits(dict(bridge.export_weights(models, quant_method="fp8")), written)
+        bridge.load_weights(models, tmp_path / "fp8")
+        assert torch.equal(dict(bridge.export_weights(models))[name], restored.bfloat16())
+    finally:
+        parallel_state.destroy_model_parallel()
+        torch.distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """`ExportArguments`: a conversion's settings. Its fields are the command line's flags."""
 
 import os
+import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -67,6 +68,7 @@ class ExportArguments:
     )
     additional_saved_files: list[str] | None = _flag(HOW, "more files or folders of the source to carry over")
     stop_words: list[str] | None = _flag(HOW, "single tokens to add to the generation config's EOS ids")
+    push_to_hub: str | None = _flag(HOW, "a hub repository to upload the output to; a new one is private")
     dry_run: bool = _flag(HOW, "check and plan everything, and write nothing", False)
     via: Literal["files", "model"] = _flag(HOW, "copy bytes, or build the model, fill it and save it", "files")
     threads: int | None = _flag(HOW, "reads and writes under way at once; default: the cores, from 4 to 8")
@@ -155,6 +157,8 @@ class ExportArguments:
         )
         if (self.report or self.messages) and not self.test_convert_precision:
             raise BridgeError("report and messages belong to the precision check. Add --test_convert_precision.")
+        if self.push_to_hub and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.push_to_hub):
+            raise BridgeError(f"push_to_hub is {self.push_to_hub!r}; give the repository, as owner/name.")
         if self.max_memory is not None:
             parse_size(self.max_memory, "max_memory")
         if self.torch_dtype is not None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from mcore_bridge.arguments import OTHERS, ExportArguments, choices_of
 from mcore_bridge.cli import unify
+from mcore_bridge.cli.foreign_flags import refuse_foreign_flags
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.version import __version__
 
@@ -150,6 +151,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands:
         return parser.parse_args(argv)
     command = commands[argv[0]]
+    refuse_foreign_flags(argv)
     switches = {flag for action in command._actions if action.type is _boolean for flag in action.option_strings}
     words = []
     for word, following in zip(argv[1:], [*argv[2:], ""], strict=False):

@@ -12,6 +12,7 @@ from mcore_bridge.conversion.result import ExportResult
 from mcore_bridge.conversion.training_flags import training_flags
 from mcore_bridge.errors import BridgeError, PrecisionError, some_of
 from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.huggingface.upload import push_to_hub
 from mcore_bridge.launch import job_ranks
 from mcore_bridge.mapping.store import total_bytes
 from mcore_bridge.sizes import parse_size
@@ -83,6 +84,9 @@ def run_export(args: ExportArguments, progress: Progress, ranks: Ranks) -> Expor
         from mcore_bridge.conversion.check import check_output  # Only the check needs torch.
 
         result.precision = check_output(args, inputs, plan, parallel, ranks)
+    if (repository := args.push_to_hub) and not args.dry_run and (not result.precision or result.precision.passed):
+        progress.begin("Uploading")
+        result.notes.append(f"Uploaded to {ranks.first(lambda: push_to_hub(folder, result.files, repository))}")
     return result
 
 

@@ -81,6 +81,7 @@ def test_families(cli):
         ("export --modle x", "--modle"),
         ("export --to_hf=maybe", "true or false"),
         ("verify / --logits", "Name the second"),
+        ("export --model x --fp8_recipe blockwise", "--fp8_recipe is ms-swift's"),
         ("transmute", "invalid choice"),
     ],
 )

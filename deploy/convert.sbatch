@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Converts on several nodes. Both folders must be on a file system that all of them share.
+# Usage: sbatch deploy/convert.sbatch SOURCE OUTPUT [flags of mcore-bridge convert]
+#SBATCH --job-name=mcore-bridge
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=16
+#SBATCH --mem=8G
+#SBATCH --requeue
+# A requeued job resumes where it stopped, as long as it has as many ranks.
+set -euo pipefail
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 2 \
+    --rdzv-backend c10d --rdzv-endpoint "$first_node:29500" --rdzv-id "$SLURM_JOB_ID" \
+    -m mcore_bridge convert "$@"

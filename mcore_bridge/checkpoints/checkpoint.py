@@ -47,13 +47,15 @@ class Description:
     def model(self) -> Model:
         return Model.from_config(Config(self.config, self.origin))
 
-    def with_head(self, labels: int) -> "Description":
+    def with_head(self, labels: int, per_token: bool = False) -> "Description":
         """The same model with a classification head, unless it has such a one."""
         model = self.model
         if model.arch.head and model.arch.head.labels == labels:
             return self
         names = {str(label): f"LABEL_{label}" for label in range(labels)}
-        classifier = model.family.model_class.replace("ForCausalLM", "ForSequenceClassification")
+        classifier = model.family.model_class.replace(
+            "ForCausalLM", f"For{'Token' if per_token else 'Sequence'}Classification"
+        )
         config = {key: value for key, value in self.config.items() if key != "num_labels"} | {
             "architectures": self.config["architectures"] if model.arch.head else [classifier],
             "id2label": names,

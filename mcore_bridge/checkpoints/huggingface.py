@@ -12,6 +12,7 @@ from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import RenamedStore, Store
 
 FORMAT = "huggingface"
+ADAPTER_CONFIG = "adapter_config.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _COMPILED = "_orig_mod."

@@ -9,6 +9,7 @@ from typing import Any
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
 from mcore_bridge.checkpoints.summary import summarise
 from mcore_bridge.cli import render
@@ -19,6 +20,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.registry import FAMILIES
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute, locate
+from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.transfer.memory import budget_threads
@@ -27,6 +29,12 @@ from mcore_bridge.transfer.ranks import Ranks
 
 
 def convert(flags: Namespace, ranks: Ranks) -> int:
+    ranks.own(lambda: _name_the_source(flags))
+    return export(flags, ranks)
+
+
+def _name_the_source(flags: Namespace) -> None:
+    """Puts SOURCE and OUTPUT under the flags that `export` has for them."""
     if flags.output and "output_dir" in flags:
         raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
     if flags.output:
@@ -41,13 +49,17 @@ def convert(flags: Namespace, ranks: Ranks) -> int:
         if (home := homes.get(source_format, "checkpoint")) in flags:
             raise BridgeError(f"The source is given twice. Use either SOURCE or --{home}.")
         setattr(flags, home, flags.source)
-    return export(flags, ranks)
 
 
 def _format_of(name: str) -> str:
-    """A folder that carries a model's config is no adapter, and is spared the look for one."""
+    """A folder that holds a model is no adapter, and is spared the look for one."""
     path = absolute(name)
-    if path.is_dir() and not (root_of(path) / CONFIG).exists():
+    only_adapter = (
+        (path / ADAPTER_CONFIG).exists()
+        and not any(path.glob("*model*.index.json"))
+        and not (path / SINGLE_FILE).exists()
+    )
+    if path.is_dir() and (only_adapter or not (root_of(path) / CONFIG).exists()):
         from mcore_bridge.lora.sources import adapter_format
 
         return adapter_format(path) or detect_format(name)
@@ -113,11 +125,12 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
 def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
     """A side that carries no config borrows that of a Hugging Face side."""
     names = (flags.first, flags.second)
-    opened = {
-        name: open_checkpoint(name, OpenOptions(skip=flags.skip))
-        for name in names
-        if detect_format(name) == huggingface.FORMAT
-    }
+    opened = {}
+    for name in names:
+        if detect_format(name) == huggingface.FORMAT:
+            opened[name] = open_checkpoint(name, OpenOptions(skip=flags.skip))
+            if flags.model and not opened[name].known_description:
+                opened[name] = open_checkpoint(name, OpenOptions(flags.model, skip=flags.skip))
     borrowed = next((checkpoint.known_description for checkpoint in opened.values()), None)
     first, second = (opened.get(n) or open_checkpoint(n, _open_options(flags, borrowed)) for n in names)
     return first, second

@@ -1,14 +1,18 @@
 """What a conversion reads: a base model, and the adapters on it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mcore_bridge.arguments import ExportArguments
-from mcore_bridge.checkpoints import huggingface
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints import args_file, huggingface
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.sources import open_checkpoint
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.store import JoinedStore
 
 if TYPE_CHECKING:
@@ -35,12 +39,49 @@ class Inputs:
 
             own = [SavedAdapter(self.base.adapter)] if self.base.adapter else []
             self.adapters = [*own, *map(open_adapter, args._adapters)]
+        self._refuse_flags_without_effect()
+        self.base.account.warnings += self._doubts()
+
+    def _refuse_flags_without_effect(self) -> None:
+        args = self.args
+        if "num_labels" in args._given and not (self.adapters or self.base.model.arch.head):
+            raise BridgeError(
+                f"num_labels is given, but {self.base.path} is a language model, and a conversion invents no head. "
+                "Leave it out; Bridge.from_pretrained(num_labels=...) adds an untrained head."
+            )
+        for adapter in (adapter.saved for adapter in self.adapters if isinstance(adapter.saved, PeftTensors)):
+            for flag, key in (("lora_alpha", "lora_alpha"), ("lora_rank", "r"), ("use_rslora", "use_rslora")):
+                if (
+                    not args.mcore_adapter
+                    and flag in args._given
+                    and args._given[flag] != (adapter.config.get(key) or False)
+                ):
+                    raise BridgeError(f"{flag} contradicts {key} in the config of {adapter.origin}. Edit that instead.")
+
+    def _doubts(self) -> Iterator[str]:
+        """What the files around the weights say of the training, and the output would not have."""
+        args, base = self.args, self.base
+        trained = args_file.read(args._settings_folder or base.path)
+        if args._settings_folder and args._source == args.model and trained.get("mcore_model"):
+            yield (
+                f"The adapter was trained on {trained['mcore_model']}, but the weights of --model are used. If they "
+                "differ, pass that checkpoint with --mcore_model."
+            )
+        if trained.get("rope_scaling") and base.model.arch.rope.scaling is None:
+            yield (
+                f"args.json gives rope_scaling = {trained['rope_scaling']!r}, but {base.description.origin} has none. "
+                "The config is used; add the scaling to it to serve the model as it was trained."
+            )
+        if not self.adapters and (base.path / huggingface.ADAPTER_CONFIG).exists():
+            yield f"{base.path} holds an adapter too, which is left out. Pass --adapters {base.path} to apply it."
 
     @cached_property
     def base_with_weights(self) -> Checkpoint:
         args = self.args
-        # With an adapter, the labels are those of the adapter's head.
-        classifier = args.task_type != "causal_lm" and not args._adapters
+        # With an adapter, the labels are those of its head. A config that the checkpoint carries has its own.
+        carries_config = (root_of(absolute(args._source)) / CONFIG).exists() and not args._named_model
+        inherited = args.task_type in ("seq_cls", "reranker") and not carries_config
+        classifier = ("num_labels" in args._given or inherited) and not args._adapters
         options = OpenOptions(
             args._named_model,
             fallback=args.model if args._adapters and args.model != args._source else None,

@@ -50,7 +50,7 @@ def run_export(args: ExportArguments, progress: Progress, ranks: Ranks) -> Expor
     progress.begin("Reading the source")
     inputs = ranks.own(lambda: Inputs(args))
     progress.begin("Planning")
-    parallel = _parallel(args, inputs, ranks)
+    parallel = ranks.own(lambda: _parallel(args, inputs, ranks))
     plan = ranks.own(lambda: make_plan(args, inputs, parallel, ranks.size))
     threads, memory = ranks.own(lambda: budget_threads(args.max_memory, args.threads))
     source, folder = plan.source, Path(str(args.output_dir))

@@ -1,7 +1,7 @@
 """Which factors a `LoraConfig` gives a live model, and how those become an adapter and back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -126,9 +126,8 @@ class LivePlan:
         self._require_same_targets(adapter)
         makers: dict[str, tuple[TensorInfo, Matrix]] = {}
         for target in self.targets.values():
-            for group in target.groups:
-                _require_fit(group, adapter)
-            given = target.linear, target.groups, adapter.factors, target.rank
+            fitted = {site: factor for group in target.groups for site, factor in _fitted(group, adapter).items()}
+            given = target.linear, target.groups, fitted, target.rank
             makers[target.factor_name("A")] = TensorInfo(target.shape("A"), FLOAT32), partial(fused_a, *given)
             makers[target.factor_name("B")] = (
                 TensorInfo(target.shape("B"), FLOAT32),
@@ -150,13 +149,29 @@ class LivePlan:
             raise BridgeError(f"{adapter.origin} {problem}. Call add_lora with the adapter's own config.")
 
 
-def _require_fit(group: Group, adapter: Adapter) -> None:
-    first, *others = (adapter.factors[site] for site in group.sites)
-    if first.rank > group.rank or not all(np.array_equal(first.a(), other.a()) for other in others):
+def _fitted(group: Group, adapter: Adapter) -> dict[Window, Factor]:
+    """The group's factors at its own rank. A fused adapter's higher rank is mostly zeros, which can go."""
+    factors = {site: adapter.factors[site] for site in group.sites}
+    first, *others = factors.values()
+    if not all(np.array_equal(first.a(), other.a()) for other in others):
+        raise BridgeError(f"{adapter.origin} has separate lora_A's where the live adapter shares one: {first.name}.")
+    if first.rank <= group.rank:
+        return factors
+    used = np.any([factor.b().any(axis=0) for factor in factors.values()], axis=0)
+    if used.sum() > group.rank:
         raise BridgeError(
-            f"{adapter.origin}: {first.name} needs a higher rank than the live adapter's {group.rank}. "
-            "Call add_lora with the adapter's own config."
+            f"{adapter.origin}: {first.name} needs rank {used.sum()}, and the live adapter has {group.rank}. "
+            "Call add_lora with that rank."
         )
+    kept = np.argsort(~used, kind="stable")[: group.rank]
+    return {
+        site: replace(factor, a=partial(_take, factor.a, kept, 0), b=partial(_take, factor.b, kept, 1), rank=group.rank)
+        for site, factor in factors.items()
+    }
+
+
+def _take(matrix: Matrix, indices: np.ndarray, axis: int) -> np.ndarray:
+    return matrix().take(indices, axis)
 
 
 def _block(store: Store, name: str, rows: Any, columns: slice) -> np.ndarray:

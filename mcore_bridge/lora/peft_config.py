@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.config import Config
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
 # Settings that are followed, or that do not change what a saved adapter computes. Any other must be off.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.checkpoints import args_file
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, PeftTensors
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, PeftTensors
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.chunks import ChunkStore
@@ -28,6 +28,8 @@ from mcore_bridge.mapping.store import Store
 
 PEFT, MEGATRON = "peft", "torch_dist adapter"
 _PICKLED_WEIGHTS = "adapter_model.bin"
+# Left from the base model, these would override a part of another tokenizer's settings.
+_OVERRIDING = ("chat_template", "additional_chat_templates", "special_tokens_map", "added_tokens")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def adapter_folder(name: str, *, weights: bool) -> Path:
     if not is_hub_id(name):
         path = locate(name, weights=False)
         return path if path.is_dir() else path.parent
-    folder = download(name, [peft_config.CONFIG, assets.ARGS, *([peft_config.WEIGHTS] if weights else [])])
+    folder = download(name, [*assets.PATTERNS, *([peft_config.WEIGHTS] if weights else [])])
     return download(name, [_PICKLED_WEIGHTS]) if weights and not (folder / peft_config.WEIGHTS).exists() else folder
 
 
@@ -112,8 +114,11 @@ def fit_all(
     description: Description, saved: Sequence[SavedAdapter], given: Mapping[str, Any]
 ) -> tuple[Description, Sites, list[Adapter]]:
     """An adapter that trained a classification head makes a classifier of a language model."""
-    if labels := next((adapter.head_labels for adapter in reversed(saved) if adapter.head_labels), None):
-        description = description.with_head(labels)
+    if classifier := next((adapter for adapter in reversed(saved) if adapter.head_labels), None):
+        per_token = (
+            isinstance(classifier.saved, PeftTensors) and classifier.saved.config.get("task_type") == "TOKEN_CLS"
+        )
+        description = description.with_head(classifier.head_labels or 1, per_token)
     sites = Sites(description.model)
     return description, sites, [adapter.fit(sites, given) for adapter in saved]
 
@@ -131,6 +136,18 @@ def merged(
         others = {name: path for name, path in description.assets.items() if name != assets.CONFIG}
         description = Description(description.config | {"tie_word_embeddings": False}, description.origin, others)
         account.notes.append("The adapter changes the embedding and the head differently, so they are no longer tied.")
+    description = _with_adapters_tokenizer(description, saved, account)
     account.notes += (f"Merged {adapter.origin} into {len(adapter.factors):,} matrices." for adapter in adapters)
     files = [*base.files, *(file for adapter in adapters for file in adapter.files)]
     return replace(base, weights=weights, known_description=description, files=files, adapter=None)
+
+
+def _with_adapters_tokenizer(description: Description, saved: Sequence[SavedAdapter], account: Account) -> Description:
+    """A trainer saves the tokenizer beside the adapter, with the tokens and the chat template that it added."""
+    for folder in (folders.root_of(adapter.folder) for adapter in reversed(saved) if adapter.folder):
+        own = {name: path for name, path in assets.find_assets(folder).items() if name != assets.CONFIG}
+        if "tokenizer_config.json" in own:
+            account.notes.append(f"The tokenizer and the chat template are those of {folder}.")
+            kept = {name: path for name, path in description.assets.items() if not name.startswith(_OVERRIDING)}
+            return replace(description, assets=kept | own)
+    return description

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.core.transformer.enums import AttnBackend
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.parallel import Parallel
@@ -17,7 +18,7 @@ from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.runtime.config import FIELDS, transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import current_parallel, start_model_parallel
+from mcore_bridge.runtime.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
 from mcore_bridge.runtime.model import build_chunks
 from mcore_bridge.runtime.ranks import join_world
 from mcore_bridge.runtime.shards import find_shards
@@ -33,6 +34,9 @@ def check_options(model: Model, options: Mapping[str, Any]) -> None:
     for name in options.keys() - FIELDS:
         guess = difflib.get_close_matches(name, FIELDS, 1)
         raise BridgeError(f"{name} is not a field of TransformerConfig." + (f" Is it {guess[0]}?" if guess else ""))
+    backends = list(AttnBackend.__members__)
+    if isinstance(backend := options.get("attention_backend"), str) and backend not in backends:
+        raise BridgeError(f"attention_backend is {backend!r}; choose {' or '.join(backends)}.")
     custom = any(options.get(name) for name in _PLACE_LAYERS)
     Parallel.from_options(options).check_model(model.arch, custom_pipeline=custom)
 
@@ -51,7 +55,10 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
             # A custom layout decides the number of virtual stages.
             virtual = config.virtual_pipeline_model_parallel_size
             start_model_parallel(replace(parallel, virtual_pipeline_model_parallel_size=virtual))
-        chunks = build_chunks(model.arch, config)
+        seed_gpu_once()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(stage_seed())
+            chunks = build_chunks(model.arch, config)
         _mark_split_weights(chunks)
         _freeze_zero_biases(model, chunks)
     return chunks

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.runtime.ranks import join_world
+from mcore_bridge.runtime.ranks import join_world, world
 
 
 def start_model_parallel(parallel: Parallel) -> None:
@@ -22,8 +22,17 @@ def start_model_parallel(parallel: Parallel) -> None:
         expert_model_parallel_size=parallel.expert_model_parallel_size,
         expert_tensor_parallel_size=parallel.expert_tensor,
     )
-    if torch.cuda.is_available():
-        tensor_parallel.model_parallel_cuda_manual_seed(torch.initial_seed() % (1 << 31))
+
+
+def stage_seed() -> int:
+    """Rank 0's seed, varied by pipeline stage as in Megatron-LM. Replicas of a weight must start alike."""
+    return world().first(torch.initial_seed) % (1 << 30) + 100 * parallel_state.get_pipeline_model_parallel_rank()
+
+
+def seed_gpu_once() -> None:
+    """Megatron's layers need its random-number tracker. One that the caller has seeded is left alone."""
+    if torch.cuda.is_available() and not tensor_parallel.get_cuda_rng_tracker().is_initialized():
+        tensor_parallel.model_parallel_cuda_manual_seed(stage_seed())
 
 
 def current_parallel() -> Parallel:
@@ -41,11 +50,13 @@ def current_parallel() -> Parallel:
 def model_parallel(parallel: Parallel) -> Iterator[Parallel]:
     """Groups for the length of a block. Those that the caller has set up are used as they are."""
     if parallel_state.model_parallel_is_initialized():
+        seed_gpu_once()
         yield current_parallel()
         return
     own_world = not dist.is_initialized()
     try:
         start_model_parallel(parallel)
+        seed_gpu_once()
         yield parallel
     finally:
         parallel_state.destroy_model_parallel()

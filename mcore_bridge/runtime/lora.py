@@ -79,6 +79,12 @@ class Factors(torch.nn.Module):
         """This rank's part of the layer's output, in the form that the layer itself returns it."""
         group, a, b = self._group(), self.lora_A, (self.lora_B * self.gains).to(self.lora_B.dtype)
         summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=group)
+        # Each rank draws its own dropout mask, also where all have the same input.
+        own_masks = (
+            self.training and self.dropout > 0 and self.split_axis == 0 and not (self.expert or self.sequence_parallel)
+        )
+        if own_masks:
+            x, a = summed(x), summed(a)
         if self.expert or self.sequence_parallel:
             # The ranks see different tokens or channels, so a factor that all hold needs its gradients summed.
             a = a if self.split_axis == 1 else summed(a)
@@ -88,7 +94,9 @@ class Factors(torch.nn.Module):
             counts = torch.as_tensor(counts)
             return grouped_linear(grouped_linear(x, a, counts), b, counts)
         hidden = torch.nn.functional.linear(x, a[0])
-        if self.split_axis == 0 and not self.expert:  # Experts leave all communication to their dispatcher.
+        if self.split_axis == 0 and not (
+            self.expert or own_masks
+        ):  # Experts leave all communication to their dispatcher.
             gather = partial(tensor_parallel.gather_from_sequence_parallel_region, group=group)
             hidden = gather(hidden) if self.sequence_parallel else summed(hidden)
         elif self.split_axis == 1 and not self.expert:

@@ -1,5 +1,6 @@
 """The processes of a torchrun job. Nothing here imports Megatron, which sharing a file conversion does not need."""
 
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ Value = TypeVar("Value")
 
 # A rank may wait for another's terabyte. One that dies closes its sockets, and that is noticed at once.
 _PATIENCE = timedelta(hours=24)
+_joins = itertools.count()
 _control_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -33,7 +35,10 @@ def join_world(use_gpu: bool = True) -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         backend = "nccl"
     if under_torchrun():
-        dist.init_process_group(backend)
+        # torchrun's store outlives a group, and a later one would find this one's addresses under the same keys.
+        store, rank, size = next(dist.rendezvous("env://"))
+        own = dist.PrefixStore(f"mcore-bridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}", store)
+        dist.init_process_group(backend, store=own, rank=rank, world_size=size)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
@@ -57,6 +62,7 @@ class TorchRanks(Ranks):
     """Talks over gloo, so that waiting never trips NCCL's watchdog."""
 
     def __init__(self) -> None:
+        self.shared_error: Exception | None = None  # the last one that was raised on every rank
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if dist.group.WORLD not in _control_groups:
             _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -77,7 +83,8 @@ class TorchRanks(Ranks):
         outcomes = self.gather((result, failure and _portable(failure)))
         for rank, (_, reported) in enumerate(outcomes):
             if reported is not None:
-                raise failure if failure and rank == self.rank else reported
+                self.shared_error = failure if failure and rank == self.rank else reported
+                raise self.shared_error
         return [value for value, _ in outcomes]
 
 

@@ -12,6 +12,7 @@ import transformers
 from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.huggingface.assets import CONFIG
@@ -75,7 +76,7 @@ def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """The checkpoint's folder, or links to its files if transformers would not find them there."""
     path, description = checkpoint.path, checkpoint.description
     findable = (path / SINGLE_FILE).exists() or (path / INDEX).exists()
-    if findable and description.assets.get(CONFIG) == path / CONFIG and not (path / "adapter_config.json").exists():
+    if findable and description.assets.get(CONFIG) == path / CONFIG and not (path / ADAPTER_CONFIG).exists():
         yield path
         return
     with tempfile.TemporaryDirectory() as name:

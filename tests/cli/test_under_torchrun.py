@@ -64,3 +64,17 @@ def test_the_script_ends_all_ranks_with_one_message(tiny, tmp_path):
     (tmp_path / "taken").touch()
     done = torchrun(2, "scripts/export.py", "--model", tiny("llama"), "--output_dir", tmp_path)
     assert done.returncode != 0 and done.stderr.count("already exists") == 1 and not done.stdout
+
+
+def test_a_script_may_convert_twice_and_then_make_its_own_group(tiny, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import torch.distributed as dist
+from mcore_bridge import ExportArguments, export
+there = export(ExportArguments(model={str(tiny("llama"))!r}, output_dir={str(tmp_path / "mcore")!r}))
+export(ExportArguments(mcore_model=there.output_dir))
+dist.init_process_group("gloo")
+dist.barrier()
+""")
+    done = torchrun(2, tmp_path / "script.py", timeout=240)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert_same_bits(tmp_path / "mcore-hf", tiny("llama"))

@@ -1,10 +1,12 @@
 """Adapters from file to file, against peft."""
 
+import shutil
+
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from tests.support import torch_dist
 from tests.support.adapters import ATTENTION, EXPERTS, edit_adapter, peft_logits, save_adapter, with_adapter
@@ -255,3 +257,45 @@ def test_a_wrong_adapter_is_named_and_nothing_is_written(
 
 def test_dora_is_not_kept_as_an_adapter(cli, made):
     cli.refuses("convert", made("llama", target_modules=["q_proj"], use_dora=True)[1], saying="use_dora")
+
+
+def test_a_token_classifiers_adapter(cli, tiny, tmp_path):
+    base = tiny("llama", dtype=torch.float32)
+    model = AutoModelForTokenClassification.from_pretrained(base, num_labels=3)
+    adapter = save_adapter(tmp_path / "adapter", base, model=model, task_type="TOKEN_CLS", target_modules=["v_proj"])
+    cli.ok("convert", adapter, tmp_path / "out", "--to_hf")
+    assert_close(
+        load_model(tmp_path / "out", AutoModelForTokenClassification)(tokens()).logits, model.eval()(tokens()).logits
+    )
+
+
+def test_the_adapters_tokenizer_wins(cli, own, tmp_path):
+    base = own("llama")
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=["q_proj"])
+    for folder, names in (
+        (base, ["chat_template.jinja", "merges.txt"]),
+        (adapter, ["added_tokens.json", "config.json"]),
+    ):
+        for name in (*names, "tokenizer_config.json"):
+            (folder / name).write_text(f'{{"from": "{folder.name}"}}')
+    cli.ok("convert", adapter, tmp_path / "out", "--to_hf")
+    sources = {
+        name: read_json(tmp_path / "out" / name)["from"]
+        for name in ("merges.txt", "added_tokens.json", "tokenizer_config.json")
+    }
+    assert (
+        list(sources.values()) == ["llama", "adapter", "adapter"]
+        and not (tmp_path / "out/chat_template.jinja").exists()
+    )
+
+
+def test_what_would_be_ignored_is_said(cli, made, own, tmp_path):
+    base, adapter = made("llama", target_modules=["q_proj"])
+    cli.refuses("convert", adapter, "--lora_alpha", 64, saying="lora_alpha contradicts")
+    cli.refuses("convert", base, tmp_path / "never", "--num_labels", 3, saying="invents no head")
+    (adapter / "args.json").write_text('{"mcore_model": "/runs/sft", "rope_scaling": "yarn"}')
+    out = cli.ok("convert", adapter, tmp_path / "out", "--to_hf", "--model", base).out
+    assert "trained on /runs/sft" in out and "rope_scaling = 'yarn'" in out
+    both = own("llama")
+    shutil.copy(adapter / "adapter_config.json", both)
+    assert "holds an adapter too" in cli.ok("convert", both).out

@@ -77,7 +77,7 @@ def starts_fresh_and_takes_a_megatron_adapter(source, adapter, out, options):
         next(bridge.export_weights(models, peft_format=True))
     with pytest.raises(BridgeError, match="use_dora"):
         bridge.add_lora(models, LoraConfig(use_dora=True))
-    bridge.add_lora(models, LoraConfig(r=12, lora_alpha=5, target_modules="all-linear"))
+    bridge.add_lora(models, LoraConfig(r=4, lora_alpha=5, lora_dropout=0.5, target_modules="all-linear"))
     fresh = dict(bridge.export_weights(models, peft_format=True))
     assert all(bool(tensor.any()) == ("lora_A" in name) for name, tensor in fresh.items())
     assert all("lora" in name for model in models for name, p in model.named_parameters() if p.requires_grad)
@@ -85,10 +85,16 @@ def starts_fresh_and_takes_a_megatron_adapter(source, adapter, out, options):
     bridge.load_weights(models, out, peft_format=True)
     with cpu_support():
         assert_close(training.forward(models, tokens())[..., :203], peft_logits(source, adapter))
+        torch.manual_seed(dist.get_rank())  # Other dropout masks must not let the ranks' copies of a factor part.
+        training.backward(training.wrap(models), tokens())
+        gradient = models[0].lora_factors[1].lora_A.main_grad
+        copies = [torch.empty_like(gradient) for _ in range(2)]
+        dist.all_gather(copies, gradient.contiguous())
+        assert models[0].lora_factors[1].split_axis == 0 and gradient.any() and torch.equal(*copies)
 
     bridge, models = loaded(source, **options)
     bridge.add_lora(models, LoraConfig(r=2, target_modules="all-linear"))
-    with pytest.raises(BridgeError, match="needs a higher rank"):
+    with pytest.raises(BridgeError, match="needs rank 4"):
         bridge.load_weights(models, adapter, peft_format=True)
 
 

@@ -58,6 +58,9 @@ class ChunkStore(Store):
             descriptor = os.open(location.path, os.O_RDONLY)
             try:
                 _read_strided(descriptor, location, offset, steps, part_of(out, shared, box))
+            except OSError as error:
+                error.filename = str(location.path)
+                raise
             finally:
                 os.close(descriptor)
 

@@ -1,8 +1,9 @@
 """Small files, and the errors that any file can have."""
 
+import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from mcore_bridge.errors import BridgeError
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
+MAX_JSON_VALUES = 4_000_000
+MAX_DEPTH = 64
 COPY_AGAIN = "Copy or download it again."
 
 
@@ -31,13 +34,33 @@ def parse_json(data: bytes, origin: str) -> dict[str, Any]:
                     raise ValueError(f"{key!r} is given twice, with different values")
         return table
 
+    # Counted first, since a parsed value takes some thirty times the memory of its text.
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise BridgeError(f"{origin} is past the limit of {MAX_JSON_VALUES:,} JSON values. Mend or replace it.")
     try:
         value = json.loads(data, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
+        require_modest([value], MAX_JSON_VALUES)
+    except RecursionError:
+        raise BridgeError(f"{origin} is nested past the limit of {MAX_DEPTH} levels. Mend or replace it.") from None
+    except ValueError as error:
         raise BridgeError(f"{origin} is not valid JSON ({error}). Mend or replace it.") from None
     if not isinstance(value, dict):
         raise BridgeError(f"{origin} must hold a JSON object, not {type(value).__name__}.")
     return value
+
+
+def require_modest(values: Sequence[Any], max_items: int) -> None:
+    """So that hashing, comparing or printing them ends. A container counts each time that it is referred to."""
+    left = max_items
+    for _ in range(MAX_DEPTH + 1):
+        containers = [value for value in values if isinstance(value, (tuple, dict, list, set, frozenset))]
+        if not containers:
+            return
+        left -= sum(map(len, containers))
+        if left < 0:
+            raise ValueError(f"it unfolds past the limit of {max_items:,} items")
+        values = [item for items in containers for item in (items.values() if isinstance(items, dict) else items)]
+    raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels")
 
 
 def json_bytes(value: Any) -> bytes:
@@ -77,9 +100,13 @@ def parsing(origin: object, kind: str) -> Iterator[None]:
     """Turn whatever a malformed structure makes Python raise into an error that names the file."""
     try:
         yield
-    except (BridgeError, PermissionError):
+    except BridgeError:
         raise
     except Exception as error:
+        # A failing disk or network says nothing about the file. EINVAL comes from an impossible offset.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            error.filename = error.filename or str(origin)
+            raise
         cause = f"{type(error).__name__}: {error}"[:200]
         raise BridgeError(f"{origin} is not a valid {kind} ({cause}). {COPY_AGAIN}") from error
 

@@ -45,6 +45,7 @@ def read_header(path: Path) -> Entries:
     end = 0
     with parsing(path, "safetensors file"):
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            name.encode()  # JSON can hold half of a surrogate pair, which no file can be written with.
             if entry["dtype"] not in _DTYPES:
                 raise BridgeError(f"{path}: {name} has the dtype {entry['dtype']!r}, which is not supported.")
             info = TensorInfo(checked_shape(entry["shape"]), _DTYPES[entry["dtype"]])

@@ -3,6 +3,7 @@
 import io
 import struct
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from mcore_bridge.mapping.dtypes import DTYPES, DType
 from mcore_bridge.mapping.store import TensorInfo
 
 MAX_PICKLE_BYTES = 2 << 30
+MAX_DIRECTORY_BYTES = 32 << 20  # about half a million tensors
 
 _STORAGE_DTYPES = {f"torch.{dtype.storage}": dtype for dtype in DTYPES.values() if dtype.storage}
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -53,10 +55,13 @@ class _Part(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int = -1, limit: int = MAX_DIRECTORY_BYTES) -> bytes:
         left = max(self._length - self._at, 0)
+        size = left if size < 0 else min(size, left)
+        if size > limit:
+            raise ValueError(f"its directory or its pickle is past the limit of {limit:,} bytes")
         self._file.seek(self._start + self._at)
-        data = self._file.read(left if size < 0 else min(size, left))
+        data = self._file.read(size)
         self._at += len(data)
         return data
 
@@ -73,10 +78,6 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if any(info.compress_type != zipfile.ZIP_STORED for info in members.values()):
             raise BridgeError(f"{origin} is compressed, which torch never does. Save it again with torch.")
-        if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
-            raise BridgeError(f"{origin} was saved on a big-endian machine, which is not supported.")
-        if members["data.pkl"].compress_size > MAX_PICKLE_BYTES:
-            raise BridgeError(f"{origin} holds a pickle past the limit of {MAX_PICKLE_BYTES:,} bytes.")
 
         def data_offset(member: zipfile.ZipInfo) -> int:
             part.seek(member.header_offset)
@@ -91,9 +92,17 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
             member = members[f"data/{key}"]
             return _Storage(kind.named, path, start + data_offset(member), member.file_size, member.CRC)
 
-        # Not through `archive.read`, which would refuse the zero CRCs that torch can be told to write.
-        part.seek(data_offset(members["data.pkl"]))
-        return inert.loads(part.read(members["data.pkl"].compress_size), origin, storage)
+        def read(member: zipfile.ZipInfo) -> bytes:
+            """`archive.read` would refuse the zero CRCs that torch can be told to write."""
+            part.seek(data_offset(member))
+            data = part.read(member.file_size, MAX_PICKLE_BYTES)
+            if member.CRC not in (0, zlib.crc32(data)):
+                raise ValueError(f"{member.filename} does not have the CRC-32 saved with it")
+            return data
+
+        if "byteorder" in members and read(members["byteorder"]) != b"little":
+            raise BridgeError(f"{origin} was saved on a big-endian machine, which is not supported.")
+        return inert.loads(read(members["data.pkl"]), origin, storage)
 
 
 def as_tensor(value: Any, origin: object) -> StoredTensor | None:
@@ -108,6 +117,8 @@ def as_tensor(value: Any, origin: object) -> StoredTensor | None:
             return as_tensor(args[0], origin)
         if builder not in ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"):
             return None
+        if not isinstance(args[0], _Storage):
+            raise ValueError("it has no storage")
         storage, first, shape, strides = args[0], args[1], checked_shape(args[2]), checked_shape(args[3])
         dtype = dtype_named(args[6]) if builder.endswith("v3") else _STORAGE_DTYPES[storage.kind]
         last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -52,7 +52,6 @@ def lay_out(
     files = []
     for number, group in enumerate(pack(pieces, max_shard_size, writers)):
         file_name = f"__{number}_0.distcp"
-        # All empty objects are the same bytes, so they are stored once.
         segments = [Segment(0)]
         if number == 0:  # All empty objects are the same bytes, so they are stored once.
             empty = saved([None])

@@ -1,0 +1,1 @@
+"""Fuzzing of the parsers that were written for this project."""

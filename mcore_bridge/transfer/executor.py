@@ -50,8 +50,9 @@ class Job:
         ranks = self.ranks
         staging = Staging(self.folder, inside=ranks.first(self.folder.exists))
         try:
-            already_whole = ranks.first(lambda: self._prepare(staging))
-            resumed = self.output.size if already_whole else self._write(staging, fill)
+            fingerprint = ranks.first(self._fingerprint)
+            already_whole = ranks.first(lambda: self._prepare(staging, fingerprint))
+            resumed = self.output.size if already_whole else self._write(staging, fill, fingerprint)
             ranks.first(staging.remove)
             return resumed
         except BaseException as error:
@@ -59,16 +60,18 @@ class Job:
             if isinstance(error, BridgeError) or self.inputs is None:
                 staging.remove()
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                resume = "" if self.inputs is None else f": it resumes from {staging.folder}"
                 raise BridgeError(
-                    f"The disk filled up while {self.folder} was written. Free some space and run the same "
-                    f"command again: it resumes from {staging.folder}."
+                    f"The disk filled up while {self.folder} was written. "
+                    f"Free some space and run the same command again{resume}."
                 ) from error
             raise
         finally:
             staging.release()
 
-    def _prepare(self, staging: Staging) -> bool:
-        if staging.acquire(self._fingerprint(), self.exist_ok):
+    def _prepare(self, staging: Staging, fingerprint: str) -> bool:
+        self._require_free_places()
+        if staging.acquire(fingerprint, self.exist_ok):
             return True
         needed, free = self.output.size - staging.allocated_bytes(), free_bytes(self.folder)
         if free is not None and needed > free:
@@ -81,7 +84,19 @@ class Job:
             )
         return False
 
-    def _write(self, staging: Staging, fill: Callable[[FileWriter], object]) -> int:
+    def _require_free_places(self) -> None:
+        """No file that will be replaced or removed may be a folder, or be the source by way of a link."""
+        if not self.folder.exists():
+            return
+        sources = {path.resolve() for path in self.inputs or ()}
+        for name in sorted({file.name for file in self.output.all_files} | _earlier_files(self.folder, self.output)):
+            path = self.folder / name
+            if path.parent.resolve() / path.name in sources:
+                raise BridgeError(f"{path} is a file of the source, which is never written to. Choose another output.")
+            if path.is_dir() or (path.parent.exists() and not path.parent.is_dir()):
+                raise BridgeError(f"Something else is in the way of {path}. Move it, or choose another output.")
+
+    def _write(self, staging: Staging, fill: Callable[[FileWriter], object], fingerprint: str) -> int:
         ranks = self.ranks
         files = self.shares()[ranks.rank]
         self.progress.begin("Writing", sum(file.size for file in files if file.segments))
@@ -89,6 +104,11 @@ class Job:
         ranks.own(lambda: fill(writer))
         self.progress.begin("Syncing")
         results = ranks.each(lambda: (writer.finish(self.threads), writer.resumed_bytes))
+        if self.inputs is not None and ranks.first(self._fingerprint) != fingerprint:
+            raise BridgeError(
+                f"The source changed while it was read, so {self.folder} was not written. "
+                "Wait until nothing writes to the source, and run the command again."
+            )
         crcs = {name: crc for own, _ in results for name, crc in own.items()}
         ranks.first(lambda: commit(staging, self.output, self.provenance, crcs))
         return sum(resumed for _, resumed in results)
@@ -102,7 +122,9 @@ class Job:
             status = path.stat()
             digest.update(ascii((str(path), status.st_size, status.st_mtime_ns)).encode())
         for file in self.output.all_files:
-            digest.update(ascii((file.name, file.size)).encode() + file.content)
+            digest.update(
+                ascii((file.name, file.size, [segment.offset for segment in file.segments])).encode() + file.content
+            )
         return digest.hexdigest()
 
 
@@ -122,7 +144,7 @@ def _earlier_files(folder: Path, output: Output) -> set[str]:
     if (folder / MANIFEST).exists():
         with suppress(BridgeError):
             names |= set(read_checksums(folder))
-    return names
+    return {name for name in names if not (folder / name).is_dir()}
 
 
 def free_bytes(path: Path) -> int | None:

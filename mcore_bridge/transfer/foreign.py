@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.formats.output import Output, OutputFile
-from mcore_bridge.formats.torch_dist.folders import BACKENDS, METADATA, TRACKER, iteration_name
+from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA, TRACKER, iteration_name
 from mcore_bridge.transfer.executor import commit
 from mcore_bridge.transfer.file_writer import FileWriter, crc_of
 from mcore_bridge.transfer.progress import Progress
@@ -41,7 +41,7 @@ def publish_megatron_save(
         crcs = FileWriter(staging, [*companions, tracker], Progress(), 0).finish(None)
         markers = [file for file, _ in staged if file.name.endswith((METADATA, BACKENDS))]
         files = [*(file for file, _ in staged if file not in markers), *companions]
-        output = Output(files, [*markers, tracker], replaces=[f"{prefix}/*"])
+        output = Output(files, [*markers, tracker], replaces=[f"{prefix}/__*_*.distcp", f"{prefix}/{COMMON}"])
         commit(staging, output, provenance, crcs | {file.name: crc for file, crc in staged})
 
     try:

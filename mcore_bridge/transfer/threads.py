@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from itertools import islice
 from typing import TypeVar
 
 Job = TypeVar("Job")
@@ -14,15 +15,17 @@ def default_threads() -> int:
     return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 4), 8)
 
 
-def run_all(jobs: Sequence[Job], work: Callable[[Job], object], threads: int | None = None) -> None:
+def run_all(jobs: Iterable[Job], work: Callable[[Job], object], threads: int | None = None) -> None:
     """Start the jobs in order. After an error or Ctrl-C no other starts, and the running ones end."""
-    queue, stop = iter(jobs), threading.Event()
+    queue, lock, stop = iter(jobs), threading.Lock(), threading.Event()
 
     def drain() -> None:
-        for job in queue:
-            if stop.is_set():
+        while not stop.is_set():
+            with lock:  # A generator may run on only one thread at a time.
+                taken = list(islice(queue, 1))
+            if not taken:
                 return
-            work(job)
+            work(taken[0])
 
     threads = threads or default_threads()
     if threads == 1:  # On the caller's thread, which may hold a CUDA device or a torch mode.

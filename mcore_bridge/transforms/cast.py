@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from mcore_bridge.mapping.boxes import Box, split
+from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import Store, TensorInfo, part_of
-from mcore_bridge.transforms.floats import decode, encode
-
-_STEP_ELEMENTS = 1 << 19
+from mcore_bridge.transforms.floats import convert
 
 
 class CastStore(Store):
@@ -23,5 +21,9 @@ class CastStore(Store):
         if stored == wanted:
             self._source.read_into(name, box, out)
             return
-        for part in split(box, _STEP_ELEMENTS):
-            encode(decode(self._source.read(name, part), stored), wanted, part_of(out, part, box), name)
+        for part in self._source.tensors[name].blocks(box):
+            target = part_of(out, part, box)
+            result = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+            convert(self._source.read(name, part).reshape(-1), stored, result.reshape(-1), wanted, name)
+            if result is not target:
+                target[...] = result

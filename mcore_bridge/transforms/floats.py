@@ -6,7 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.dtypes import BFLOAT16, FLOAT32, DType
+from mcore_bridge.mapping.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+
+# Small enough that each pass over the values finds them in the processor's cache.
+_STEP_ELEMENTS = 1 << 17
 
 
 def numpy_type(dtype: DType) -> np.dtype:
@@ -34,12 +37,74 @@ def encode(values: np.ndarray, dtype: DType, out: np.ndarray, name: str) -> None
     """Round float32 `values` into `out`. A finite value that would become infinite is an error."""
     rounded = out.view(numpy_type(dtype))
     with np.errstate(all="ignore"):
+        limit = _largest(dtype)
+        fits = dtype.itemsize >= values.itemsize or not values.size or -limit <= values.min() <= values.max() <= limit
+        if fits and dtype in (BFLOAT16, FLOAT16) and values.dtype == np.float32 and values.ndim:
+            bits = values.view(np.uint32)
+            np.copyto(out.view(np.uint16), _as_bfloat16(bits) if dtype == BFLOAT16 else _as_float16(bits), "unsafe")
+            return
         np.copyto(rounded, values, casting="unsafe")
-        if dtype.itemsize >= FLOAT32.itemsize or not values.size:
-            return
-        limit = float(ml_dtypes.finfo(numpy_type(dtype)).max)
-        if -limit <= values.min() and values.max() <= limit:
-            return
-        overflowed = values[np.isfinite(values) & ~np.isfinite(rounded)]
-    if overflowed.size:
-        raise BridgeError(f"{name} holds {overflowed[0]:g}, which is too large for {dtype}. Choose a wider dtype.")
+        if not fits and (overflowed := values[np.isfinite(values) & ~np.isfinite(rounded)]).size:
+            raise BridgeError(f"{name} holds {overflowed[0]:g}, which is too large for {dtype}. Choose a wider dtype.")
+
+
+@cache
+def _largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(numpy_type(dtype)).max)
+
+
+def _as_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """For values in range. Adding just under a half, and the last bit that is kept, rounds ties to even."""
+    result = bits >> 16
+    result &= 1
+    result += bits
+    result += 0x7FFF
+    result >>= 16
+    return result
+
+
+def _as_float16(bits: np.ndarray) -> np.ndarray:
+    """For values in range, in the low 16 bits. numpy's own conversion takes one value at a time.
+
+    The processor does the rounding, when each magnitude is added to a float32 whose last place is
+    the float16's. That number's fraction starts out as the float16's exponent field.
+    """
+    lowest = 127 - 14  # the exponent below which float16 is subnormal
+    result = bits & 0x7FFFFFFF
+    addend = result >> 23
+    np.maximum(addend, np.full(addend.shape[-1], lowest, np.uint32), out=addend)  # A scalar would not be vectorised.
+    addend *= (1 << 23) + (1 << 10)
+    addend += (13 << 23) - (lowest << 10)
+    np.add(result.view(np.float32), addend.view(np.float32), out=result.view(np.float32))
+    sign = np.right_shift(bits, 16, out=addend)
+    sign &= 0x8000
+    result |= sign
+    return result
+
+
+def convert(bits: np.ndarray, stored: DType, out: np.ndarray, wanted: DType, name: str) -> None:
+    """`encode` after `decode`, but faster. Both arrays are flat."""
+    for start in range(0, len(bits), _STEP_ELEMENTS):
+        part, target = bits[start : start + _STEP_ELEMENTS], out[start : start + _STEP_ELEMENTS]
+        if wanted == FLOAT32 and stored == BFLOAT16:
+            np.left_shift(part, 16, out=target, dtype=np.uint32)
+        elif stored in (BFLOAT16, FLOAT16) and not _may_overflow(part, stored, wanted):
+            _converted_bits(stored, wanted).take(part, out=target, mode="wrap")
+        elif stored.itemsize > FLOAT32.itemsize:  # By way of float32 as in torch, but not blind to an overflow.
+            narrowed = np.empty(len(part), FLOAT32.carrier)
+            encode(part.view(np.float64), FLOAT32, narrowed, name)
+            encode(decode(narrowed, FLOAT32), wanted, target, name)
+        else:
+            encode(decode(part, stored), wanted, target, name)
+
+
+def _may_overflow(bits: np.ndarray, stored: DType, wanted: DType) -> bool:
+    if _largest(stored) <= _largest(wanted):
+        return False
+    return not decode((bits & 0x7FFF).max(keepdims=True), stored)[0] <= _largest(wanted)
+
+
+@cache
+def _converted_bits(stored: DType, wanted: DType) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return _values_of_all_bits(stored).astype(numpy_type(wanted)).view(wanted.carrier)

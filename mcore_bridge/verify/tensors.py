@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcore_bridge.mapping.boxes import Box, volume
-from mcore_bridge.mapping.store import Store
+from mcore_bridge.mapping.boxes import Box, shape_of, volume
+from mcore_bridge.mapping.store import BLOCK_BYTES, Store
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.threads import run_all
 from mcore_bridge.transforms.floats import decode
+
+_STEP_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,28 @@ def compare_tensors(first: Store, second: Store, progress: Progress, threads: in
             differences[name] = f"{ours} against {theirs}"
     comparable = [name for name in names if name not in differences]
     unequal: dict[str, tuple[int, float]] = {}
-    lock = threading.Lock()
+    lock, thread = threading.Lock(), threading.local()
 
     def compare(job: tuple[str, Box]) -> None:
         name, box = job
         dtype = first.tensors[name].dtype
-        ours, theirs = first.read(name, box), second.read(name, box)
-        if not np.array_equal(ours, theirs):
-            changed = ours != theirs
-            with np.errstate(all="ignore"):
-                gap = np.abs(decode(ours[changed], dtype) - decode(theirs[changed], dtype)).max()
-            with lock:
-                count, largest = unequal.get(name, (0, 0.0))
-                unequal[name] = count + int(changed.sum()), float(np.maximum(largest, gap))
+        if not hasattr(thread, "buffers"):
+            thread.buffers = np.empty((2, BLOCK_BYTES), np.uint8)
+        blocks = thread.buffers.view(dtype.carrier)[:, : volume(box)]
+        for store, block in zip((first, second), blocks, strict=True):
+            store.read_into(name, box, block.reshape(shape_of(box)))
+        for start in range(0, volume(box), _STEP_ELEMENTS):
+            ours, theirs = blocks[:, start : start + _STEP_ELEMENTS]
+            if (changed := ours != theirs).any():
+                with np.errstate(all="ignore"):
+                    gap = np.abs(decode(ours[changed], dtype) - decode(theirs[changed], dtype)).max()
+                with lock:
+                    count, largest = unequal.get(name, (0, 0.0))
+                    unequal[name] = count + int(changed.sum()), float(np.maximum(largest, gap))
         progress.advance(volume(box) * dtype.itemsize)
 
     progress.begin("Comparing", sum(first.tensors[name].nbytes for name in comparable))
-    run_all([(name, box) for name in comparable for box in first.tensors[name].blocks()], compare, threads)
+    run_all(((name, box) for name in comparable for box in first.tensors[name].blocks()), compare, threads)
     for name, (count, largest) in unequal.items():
         total = first.tensors[name].nbytes // first.tensors[name].dtype.itemsize
         differences[name] = f"{count:,} of {total:,} values differ, by up to {largest:.3g}"

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests.support import torch_dist
 from tests.support.models import assert_same_bits, edit_json, edit_tensors, read_json
@@ -188,11 +189,26 @@ def test_names_stay_text_in_the_terminal(cli, own, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_small_files_as_windows_saves_them(sharded, mcore, works, encoding):
+def test_small_files_as_windows_saves_them(sharded, mcore, works, tmp_path, encoding):
     for folder in (sharded, mcore("llama")):
         for path in (*folder.rglob("*.json"), *folder.glob(TRACKER)):
             path.write_bytes(f"\n {path.read_text()} \n\n".replace("\n", "\r\n").encode(encoding))
         works(folder)
+        AutoConfig.from_pretrained(tmp_path / "result")
+
+
+@pytest.mark.oracle
+def test_the_logits_check_takes_a_byte_order_mark(cli, sharded):
+    for path in sharded.glob("*.json"):
+        path.write_text(path.read_text(), "utf-8-sig")
+    cli.ok("convert", sharded, "--test_convert_precision")
+
+
+@pytest.mark.parametrize(("text", "saying"), [('// mine\n{"a": 1}', "at '// mine"), ('{"a": 1', "where the text ends")])
+def test_a_mistake_in_json_is_shown(own, refused, text, saying):
+    source = own("llama")
+    (source / "config.json").write_text(text)
+    refused(source, source / "config.json", "line 1", saying)
 
 
 def test_links_as_the_hubs_cache_makes_them(sharded, works, tmp_path):

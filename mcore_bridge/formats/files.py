@@ -43,7 +43,10 @@ def parse_json(data: bytes, origin: str) -> dict[str, Any]:
     except RecursionError:
         raise BridgeError(f"{origin} is nested past the limit of {MAX_DEPTH} levels. Mend or replace it.") from None
     except ValueError as error:
-        raise BridgeError(f"{origin} is not valid JSON ({error}). Mend or replace it.") from None
+        found = ""
+        if isinstance(error, json.JSONDecodeError):
+            found = f", at {rest!r}" if (rest := error.doc[error.pos : error.pos + 20]) else ", where the text ends"
+        raise BridgeError(f"{origin} is not valid JSON ({error}{found}). Mend or replace it.") from None
     if not isinstance(value, dict):
         raise BridgeError(f"{origin} must hold a JSON object, not {type(value).__name__}.")
     return value
@@ -61,6 +64,12 @@ def require_modest(values: Sequence[Any], max_items: int) -> None:
             raise ValueError(f"it unfolds past the limit of {max_items:,} items")
         values = [item for items in containers for item in (items.values() if isinstance(items, dict) else items)]
     raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels")
+
+
+def is_plain_utf8(path: Path) -> bool:
+    """transformers reads no other JSON, not even with a byte order mark."""
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4)) == "utf-8"
 
 
 def json_bytes(value: Any) -> bytes:

@@ -9,7 +9,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 # Small enough that each pass over the values finds them in the processor's cache.
-_STEP_ELEMENTS = 1 << 17
+_STEP_BYTES = 512 << 10
 
 
 def numpy_type(dtype: DType) -> np.dtype:
@@ -84,12 +84,18 @@ def _as_float16(bits: np.ndarray) -> np.ndarray:
 
 def convert(bits: np.ndarray, stored: DType, out: np.ndarray, wanted: DType, name: str) -> None:
     """`encode` after `decode`, but faster. Both arrays are flat."""
-    for start in range(0, len(bits), _STEP_ELEMENTS):
-        part, target = bits[start : start + _STEP_ELEMENTS], out[start : start + _STEP_ELEMENTS]
+    step = _STEP_BYTES // max(stored.itemsize, wanted.itemsize)
+    for start in range(0, len(bits), step):
+        part, target = bits[start : start + step], out[start : start + step]
         if wanted == FLOAT32 and stored == BFLOAT16:
             np.left_shift(part, 16, out=target, dtype=np.uint32)
-        elif stored in (BFLOAT16, FLOAT16) and not _may_overflow(part, stored, wanted):
-            _converted_bits(stored, wanted).take(part, out=target, mode="wrap")
+        elif wanted == FLOAT32 and stored == FLOAT16:
+            _values_of_all_bits(stored).view(np.uint32).take(part, out=target, mode="wrap")
+        elif {stored, wanted} == {BFLOAT16, FLOAT16}:
+            if (unusual := _move_fields(part, stored, target)).size:
+                others = np.empty(unusual.size, np.uint16)
+                encode(decode(part[unusual], stored), wanted, others, name)
+                target[unusual] = others
         elif stored.itemsize > FLOAT32.itemsize:  # By way of float32 as in torch, but not blind to an overflow.
             narrowed = np.empty(len(part), FLOAT32.carrier)
             encode(part.view(np.float64), FLOAT32, narrowed, name)
@@ -98,13 +104,21 @@ def convert(bits: np.ndarray, stored: DType, out: np.ndarray, wanted: DType, nam
             encode(decode(part, stored), wanted, target, name)
 
 
-def _may_overflow(bits: np.ndarray, stored: DType, wanted: DType) -> bool:
-    if _largest(stored) <= _largest(wanted):
-        return False
-    return not decode((bits & 0x7FFF).max(keepdims=True), stored)[0] <= _largest(wanted)
-
-
-@cache
-def _converted_bits(stored: DType, wanted: DType) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return _values_of_all_bits(stored).astype(numpy_type(wanted)).view(wanted.carrier)
+def _move_fields(bits: np.ndarray, stored: DType, out: np.ndarray) -> np.ndarray:
+    """From one 16-bit float to the other. Returns where that is wrong: outside float16's normal numbers."""
+    rebias = (127 - 15) << 7
+    magnitude = bits & 0x7FFF
+    if stored == BFLOAT16:
+        magnitude -= rebias
+        np.left_shift(magnitude, 3, out=out)
+    else:  # Three bits go, rounded as in `_as_bfloat16`.
+        np.right_shift(magnitude, 3, out=out)
+        out &= 1
+        out += magnitude
+        out += 3
+        out >>= 3
+        out += rebias
+    out |= bits & 0x8000
+    exponent_step = 1 << (7 if stored == BFLOAT16 else 10)
+    magnitude -= exponent_step  # What was below wraps around.
+    return np.flatnonzero(magnitude >= 30 * exponent_step)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
-from mcore_bridge.formats.files import json_bytes
+from mcore_bridge.formats.files import is_plain_utf8, json_bytes
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import open_weights
 from mcore_bridge.formats.output import OutputFile
@@ -60,6 +60,6 @@ def companion_files(description: Description, dtype: DType | None, quantised: bo
     if dtype is not None:
         spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
         config = config | dict.fromkeys(spellings, dtype.name)
-    if CONFIG not in files or config != description.config:
+    if CONFIG not in files or config != description.config or not is_plain_utf8(description.assets[CONFIG]):
         files[CONFIG] = OutputFile.holding(CONFIG, json_bytes(config))
     return list(files.values())

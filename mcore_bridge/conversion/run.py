@@ -16,6 +16,7 @@ from mcore_bridge.formats.huggingface.upload import push_to_hub
 from mcore_bridge.launch import job_ranks
 from mcore_bridge.mapping.store import total_bytes
 from mcore_bridge.sizes import parse_size
+from mcore_bridge.transfer.collector import collector_paused
 from mcore_bridge.transfer.executor import Job, free_bytes
 from mcore_bridge.transfer.manifest import read_checksums
 from mcore_bridge.transfer.memory import budget_threads
@@ -48,10 +49,11 @@ def export(args: ExportArguments, *, collective: bool = True) -> ExportResult:
 def run_export(args: ExportArguments, progress: Progress, ranks: Ranks) -> ExportResult:
     started = time.monotonic()
     progress.begin("Reading the source")
-    inputs = ranks.own(lambda: Inputs(args))
-    progress.begin("Planning")
-    parallel = ranks.own(lambda: _parallel(args, inputs, ranks))
-    plan = ranks.own(lambda: make_plan(args, inputs, parallel, ranks.size))
+    with collector_paused():
+        inputs = ranks.own(lambda: Inputs(args))
+        progress.begin("Planning")
+        parallel = ranks.own(lambda: _parallel(args, inputs, ranks))
+        plan = ranks.own(lambda: make_plan(args, inputs, parallel, ranks.size))
     threads, memory = ranks.own(lambda: budget_threads(args.max_memory, args.threads))
     source, folder = plan.source, Path(str(args.output_dir))
     result = ExportResult(

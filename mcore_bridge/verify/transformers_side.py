@@ -14,7 +14,7 @@ from transformers.utils import logging
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.formats.files import json_bytes
+from mcore_bridge.formats.files import is_plain_utf8, json_bytes, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.runtime.ranks import device
@@ -76,6 +76,7 @@ def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """The checkpoint's folder, or links to its files if transformers would not find them there."""
     path, description = checkpoint.path, checkpoint.description
     findable = (path / SINGLE_FILE).exists() or (path / INDEX).exists()
+    findable &= all(is_plain_utf8(file) for file in (path / CONFIG, path / INDEX) if file.exists())
     if findable and description.assets.get(CONFIG) == path / CONFIG and not (path / ADAPTER_CONFIG).exists():
         yield path
         return
@@ -85,7 +86,8 @@ def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
         if len(checkpoint.files) == 1:
             os.symlink(checkpoint.files[0], folder / SINGLE_FILE)
         else:
-            for file in (path / INDEX, *checkpoint.files):
+            (folder / INDEX).write_bytes(json_bytes(read_json(path / INDEX)))
+            for file in checkpoint.files:
                 os.symlink(file, folder / file.name)
         yield folder
 

@@ -1,5 +1,6 @@
 """Megatron's folders: a root with a tracker, and one folder per iteration."""
 
+import json
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError, some_of
@@ -39,7 +40,8 @@ def iteration_folder(path: Path) -> Path:
             return present[0]
         raise BridgeError(f"{path} has no {TRACKER} to tell which iteration is complete. {way_out}")
     with tracker.open("rb") as file:
-        text = file.read(64).decode("utf-8-sig", "replace").strip()
+        data = file.read(64)
+    text = data.decode(json.detect_encoding(data), "replace").strip()  # PowerShell's `>` writes UTF-16.
     if text != "release" and not (text.isascii() and text.isdigit()):
         raise BridgeError(f"{tracker} holds {text!r}, not an iteration number or `release`. {way_out}")
     folder = path / (text if text == "release" else iteration_name(int(text)))

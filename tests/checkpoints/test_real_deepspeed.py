@@ -1,6 +1,7 @@
 """Checkpoints that real DeepSpeed wrote on two ranks, and `HFCheckpointHook` in a real mmengine runner."""
 
 import shutil
+from ctypes.util import find_library
 from importlib.util import find_spec
 
 import peft
@@ -15,7 +16,10 @@ from mcore_bridge.checkpoints.sources import open_checkpoint
 from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_json, read_tensors, tokens
 from tests.support.torchrun import Cases
 
-pytestmark = pytest.mark.skipif(not (find_spec("deepspeed") and find_spec("mmengine")), reason="needs the extra")
+pytestmark = pytest.mark.skipif(
+    not (find_spec("deepspeed") and find_spec("mmengine") and find_library("GL")),
+    reason="needs the mmengine extra, and the system's libGL for the OpenCV that mmengine imports",
+)
 
 FROZEN = ["model.norm.weight", "layers.1.self_attn.k_proj.weight"]
 LORA = {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "down_proj"], "modules_to_save": ["lm_head"]}

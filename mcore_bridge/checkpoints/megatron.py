@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.architecture import Architecture, Dialect
 from mcore_bridge.families.megatron_args import to_args
+from mcore_bridge.families.mtp import count_in_megatron
 from mcore_bridge.families.registry import Model, plainest_config
 from mcore_bridge.families.saved_args import architecture_as_trained, architecture_from_args
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
+from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.layout import Layout, Placement, extra_state_keys
+from mcore_bridge.mapping.offsets import rounded_by_offset
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
 
 FORMAT = "torch_dist"
@@ -23,6 +27,9 @@ EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 # If the config is wrong about these, tensors of the right shape are cut in the wrong places.
 STRUCTURAL = ("heads", "kv_heads", "head_dim")
+
+# Among the saved args: the dtypes of the Hugging Face tensors that are stored in float32 with an offset.
+_ORIGINAL_DTYPES = "mcore_bridge_original_dtypes"
 
 
 def open_megatron(path: Path, options: OpenOptions) -> Checkpoint:
@@ -45,9 +52,13 @@ def view_as_huggingface(
     """`stored` has the names of Megatron's sharded state dict, in any layout."""
     stored = without_prefix(account.skip_matching(stored, options.skip))
     description = describe(folder, stored, args, options, account)
-    model = description.model
-    trained_as = architecture_as_trained(args, model.arch, f"The args saved in {folder}")
-    weights = huggingface_view(model, stored, str(folder), account)
+    model, origin = description.model, f"The args saved in {folder}"
+    if model.arch.delta_net:
+        model = model.in_dialect(_dialect(format_name, stored, folder))
+        account.notes.append(f"The checkpoint's tensor names are those of the {model.arch.dialect} dialect.")
+    dtypes = {name: parse_float_dtype(kind, origin) for name, kind in (args.get(_ORIGINAL_DTYPES) or {}).items()}
+    trained_as = architecture_as_trained(args, model.arch, origin)
+    weights = huggingface_view(model, stored, str(folder), account, dtypes)
     _compare(model.arch, trained_as, description.origin, folder, account)
     return Checkpoint(format_name, folder, weights, files, description, account, trained_as)
 
@@ -60,7 +71,18 @@ def describe(
     if description is None:
         description = _rebuild_description(stored, args, f"The args saved in {folder}", account)
     description = _with_own_tokenizer(description, folder)
-    return description.with_head(options.num_labels) if options.num_labels else description
+    description = description.with_head(options.num_labels) if options.num_labels else description
+    return with_mtp_layers(description, count_in_megatron(stored.tensors), folder, account)
+
+
+def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
+    """Gated attention has one key and shape in both, but only megatron-core saves the delta net in parts."""
+    if format_name != FORMAT:
+        raise BridgeError(
+            f"{folder} does not show whether its rows are in the megatron or the swift dialect, as only {FORMAT} "
+            f"does. Load it in the trainer that wrote it, and save it with --ckpt-format {FORMAT}."
+        )
+    return "swift" if any(name.endswith(".in_proj.weight") for name in stored.tensors) else "megatron"
 
 
 def without_prefix(store: Store) -> Store:
@@ -71,12 +93,14 @@ def without_prefix(store: Store) -> Store:
     return RenamedStore(store, {name.removeprefix(prefixes[0]): name for name in store.tensors})
 
 
-def huggingface_view(model: Model, stored: Store, origin: str, account: Account) -> Store:
+def huggingface_view(
+    model: Model, stored: Store, origin: str, account: Account, dtypes: Mapping[str, DType] | None = None
+) -> Store:
     if model.arch.tied_embeddings:
         stored = account.skip_tied_copy(stored, HEAD, EMBEDDING, origin)
     layout = Layout.detect(model.rules, stored.tensors)
     correspondence = Placement(model.rules, layout).correspondence(stored.tensors).less_absent_zeros(stored.tensors)
-    weights, zeros = correspondence.far_view(stored, origin), correspondence.zeros
+    weights, zeros = correspondence.far_view(stored, origin, dtypes), correspondence.zeros
     for window in zeros:
         if stored.read(window.name, window.box).any():
             raise BridgeError(
@@ -156,6 +180,11 @@ def lay_out(
             "Keep them frozen: the Hugging Face model has no place for them."
         )
     common = common_state(model.arch, main_dtype(store.tensors).name, layout)
+    if offsets := correspondence.offsets:
+        common["args"][_ORIGINAL_DTYPES] = {name: weights.tensors[name].dtype.name for name in offsets}
+        account.notes.append(f"Stored minus 1 and in float32, for Megatron's zero-centred norms: {some_of(offsets)}.")
+        if rounded := rounded_by_offset(weights, offsets):
+            account.warnings.append(f"Even float32 rounds {some_of(rounded)} minus 1, by at most 2^-24 of it.")
     objects = extra_state_keys(placement)
     return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
 
@@ -163,13 +192,13 @@ def lay_out(
 def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, Any]:
     """What Megatron-LM, ms-swift, Megatron-Bridge and slime read beside the tensors."""
     args = {
+        "q_lora_rank": None,
         **to_args(arch),
         "layernorm_epsilon": arch.norm_eps,  # the name that newer versions use
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
         "expert_model_parallel_size": 1,
         "moe_grouped_gemm": arch.moe is not None,
-        "q_lora_rank": None,
         "bf16": dtype == "bfloat16",
         "fp16": dtype == "float16",
         "transformer_impl": "local" if layout.local else "transformer_engine",
@@ -177,6 +206,8 @@ def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, An
         "no_save_optim": True,
         "no_save_rng": True,
     }
+    if arch.delta_net:
+        args["mcore_bridge_dialect"] = arch.dialect
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if not layout.stacked:
         content["non_homogeneous_layers"] = True

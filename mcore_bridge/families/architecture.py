@@ -1,9 +1,34 @@
 """What a model computes, in terms that belong to neither format."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from mcore_bridge.families.rope import Rope
+
+Dialect = Literal["megatron", "swift"]
+
+
+@dataclass(frozen=True)
+class ExpertGroups:
+    """A token may go only to experts of the `chosen` best groups."""
+
+    count: int
+    chosen: int
+    judged_by: int  # a group's score is the sum of this many of its best experts' scores
+
+
+@dataclass(frozen=True)
+class Routing:
+    sigmoid: bool = False  # in the place of a softmax
+    balancing_bias: bool = False  # added to the scores only to choose the experts
+    scale: float = 1.0
+    groups: ExpertGroups | None = None
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    ffn_size: int
+    gated: bool = False  # its output is scaled by a sigmoid of the token
 
 
 @dataclass(frozen=True)
@@ -14,12 +39,65 @@ class Moe:
     layers: tuple[int, ...]  # the layers that have experts; the others have a plain MLP
     normalize_top_k: bool = True  # the chosen experts' weights sum to one
     aux_loss_coeff: float = field(default=0.0, compare=False)
+    routing: Routing = Routing()
+    shared: SharedExpert | None = None
+    biased: bool = False  # the router and the experts
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Queries and keys have `plain_dim + rope_dim` channels a head. Values have the architecture's `head_dim`."""
+
+    q_rank: int | None
+    kv_rank: int
+    plain_dim: int
+    rope_dim: int
+    norm_eps: float = 1e-6  # of the two latents; transformers does not take it from the config
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The gated delta net, which takes attention's place in `layers`."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    kernel_size: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What attention does besides a softmax of scaled products."""
+
+    sinks: bool = False  # a learned score for each head that attends to nothing
+    cap: float | None = None
+    output_gate: bool = False
+
+
+@dataclass(frozen=True)
+class Norms:
+    layer_norm: bool = False  # with a mean and a bias, in the place of RMSNorm
+    zero_centered: bool = False  # scales by 1 + weight
+    before: bool = True  # on the input of attention and of the MLP
+    after: bool = False  # on their output, before it joins the residual
+    qk_across_heads: bool = False  # one norm of all heads' channels, rather than one of each head's
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: Literal["silu", "gelu_tanh", "quick_gelu"] = "silu"
+    gated: bool = True
+    limit: float | None = None  # clamps the gate from above, and the other half on both sides
+    offset: float = 0.0  # added to that other half
 
 
 @dataclass(frozen=True)
 class SlidingWindow:
     size: int  # counts the current token
     layers: tuple[int, ...]
+    rope_theta: float | None = None  # set if these layers have an unscaled rope of their own
 
 
 @dataclass(frozen=True)
@@ -27,6 +105,7 @@ class Multipliers:
     embedding: float = 1.0
     residual: float = 1.0
     logits_divisor: float = 1.0
+    logits_cap: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,20 +142,31 @@ class Architecture:
     moe: Moe | None = None
     head: Head | None = None
     multipliers: Multipliers = Multipliers()
+    norms: Norms = Norms()
+    activation: Activation = Activation()
+    scores: Scores = Scores()
+    latent: LatentAttention | None = None
+    delta_net: DeltaNet | None = None
+    learned_positions: bool = False
+    mtp_layers: int = 0  # for multi-token prediction: each is like the last layer, with full attention
+    dialect: Dialect = field(default="megatron", compare=False)  # whose order of rows, where two are in use
     max_positions: int = field(default=2048, compare=False)
     attention_dropout: float = field(default=0.0, compare=False)
 
     @property
     def all_linears_biased(self) -> bool:
         """Megatron has one switch for QKV's bias, and one for the biases of all linear layers together."""
-        return self.attention_output_bias or self.mlp_bias
+        return self.attention_output_bias or self.mlp_bias or (self.moe is not None and self.moe.biased)
 
     @property
     def uniform_layers(self) -> bool:
-        return self.moe is None or len(self.moe.layers) == self.layers
+        return self.delta_net is None and (self.moe is None or len(self.moe.layers) == self.layers)
 
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer in self.moe.layers
+
+    def has_delta_net(self, layer: int | None) -> bool:
+        return self.delta_net is not None and layer in self.delta_net.layers
 
     def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}

@@ -16,6 +16,12 @@ class Config:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return Config({**defaults, **self.values}, self.origin, self._remedy)
 
+    def without(self, *keys: str) -> "Config":
+        return Config({key: value for key, value in self.values.items() if key not in keys}, self.origin, self._remedy)
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value

@@ -8,7 +8,8 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.families import blocks
 from mcore_bridge.families.architecture import Architecture, Head, Moe, SlidingWindow
 from mcore_bridge.families.config import Config
-from mcore_bridge.families.rope import read_rope, write_rope
+from mcore_bridge.families.mtp import MtpNames
+from mcore_bridge.families.rope import Rope, read_rope, write_rope
 from mcore_bridge.mapping.rules import Rule
 
 # Settings that transformers honours in any model, and the values at which they do nothing.
@@ -20,6 +21,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class Family:
+    """Subclass it: `read` says what the model computes, and the methods that give rules name its tensors."""
+
     model_type: ClassVar[str]
     model_class: ClassVar[str]
     # transformers' values for what a config.json may leave out.
@@ -28,22 +31,40 @@ class Family:
     checked_on: ClassVar[str | None] = None
     # Whether stock Megatron can train it, and so whether its saved args can describe it.
     stock: ClassVar[bool] = True
+    # For a model_type that transformers lacks, the one whose code computes the same.
+    runs_as: ClassVar[str | None] = None
+    # What the names of the decoder's tensors start with.
+    prefix: ClassVar[str] = "model."
+    # Other spellings of tensor names, as a regular expression and what the published checkpoints have for it.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    # Glob patterns of stored buffers that the model computes itself.
+    buffers: ClassVar[tuple[str, ...]] = ()
+    # Whether attention honours partial_rotary_factor.
+    partial_rope: ClassVar[bool] = False
+    # How its layers for multi-token prediction are stored, if it can have any.
+    mtp: ClassVar[MtpNames | None] = None
+    # The section of the config that describes the language model, if that is not the top level.
+    section: ClassVar[str | None] = None
 
     def architecture(self, config: Config) -> Architecture:
+        if config.get("quantization_config"):
+            config.refuse("quantization_config", "Convert the model's unquantised release.")
         shared = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 2048}
-        arch = self.read(config.with_defaults({**shared, **self.defaults}))
+        text = (config.section(self.section) if self.section else config).with_defaults({**shared, **self.defaults})
+        arch = self.read(text)
         if arch.heads % arch.kv_heads:
             raise BridgeError(
                 f"{config.origin}: {arch.kv_heads} key-value heads do not divide {arch.heads} attention heads."
             )
-        head = _read_head(config)
-        return replace(arch, head=head, tied_embeddings=False) if head else arch
+        if head := _read_head(config):
+            return replace(arch, head=head, tied_embeddings=False)
+        tied = config.flag("tie_word_embeddings", arch.tied_embeddings) if self.section else arch.tied_embeddings
+        mtp_layers = text.count(self.mtp.count_key, 0, minimum=0) if self.mtp else 0
+        return replace(arch, tied_embeddings=tied, mtp_layers=mtp_layers)
 
     def read(self, config: Config) -> Architecture:
         for key, allowed in _NEUTRAL.items():
             config.require(key, *allowed)
-        if config.get("quantization_config"):
-            config.refuse("quantization_config", "Convert the model's unquantised release.")
         hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
         return Architecture(
             layers=config.count("num_hidden_layers"),
@@ -54,11 +75,14 @@ class Family:
             ffn_size=config.count("intermediate_size"),
             vocab_size=config.count("vocab_size"),
             norm_eps=config.number("rms_norm_eps"),
-            rope=read_rope(config),
+            rope=self.read_rope(config),
             tied_embeddings=config.flag("tie_word_embeddings"),
             max_positions=config.count("max_position_embeddings"),
             attention_dropout=config.number("attention_dropout", 0.0),
         )
+
+    def read_rope(self, config: Config) -> Rope:
+        return read_rope(config, partial=self.partial_rope)
 
     def write(self, arch: Architecture) -> dict[str, Any]:
         """The nearest config of this family. Reading it back tells whether it is the same model."""
@@ -82,19 +106,36 @@ class Family:
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         model = blocks.Scope(arch)
-        yield from blocks.embedding(model)
-        for index in range(arch.layers):
-            layer = blocks.Scope(arch, f"model.layers.{index}.", index)
+        copies = self.mtp.copies(arch) if self.mtp else {}
+        yield from blocks.with_copies(self.embedding(model), copies)
+        for layer in self.layers(arch):
             yield from self.attention(layer)
-            yield from self.experts(layer) if arch.has_experts(index) else blocks.mlp(layer)
-        yield from blocks.output(model)
+            yield from self.experts(layer) if layer.has_experts() else self.mlp(layer)
+        yield from blocks.with_copies(self.output(model), copies)
+        if self.mtp:
+            yield from self.mtp.rules(arch)
+
+    def layers(self, arch: Architecture) -> Iterator[blocks.Scope]:
+        yield from (blocks.Scope(arch, f"{self.prefix}layers.{index}.", index) for index in range(arch.layers))
+        if self.mtp:
+            yield from self.mtp.layers(arch)
+
+    def embedding(self, model: blocks.Scope) -> Iterator[Rule]:
+        return blocks.embedding(model, f"{self.prefix}embed_tokens")
 
     def attention(self, layer: blocks.Scope) -> Iterator[Rule]:
         return blocks.attention(layer)
 
+    def mlp(self, layer: blocks.Scope) -> Iterator[Rule]:
+        return blocks.mlp(layer)
+
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.gate")
         yield from blocks.separate_experts(layer, "mlp.experts")
+        yield from blocks.shared_expert(layer, "mlp.shared_experts")
+
+    def output(self, model: blocks.Scope) -> Iterator[Rule]:
+        return blocks.output(model, f"{self.prefix}norm")
 
 
 def _read_head(config: Config) -> Head | None:
@@ -116,7 +157,16 @@ def with_window(arch: Architecture, config: Config, layers: range | list[int]) -
     return replace(arch, window=SlidingWindow(config.count("sliding_window"), tuple(layers)))
 
 
-def sliding_layers(arch: Architecture, config: Config, default: range) -> range | list[int]:
+def with_window_rope(arch: Architecture, config: Config, rope: Rope) -> Architecture:
+    """`rope` is that of the layers with a window."""
+    if arch.window is None or rope == arch.rope:
+        return arch
+    if rope.scaling:
+        config.refuse("rope_parameters", "Layers with a window may have a rope of their own only if it is unscaled.")
+    return replace(arch, window=replace(arch.window, rope_theta=rope.theta))
+
+
+def sliding_layers(arch: Architecture, config: Config, default: range | list[int]) -> range | list[int]:
     """The layers that `layer_types` gives a window, or `default` if the config has no such list."""
     kinds = config.items("layer_types")
     if not kinds:
@@ -132,7 +182,8 @@ def with_experts(
     if not layers:
         return arch
     # Published configs use either name, and transformers 5 renames one to the other on saving.
-    experts = config.count("num_experts" if config.get("num_experts") else "num_local_experts")
+    names = ("num_experts", "num_local_experts", "n_routed_experts")
+    experts = config.count(next((name for name in names if config.get(name)), "num_local_experts"))
     top_k = config.count("num_experts_per_tok")
     if top_k > experts:
         raise BridgeError(f"{config.origin}: num_experts_per_tok is {top_k}, but there are {experts} experts.")
@@ -141,6 +192,16 @@ def with_experts(
     aux_loss = config.number("router_aux_loss_coef", 0.001)
     moe = Moe(experts, top_k, config.count(size_key), tuple(layers), normalize_top_k, aux_loss)
     return replace(arch, moe=moe, ffn_size=None if len(layers) == arch.layers else arch.ffn_size)
+
+
+def with_moe(arch: Architecture, **changes: Any) -> Architecture:
+    return replace(arch, moe=replace(arch.moe, **changes)) if arch.moe else arch
+
+
+def sparse_layers(arch: Architecture, config: Config) -> list[int]:
+    """The layers with experts, as Qwen's configs give them."""
+    step, dense = config.count("decoder_sparse_step", 1), config.items("mlp_only_layers")
+    return [layer for layer in range(step - 1, arch.layers, step) if layer not in dense]
 
 
 def write_experts(arch: Architecture, count_key: str, size_key: str) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """An architecture as Megatron-LM's arguments, and the flags that set them."""
 
 import shlex
+from collections.abc import Iterator
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture, Multipliers
+from mcore_bridge.families.architecture import Architecture, LatentAttention, Moe
 from mcore_bridge.families.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 VOCAB_MULTIPLE = 128
@@ -14,9 +15,12 @@ _FLAGS: dict[tuple[str, bool], str | None] = {
     ("add_bias_linear", True): None,
     ("add_position_embedding", True): None,
     ("bias_swiglu_fusion", False): "--no-bias-swiglu-fusion",
+    ("bias_gelu_fusion", False): "--no-bias-gelu-fusion",
     ("bias_dropout_fusion", False): "--no-bias-dropout-fusion",
     ("yarn_correction_range_round_to_int", False): "--no-yarn-correction-range-round-to-int",
 }
+# Fields of megatron-core's config that no flag of this name sets.
+_WITHOUT_FLAG = ("softmax_scale", "beta_fast", "beta_slow", "layernorm_zero_centered_gamma")
 
 
 def padded_vocab_size(vocab_size: int, tensor_parallel: int) -> int:
@@ -38,9 +42,9 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
         "vocab_size": arch.vocab_size,
         "padded_vocab_size": padded_vocab_size(arch.vocab_size, tensor_parallel),
         "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
-        "normalization": "RMSNorm",
+        "normalization": "LayerNorm" if arch.norms.layer_norm else "RMSNorm",
         "norm_epsilon": arch.norm_eps,
-        "swiglu": True,
+        "swiglu": arch.activation.function == "silu",
         "add_bias_linear": arch.all_linears_biased,
         "add_qkv_bias": arch.qkv_bias,
         "qk_layernorm": arch.qk_norm,
@@ -50,7 +54,8 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
         "softmax_scale": arch.softmax_scale,
         # The parser's default even with RoPE, and a load compares it with the checkpoint's.
         "add_position_embedding": True,
-        **_rope_args(arch.rope),
+        **_rope_args(arch.rope, arch.layers),
+        **_rarer_args(arch),
         "window_size": None,
         "window_attn_skip_freq": None,
         "num_experts": None,
@@ -58,31 +63,104 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
     if window := arch.window:
         args["window_size"] = (window.size - 1, 0)
         if len(window.layers) < arch.layers:
-            args["window_attn_skip_freq"] = [int(layer in window.layers) for layer in range(arch.layers)]
-    if moe := arch.moe:
-        pattern = [int(layer in moe.layers) for layer in range(arch.layers)]
-        args |= {
-            "num_experts": moe.experts,
-            "moe_router_topk": moe.top_k,
-            "moe_ffn_hidden_size": moe.ffn_size,
-            "moe_layer_freq": 1 if arch.uniform_layers else pattern,
-            "moe_router_pre_softmax": not moe.normalize_top_k,
-            "moe_router_load_balancing_type": "aux_loss" if moe.aux_loss_coeff else "none",
-            "moe_aux_loss_coeff": moe.aux_loss_coeff,
-        }
-        if arch.all_linears_biased:  # The experts' fused kernels take no bias.
-            args |= {"bias_swiglu_fusion": False, "bias_dropout_fusion": False}
+            args["window_attn_skip_freq"] = _marks(window.layers, arch.layers)
+    if arch.moe:
+        args |= _moe_args(arch.moe, arch)
+    if arch.latent:
+        args |= _latent_args(arch.latent, arch)
     return args
 
 
-def _rope_args(rope: Rope) -> dict[str, Any]:
+def _rarer_args(arch: Architecture) -> dict[str, Any]:
+    """Only those that depart from Megatron's defaults."""
+    args: dict[str, Any] = {
+        "position_embedding_type": arch.learned_positions and "learned_absolute",
+        "apply_layernorm_1p": arch.norms.zero_centered,
+        "layernorm_zero_centered_gamma": arch.norms.zero_centered,
+        "quick_geglu": arch.activation.function == "quick_gelu",
+        "activation_func_clamp_value": arch.activation.limit,
+        "glu_linear_offset": arch.activation.offset,
+        "softmax_type": arch.scores.sinks and "learnable",
+        "attention_output_gate": arch.scores.output_gate,
+        "mtp_num_layers": arch.mtp_layers,
+    }
+    if net := arch.delta_net:
+        args |= {
+            "experimental_attention_variant": "gated_delta_net",
+            "linear_attention_freq": _marks(net.layers, arch.layers),
+            "linear_num_key_heads": net.key_heads,
+            "linear_key_head_dim": net.key_dim,
+            "linear_num_value_heads": net.value_heads,
+            "linear_value_head_dim": net.value_dim,
+            "linear_conv_kernel_dim": net.kernel_size,
+        }
+    return {name: value for name, value in args.items() if value}
+
+
+def _moe_args(moe: Moe, arch: Architecture) -> dict[str, Any]:
+    routing = moe.routing
     args = {
+        "num_experts": moe.experts,
+        "moe_router_topk": moe.top_k,
+        "moe_ffn_hidden_size": moe.ffn_size,
+        "moe_layer_freq": 1 if len(moe.layers) == arch.layers else _marks(moe.layers, arch.layers),
+        "moe_router_pre_softmax": not moe.normalize_top_k,
+        "moe_router_load_balancing_type": "aux_loss" if moe.aux_loss_coeff else "none",
+        "moe_aux_loss_coeff": moe.aux_loss_coeff,
+    }
+    if routing.sigmoid:
+        args |= {"moe_router_score_function": "sigmoid", "moe_router_dtype": "fp32"}
+    if routing.balancing_bias:
+        args["moe_router_enable_expert_bias"] = True
+    if routing.scale != 1:
+        args["moe_router_topk_scaling_factor"] = routing.scale
+    if routing.groups:
+        args |= {"moe_router_num_groups": routing.groups.count, "moe_router_group_topk": routing.groups.chosen}
+    if shared := moe.shared:
+        args |= {"moe_shared_expert_intermediate_size": shared.ffn_size, "moe_shared_expert_gate": shared.gated}
+    if arch.all_linears_biased:  # The experts' fused kernels take no bias.
+        args |= {"bias_swiglu_fusion": False, "bias_gelu_fusion": False, "bias_dropout_fusion": False}
+    return args
+
+
+def _latent_args(latent: LatentAttention, arch: Architecture) -> dict[str, Any]:
+    """Latent attention makes its own rope, from arguments of other names."""
+    args = {
+        "multi_latent_attention": True,
+        "group_query_attention": False,
+        "qk_layernorm": True,
+        "q_lora_rank": latent.q_rank,
+        "kv_lora_rank": latent.kv_rank,
+        "qk_head_dim": latent.plain_dim,
+        "qk_pos_emb_head_dim": latent.rope_dim,
+        "v_head_dim": arch.head_dim,
+        "position_embedding_type": "rope",
+        "rope_type": "rope",
+        "rotary_scaling_factor": 1.0,
+    }
+    if isinstance(yarn := arch.rope.scaling, YarnScaling):
+        args |= {
+            "rope_type": "yarn",
+            "rotary_scaling_factor": yarn.factor,
+            "original_max_position_embeddings": yarn.original_max_position_embeddings,
+            "beta_fast": yarn.beta_fast,
+            "beta_slow": yarn.beta_slow,
+        }
+    return args
+
+
+def _rope_args(rope: Rope, layers: int) -> dict[str, Any]:
+    args: dict[str, Any] = {
         "position_embedding_type": "rope",
         "rotary_base": _whole(rope.theta),
-        "rotary_percent": 1.0,
+        "rotary_percent": rope.fraction,
         "rotary_seq_len_interpolation_factor": None,
         "use_rope_scaling": False,
     }
+    if rope.interleaved:
+        args["rotary_interleaved"] = True
+    if rope.skipped_layers:
+        args["no_rope_freq"] = _marks(rope.skipped_layers, layers)
     match rope.scaling:
         case LinearScaling(factor):
             args["rotary_seq_len_interpolation_factor"] = _whole(factor)
@@ -102,6 +180,10 @@ def _rope_args(rope: Rope) -> dict[str, Any]:
     return args
 
 
+def _marks(chosen: tuple[int, ...], layers: int) -> list[int]:
+    return [int(layer in chosen) for layer in range(layers)]
+
+
 def _whole(value: float) -> int | float:
     return int(value) if value == int(value) else value
 
@@ -111,9 +193,9 @@ def to_flags(args: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in args.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(value, bool):
+        if isinstance(value, bool) and name not in _WITHOUT_FLAG:
             flags.append(_FLAGS.get((name, value), flag if value else None))
-        elif value is not None and name != "softmax_scale":
+        elif value is not None and name not in _WITHOUT_FLAG:
             text = str(value).replace(" ", "") if isinstance(value, list | tuple) else str(value)
             flags.append(f"{flag} {shlex.quote(text)}")
     return [flag for flag in flags if flag]
@@ -121,9 +203,9 @@ def to_flags(args: dict[str, Any]) -> list[str]:
 
 def stock_gaps(arch: Architecture) -> list[str]:
     """What this model computes that no flag of Megatron-LM gives."""
-    gaps = []
-    if arch.multipliers != Multipliers():
-        scales = arch.multipliers
+    gaps = list(_layer_gaps(arch))
+    scales = arch.multipliers
+    if (scales.embedding, scales.residual, scales.logits_divisor) != (1, 1, 1):
         gaps.append(
             f"the multipliers of the embedding ({scales.embedding}), the residual branches ({scales.residual}) "
             f"and the logits (1/{scales.logits_divisor})"
@@ -140,3 +222,25 @@ def stock_gaps(arch: Architecture) -> list[str]:
     if arch.rope.theta != int(arch.rope.theta):
         gaps.append(f"a flag for a fractional rope base ({arch.rope.theta})")
     return gaps
+
+
+def _layer_gaps(arch: Architecture) -> Iterator[str]:
+    yarn = arch.rope.scaling if isinstance(arch.rope.scaling, YarnScaling) else None
+    if arch.norms.after:
+        yield "norms on the outputs of attention and of the MLP"
+    if arch.norms.qk_across_heads:
+        yield "query and key norms across all heads"
+    if arch.activation.gated and arch.activation.function == "gelu_tanh":
+        yield "a flag for a gated GELU"
+    if arch.scores.cap or arch.multipliers.logits_cap:
+        yield "soft caps on the attention scores and the logits"
+    if arch.window and arch.window.rope_theta:
+        yield f"a second rope for the layers with a window (base {arch.window.rope_theta})"
+    if yarn and arch.rope.fraction != 1:
+        yield "YaRN on a part of each head"
+    if arch.moe and (groups := arch.moe.routing.groups) and groups.judged_by != arch.moe.top_k // groups.chosen:
+        yield f"groups of experts that are judged by their best {groups.judged_by}"
+    if arch.latent and arch.latent.norm_eps != arch.norm_eps:
+        yield f"an epsilon of their own for the latents' norms ({arch.latent.norm_eps})"
+    if arch.latent and yarn and (yarn.beta_fast, yarn.beta_slow) != (32, 1):
+        yield f"flags for latent attention's beta_fast ({yarn.beta_fast}) and beta_slow ({yarn.beta_slow})"

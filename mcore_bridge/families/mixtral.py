@@ -19,6 +19,7 @@ class Mixtral(Family):
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     }
+    aliases = {r"\.mlp\.gate\.": ".block_sparse_moe.gate."}
 
     def read(self, config: Config) -> Architecture:
         arch = super().read(config)

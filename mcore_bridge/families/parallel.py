@@ -64,6 +64,12 @@ class Parallel:
     def check_model(self, arch: Architecture, *, custom_pipeline: bool = False) -> None:
         """`custom_pipeline`: other options place the layers, and Megatron checks those itself."""
         split = {"query groups": arch.kv_heads, "MLP channels": arch.ffn_size or 0}
+        if arch.moe and arch.moe.shared:
+            split["shared expert's channels"] = arch.moe.shared.ffn_size
+        if latent := arch.latent:
+            split |= {"query latents": latent.q_rank or 0, "key-value latents": latent.kv_rank + latent.rope_dim}
+        if arch.delta_net:
+            split["key heads of the delta net"] = arch.delta_net.key_heads
         _require_divisor("tensor_model_parallel_size", self.tensor, split)
         if arch.moe:
             _require_divisor(

@@ -3,7 +3,14 @@ from typing import Any
 
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, with_attention_bias, with_experts, with_window, write_experts
+from mcore_bridge.families.family import (
+    Family,
+    sparse_layers,
+    with_attention_bias,
+    with_experts,
+    with_window,
+    write_experts,
+)
 
 
 class Qwen3Moe(Family):
@@ -23,8 +30,7 @@ class Qwen3Moe(Family):
         arch = replace(with_attention_bias(super().read(config), config), qk_norm=True)
         if config.flag("use_sliding_window"):
             arch = with_window(arch, config, range(arch.layers))
-        step, dense = config.count("decoder_sparse_step", 1), config.items("mlp_only_layers")
-        sparse = [layer for layer in range(step - 1, arch.layers, step) if layer not in dense]
+        sparse = sparse_layers(arch, config)
         return with_experts(arch, config, "moe_intermediate_size", sparse, config.flag("norm_topk_prob"))
 
     def write(self, arch: Architecture) -> dict[str, Any]:

@@ -1,28 +1,83 @@
 """The known families, and the model that a config describes."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.architecture import Architecture, Dialect
 from mcore_bridge.families.config import Config
+from mcore_bridge.families.deepseek_v2 import DeepseekV2
+from mcore_bridge.families.deepseek_v3 import DeepseekV3, KimiK2
+from mcore_bridge.families.dots1 import Dots1
 from mcore_bridge.families.family import Family
+from mcore_bridge.families.gemma import Gemma2, Gemma3Text
+from mcore_bridge.families.glm4 import Glm4
+from mcore_bridge.families.glm4_moe import Glm4Moe
+from mcore_bridge.families.glm4_moe_lite import Glm4MoeLite
+from mcore_bridge.families.gpt_oss import GptOss
 from mcore_bridge.families.granite import Granite
 from mcore_bridge.families.granitemoe import GraniteMoe
 from mcore_bridge.families.llama import Llama
+from mcore_bridge.families.minimax_m2 import MiniMaxM2
 from mcore_bridge.families.mistral import Mistral
 from mcore_bridge.families.mixtral import Mixtral
+from mcore_bridge.families.olmo import Olmo2, Olmo3, Olmoe
+from mcore_bridge.families.phi3 import Phi3
 from mcore_bridge.families.qwen2 import Qwen2
+from mcore_bridge.families.qwen2_moe import Qwen2Moe
 from mcore_bridge.families.qwen3 import Qwen3
 from mcore_bridge.families.qwen3_moe import Qwen3Moe
+from mcore_bridge.families.smollm3 import SmolLM3
 from mcore_bridge.mapping.rules import Rule
 
+ENTRY_POINT = "mcore_bridge.families"
+
 # Plainest first: a rebuilt config takes the first family that fits.
-FAMILIES: dict[str, Family] = {
-    family.model_type: family
-    for family in (Llama(), Mistral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Granite(), GraniteMoe())
-}
+_BUILT_IN: tuple[type[Family], ...] = (
+    *(Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3Moe, Qwen2Moe, Granite, GraniteMoe),
+    *(DeepseekV2, DeepseekV3, KimiK2, Glm4Moe, Glm4MoeLite, Dots1, GptOss, MiniMaxM2),
+    *(Glm4, Olmoe, Olmo2, Olmo3, Phi3, Gemma2, Gemma3Text, SmolLM3),
+)
+FAMILIES: dict[str, Family] = {family.model_type: family() for family in _BUILT_IN}
+
+FamilyClass = TypeVar("FamilyClass", bound=type[Family])
+
+
+def register_family(family: FamilyClass) -> FamilyClass:
+    """Add a subclass of `Family`, in the place of any other with its `model_type`. It serves as a decorator."""
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise BridgeError(f"{family!r} cannot be registered as a family. Pass a subclass of Family.")
+    for name in ("model_type", "model_class"):
+        if not isinstance(getattr(family, name, None), str):
+            raise BridgeError(f"{family.__qualname__} cannot be registered as a family. Set its {name}.")
+    FAMILIES[family.model_type] = family()
+    return family
+
+
+def all_families() -> dict[str, Family]:
+    """With those that installed packages add."""
+    _register_installed()
+    return FAMILIES
+
+
+@cache
+def _register_installed() -> None:
+    """Not before it is needed, so that no plugin can slow or break a built-in family."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT):
+        if entry.name in FAMILIES:
+            continue
+        try:
+            family = register_family(entry.load())
+        except Exception as error:
+            raise BridgeError(
+                f"The entry point {entry.name} = {entry.value} in {ENTRY_POINT} gives no family: {error} "
+                "Repair or uninstall its package."
+            ) from error
+        if family.model_type != entry.name:
+            raise BridgeError(f"The entry point {entry.name} in {ENTRY_POINT} must be named {family.model_type}.")
 
 
 @dataclass(frozen=True)
@@ -33,13 +88,18 @@ class Model:
     @classmethod
     def from_config(cls, config: Config) -> "Model":
         model_type = config.get("model_type")
-        if not isinstance(model_type, str) or model_type not in FAMILIES:
+        if not isinstance(model_type, str) or (model_type not in FAMILIES and model_type not in all_families()):
             raise BridgeError(
                 f"{config.origin}: model_type {model_type!r} is not supported. "
-                f"The known ones are {', '.join(sorted(FAMILIES))}."
+                f"The known ones are {', '.join(sorted(FAMILIES))}. Add your own with register_family."
             )
         family = FAMILIES[model_type]
         return cls(family, family.architecture(config))
+
+    def in_dialect(self, dialect: Dialect) -> "Model":
+        """Only the delta net and gated attention have two."""
+        same = dialect == self.arch.dialect or self.arch.delta_net is None
+        return self if same else Model(self.family, replace(self.arch, dialect=dialect))
 
     @cached_property
     def rules(self) -> list[Rule]:
@@ -50,7 +110,7 @@ def plainest_config(arch: Architecture, origin: str) -> dict[str, Any]:
     """The `config.json` of the plainest family that computes exactly this architecture."""
     misses = {}
     for family in FAMILIES.values():
-        if family.stock:
+        if family.stock and type(family).write is not Family.write:
             config = family.write(arch)
             try:
                 misses[family.model_type] = arch.differences(family.architecture(Config(config, origin)))

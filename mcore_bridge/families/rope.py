@@ -46,18 +46,36 @@ _TYPE_NAMES = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "y
 class Rope:
     theta: float
     scaling: Scaling | None = None
+    fraction: float = 1.0  # of each head's channels
+    interleaved: bool = False  # rotates neighbouring channels, rather than the two halves
+    skipped_layers: tuple[int, ...] = ()
 
 
-def read_rope(config: Config) -> Rope:
+def rope_table(config: Config) -> Config:
     """Where a config has both spellings, the precedence is that of transformers 5."""
-    table = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for place in (config, table):
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(config: Config, table: Config | None = None, *, partial: bool = False) -> Rope:
+    """`partial`: the family's attention honours `partial_rotary_factor`."""
+    table = table or rope_table(config)
+    for place in () if partial else (config, table):
         place.require("partial_rotary_factor", 1.0)
     for key, value in table.values.items():
         if isinstance(value, dict) or key == "mrope_section":
             table.refuse(key)
     theta = table.number("rope_theta", config.number("rope_theta"))
-    return Rope(theta, read_scaling(table, config))
+    fraction = table.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if not 0 < fraction <= 1:
+        (table if table.get("partial_rotary_factor") is not None else config).refuse("partial_rotary_factor")
+    return Rope(theta, read_scaling(table, config), fraction)
+
+
+def read_rope_of(kind: str, config: Config, theta: float) -> Rope:
+    """For a family with a table for each kind of layer. The older `rope_scaling` is full attention's alone."""
+    older = config.section("rope_scaling").values if kind == "full_attention" else {}
+    table = config.section("rope_parameters").section(kind)
+    return read_rope(config, Config({"rope_theta": theta, **table.values, **older}, table.origin))
 
 
 def read_scaling(table: Config, config: Config) -> Scaling | None:

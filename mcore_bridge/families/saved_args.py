@@ -5,23 +5,30 @@ from dataclasses import replace
 from typing import Any
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture, Moe, SlidingWindow
+from mcore_bridge.families.architecture import (
+    Architecture,
+    ExpertGroups,
+    LatentAttention,
+    Moe,
+    Routing,
+    SharedExpert,
+    SlidingWindow,
+)
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.megatron_args import to_args
+from mcore_bridge.families.mtp import count_in_megatron
 from mcore_bridge.families.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, read_scaling
 
 ASK_FOR_MODEL = "Pass --model with the Hugging Face model that this one was trained from."
 
-# Arguments that change the computation, and the values at which a supported family can follow.
+# Arguments that change the computation, and their plain values. Only a config can vouch for another value.
 _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "normalization": ("RMSNorm",),
     "swiglu": (True,),
     "position_embedding_type": ("rope", "yarn"),
     "rotary_percent": (1.0,),
     "softmax_type": ("vanilla",),
-    "moe_router_score_function": ("softmax",),
-    "moe_router_topk_scaling_factor": (1.0,),
-    "moe_router_num_groups": (1,),
+    "moe_router_score_function": ("softmax", "sigmoid"),
     **dict.fromkeys(
         (
             "activation_func_clamp_value",
@@ -34,10 +41,8 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
             "layernorm_zero_centered_gamma",
             "moe_apply_probs_on_input",
             "moe_num_hash_layers",
-            "moe_router_enable_expert_bias",
             "moe_shortcut_connection",
-            "multi_latent_attention",
-            "no_rope_freq",
+            "mtp_use_repeated_layer",
             "qk_l2_norm",
             "quick_geglu",
             "rotary_interleaved",
@@ -47,6 +52,12 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
         (False,),
     ),
 }
+_OFF_IF_NONE = (
+    *("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale", "no_rope_freq"),
+    *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
+)
+# What the tensors themselves settle.
+_SEEN = ("tied_embeddings", "vocab_size", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm", "mtp_layers")
 
 
 def describes_model(args: Mapping[str, Any]) -> bool:
@@ -62,7 +73,11 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
         "qk_layernorm": any(name.endswith("q_layernorm.weight") for name in names),
         "add_qkv_bias": any(name.endswith("linear_qkv.bias") for name in names),
         "add_bias_linear": any(name.endswith("linear_proj.bias") for name in names),
+        "mtp_num_layers": count_in_megatron(names),
     }
+    for key, plain in _EXPRESSIBLE.items():
+        if args.get(key) not in (None, *plain):
+            raise BridgeError(f"{origin} set {key} = {args[key]}, for which no config is rebuilt. {ASK_FOR_MODEL}")
     arch = _read(Config({**args, **seen}, origin, ASK_FOR_MODEL))
     if arch.softmax_scale is not None:
         raise BridgeError(
@@ -78,33 +93,31 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
         return claimed
     claimed_args = to_args(claimed)
     stated = {key: value for key, value in args.items() if value is not None}
+    if stated.get("experimental_attention_variant") == "gdn":  # its newer name
+        stated["experimental_attention_variant"] = "gated_delta_net"
+    for key, plain in _EXPRESSIBLE.items():
+        vouched = claimed_args.get(key)
+        Config(stated, origin).require(key, *(plain if vouched in (None, *plain) else [vouched]))
+    expected = _read(Config(claimed_args, origin))
     if stated.get("layernorm_epsilon"):
         claimed_args.pop("norm_epsilon")
     # A setting that is saved as None is off. One that is absent is unknown, and so as claimed.
-    optional = ("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale")
-    switched_off = {key: None for key in optional if key in args}
+    switched_off = {key: None for key in _OFF_IF_NONE if key in args}
     trained = _read(Config({**claimed_args, **switched_off, **stated}, origin))
-    if trained.rope.scaling == _read_rope(Config(claimed_args, origin)).scaling:
-        trained = replace(trained, rope=replace(trained.rope, scaling=claimed.rope.scaling))
-    # The args are silent on multipliers, and the tensors themselves settle the rest.
-    settled = (
-        "head",
-        "tied_embeddings",
-        "multipliers",
-        "vocab_size",
-        "qkv_bias",
-        "attention_output_bias",
-        "mlp_bias",
-        "qk_norm",
-    )
-    return replace(trained, **{name: getattr(claimed, name) for name in settled})
+    if trained.rope.scaling == expected.rope.scaling:
+        rope = replace(claimed.rope, theta=trained.rope.theta, skipped_layers=trained.rope.skipped_layers)
+    else:
+        rope = replace(trained.rope, fraction=claimed.rope.fraction, interleaved=claimed.rope.interleaved)
+    # Args cannot say all that a config can. So only where they differ from the config's own args do they count.
+    changes = {name: value for name, (value, _) in trained.differences(expected).items() if name not in _SEEN}
+    return replace(replace(claimed, **changes), rope=rope)
 
 
 def _read(args: Config) -> Architecture:
-    for key, allowed in _EXPRESSIBLE.items():
-        args.require(key, *allowed)
     layers, hidden, heads = (args.count(key) for key in ("num_layers", "hidden_size", "num_attention_heads"))
-    head_dim = args.count("kv_channels", hidden // heads)
+    norm_eps = args.number("layernorm_epsilon" if args.get("layernorm_epsilon") else "norm_epsilon")
+    latent = _read_latent(args, norm_eps) if args.flag("multi_latent_attention") else None
+    head_dim = args.count("v_head_dim") if latent else args.count("kv_channels", hidden // heads)
     moe = _read_moe(args, layers) if args.get("num_experts") else None
     biased = args.flag("add_bias_linear")
     return Architecture(
@@ -116,24 +129,50 @@ def _read(args: Config) -> Architecture:
         head_dim=head_dim,
         ffn_size=None if moe and len(moe.layers) == layers else args.count("ffn_hidden_size"),
         vocab_size=args.count("vocab_size"),
-        norm_eps=args.number("layernorm_epsilon" if args.get("layernorm_epsilon") else "norm_epsilon"),
-        rope=_read_rope(args),
+        norm_eps=norm_eps,
+        rope=replace(_read_rope(args), skipped_layers=_read_layers_without_rope(args, layers)),
         tied_embeddings=not args.flag("untie_embeddings_and_output_weights", None),
         qkv_bias=biased or args.flag("add_qkv_bias"),
         attention_output_bias=biased,
         mlp_bias=biased,
-        qk_norm=args.flag("qk_layernorm"),
+        qk_norm=args.flag("qk_layernorm") and not latent,
         softmax_scale=args.number("softmax_scale") if args.get("softmax_scale") else None,
         window=_read_window(args, layers),
         moe=moe,
+        latent=latent,
+        mtp_layers=args.count("mtp_num_layers", 0, minimum=0),
         max_positions=args.count("max_position_embeddings"),
         attention_dropout=args.number("attention_dropout", 0.0),
     )
 
 
+def _read_latent(args: Config, norm_eps: float) -> LatentAttention:
+    q_rank = args.count("q_lora_rank") if args.get("q_lora_rank") else None
+    kv_rank, plain_dim, rope_dim = map(args.count, ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim"))
+    return LatentAttention(q_rank, kv_rank, plain_dim, rope_dim, norm_eps)
+
+
+def _read_layers_without_rope(args: Config, layers: int) -> tuple[int, ...]:
+    if isinstance(args.get("no_rope_freq"), list):
+        return _marked_layers(args, "no_rope_freq")
+    period = args.count("no_rope_freq", 0, minimum=0)
+    return tuple(range(period - 1, layers, period)) if period else ()
+
+
 def _read_rope(args: Config) -> Rope:
     scalings: list[Scaling | None] = []
-    if args.get("position_embedding_type") == "yarn":
+    if args.flag("multi_latent_attention"):
+        if args.get("rope_type", "yarn") == "yarn" and args.number("rotary_scaling_factor", 1.0) != 1:
+            yarn = YarnScaling(
+                args.number("rotary_scaling_factor"),
+                args.count("original_max_position_embeddings", 4096),
+                args.number("beta_fast", 32.0),
+                args.number("beta_slow", 1.0),
+                mscale=args.number("mscale", 1.0),
+                mscale_all_dim=args.number("mscale_all_dim", 0.0),
+            )
+            scalings.append(yarn)
+    elif args.get("position_embedding_type") == "yarn":
         yarn = YarnScaling(
             args.number("rotary_scaling_factor"),
             args.count("yarn_original_max_position_embeddings", 4096),
@@ -177,15 +216,29 @@ def _read_moe(args: Config, layers: int) -> Moe | None:
     else:
         sparse = tuple(range(0, layers, args.count("moe_layer_freq", 1)))
     aux_loss = args.get("moe_aux_loss_coeff")
+    routing, shared = _read_routing(args), args.count("moe_shared_expert_intermediate_size", 0, minimum=0)
     moe = Moe(
         experts=args.count("num_experts"),
         top_k=args.count("moe_router_topk"),
         ffn_size=args.count("moe_ffn_hidden_size", args.get("ffn_hidden_size")),
         layers=sparse,
-        normalize_top_k=not args.flag("moe_router_pre_softmax"),
+        normalize_top_k=routing.sigmoid or not args.flag("moe_router_pre_softmax"),
         aux_loss_coeff=float(aux_loss) if isinstance(aux_loss, int | float) else 0.0,
+        routing=routing,
+        shared=SharedExpert(shared, args.flag("moe_shared_expert_gate")) if shared else None,
     )
     return moe if sparse else None
+
+
+def _read_routing(args: Config) -> Routing:
+    count = args.count("moe_router_num_groups", 1)
+    chosen = args.count("moe_router_group_topk", count)
+    return Routing(
+        sigmoid=args.get("moe_router_score_function") == "sigmoid",
+        balancing_bias=args.flag("moe_router_enable_expert_bias"),
+        scale=args.number("moe_router_topk_scaling_factor", 1.0),
+        groups=ExpertGroups(count, chosen, args.count("moe_router_topk") // chosen) if chosen < count else None,
+    )
 
 
 def _marked_layers(args: Config, key: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape, intersect
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.plan import Correspondence
-from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.rules import Rule, never_rounded
 from mcore_bridge.mapping.store import TensorInfo
 
 LAYERS = "decoder.layers."
@@ -44,7 +44,7 @@ class Placement:
 
     def place(self, rule: Rule) -> Window:
         """The parameter's place in a tensor on disk, whose leading axes count layers and experts."""
-        name, index, counts = "", [], []
+        name, index, counts = rule.home, [], []
         if rule.layer is not None:
             name = LAYERS if self.layout.stacked else f"{LAYERS}{rule.layer}."
             if self.layout.stacked:
@@ -101,7 +101,11 @@ class Placement:
             else:
                 links += (_relocate(link, place) for link in rule.links)
                 zeros += [] if rule.links else [place]
-        return Correspondence(links, padding, zeros)
+        copies = {copy: rule.links[0].far.name for rule in self.rules for copy in rule.copies}
+        for link in [link for link in links if link.far.name in copies.values()] if copies else ():
+            links += (Link(link.near, link.far._replace(name=c)) for c, name in copies.items() if name == link.far.name)
+        offsets = {link.far.name: rule.offset for rule in self.rules if rule.offset for link in rule.links}
+        return Correspondence(links, padding, zeros, copies, offsets, never_rounded(self.rules))
 
 
 def _relocate(link: Link, place: Window) -> Link:
@@ -127,9 +131,10 @@ def extra_state_keys(placement: Placement) -> list[str]:
     """
     keys: list[str] = []
     for place in placement.places:
-        module, _, parameter = place.name.rpartition(".")
+        # The delta net's projection is stored in parts, of which this is the first.
+        module, _, parameter = place.name.removesuffix(".query").rpartition(".")
         kind = module.rpartition(".")[2]
-        modules = [module] if kind.startswith("linear_") else []
+        modules = [module] if kind.startswith("linear_") or kind.endswith("_proj") else []
         if not placement.layout.local:
             modules += [module] if kind.endswith("norm") else []
             modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []

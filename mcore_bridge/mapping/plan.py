@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.boxes import Box, BoxIndex, describe, find_tiling_fault
+from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.links import Link, Window
-from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype, part_of
+from mcore_bridge.mapping.offsets import OffsetStore
+from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype, part_of, same_bits
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class Correspondence:
     links: Sequence[Link]
     padding: Sequence[Window] = ()  # near rows past the vocabulary
     zeros: Sequence[Window] = ()  # near parameters that the far model lacks
+    copies: Mapping[str, str] = field(default_factory=dict)  # far tensors, with links, that repeat another
+    offsets: Mapping[str, float] = field(default_factory=dict)  # by far tensor, what the near side adds to it
+    never_rounded: frozenset[str] = frozenset()  # far tensors
 
     @property
     def blanks(self) -> list[Window]:
@@ -28,11 +33,31 @@ class Correspondence:
         """Megatron's zero biases need not be there: a model with a layer spec of its own may not have them."""
         return replace(self, zeros=[window for window in self.zeros if window.name in names])
 
-    def near_view(self, far: Store, origin: str) -> "MappedStore":
-        return MappedStore(far, self.links, origin, filled=self.blanks)
+    def near_view(self, far: Store, origin: str) -> Store:
+        if self.copies:
+            far = self._without_copies(far, origin)
+        if offsets := {name: offset for name, offset in self.offsets.items() if name in far.tensors}:
+            far = OffsetStore(far, offsets, dict.fromkeys(offsets, FLOAT32))
+        return MappedStore(far, self._originals(), origin, filled=self.blanks)
 
-    def far_view(self, near: Store, origin: str) -> "MappedStore":
-        return MappedStore(near, [link.flipped() for link in self.links], origin, ignored=self.blanks)
+    def far_view(self, near: Store, origin: str, dtypes: Mapping[str, DType] | None = None) -> Store:
+        """`dtypes` are those that tensors had before `near_view` widened them for their offset."""
+        far: Store = MappedStore(near, [link.flipped() for link in self._originals()], origin, ignored=self.blanks)
+        if self.offsets:
+            far = OffsetStore(far, {name: -offset for name, offset in self.offsets.items()}, dtypes or {})
+        return RenamedStore(far, {**{name: name for name in far.tensors}, **self.copies}) if self.copies else far
+
+    def _originals(self) -> list[Link]:
+        return [link for link in self.links if link.far.name not in self.copies]
+
+    def _without_copies(self, far: Store, origin: str) -> Store:
+        for copy, original in self.copies.items():
+            if copy in far.tensors and original in far.tensors and not same_bits(far, copy, original):
+                raise BridgeError(
+                    f"{origin}: {copy} differs from {original}, but Megatron has one parameter for both. "
+                    f"Pass --skip {copy} to drop it."
+                )
+        return RenamedStore(far, {name: name for name in far.tensors if name not in self.copies})
 
 
 class MappedStore(Store):

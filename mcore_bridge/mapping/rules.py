@@ -24,6 +24,15 @@ class Rule:
     tp_axis: int | None = None
     gated: bool = False  # all gate rows, then all up rows; tensor parallelism splits each half
     vocabulary: bool = False  # Megatron may pad its rows
+    home: str = ""  # what its name starts with, for a parameter of a layer outside the decoder
+    copies: tuple[str, ...] = ()  # further Hugging Face tensors that equal its only one
+    offset: float = 0.0  # Megatron stores the Hugging Face value plus this
+    never_rounded: bool = False  # it steers discrete choices, so a cast of the model passes it by
+
+
+def never_rounded(rules: Iterable[Rule]) -> frozenset[str]:
+    """The Hugging Face tensors that keep their dtype when the model is cast."""
+    return frozenset(link.far.name for rule in rules if rule.never_rounded for link in rule.links)
 
 
 def stack_rows(pieces: Iterable[Window]) -> tuple[Shape, tuple[Link, ...]]:

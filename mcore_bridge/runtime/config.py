@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.transformer import TransformerConfig
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
 from mcore_bridge.errors import BridgeError
@@ -15,20 +17,29 @@ from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.families.rope import YarnScaling
 
 FIELDS = frozenset(option.name for option in fields(TransformerConfig))
+_ACTIVATIONS = {
+    "silu": torch.nn.functional.silu,
+    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "quick_gelu": quick_gelu,
+}
+# The delta net's path in plain torch. Its kernels need CUDA.
+_WITHOUT_KERNELS = {"deterministic_mode": True, "gdn_kernel_backend": "torch"}
 
 
 def transformer_config(
     arch: Architecture, parallel: Parallel, dtype: torch.dtype, overrides: Mapping[str, Any]
 ) -> TransformerConfig:
-    args = to_args(arch)
+    args = to_args(arch) | (_WITHOUT_KERNELS if arch.delta_net and not torch.cuda.is_available() else {})
+    kind = MLATransformerConfig if arch.latent else TransformerConfig
+    known = {option.name for option in fields(kind)}
     settings = {
-        **{name: value for name, value in args.items() if name in FIELDS},
+        **{name: value for name, value in args.items() if name in known},
         **vars(parallel),
         "virtual_pipeline_model_parallel_size": parallel.virtual,
         "num_moe_experts": args["num_experts"],
         "layernorm_epsilon": arch.norm_eps,
-        "gated_linear_unit": True,
-        "activation_func": torch.nn.functional.silu,
+        "gated_linear_unit": arch.activation.gated,
+        "activation_func": _ACTIVATIONS[arch.activation.function],
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
@@ -41,10 +52,10 @@ def transformer_config(
     if isinstance(settings.get("attention_backend"), str):
         settings["attention_backend"] = AttnBackend[settings["attention_backend"]]
     try:
-        config = TransformerConfig(**settings)
+        config = kind(**settings)
     except (ValueError, AssertionError) as error:
         raise BridgeError(f"megatron-core refuses this configuration: {error}") from error
-    if isinstance(yarn := arch.rope.scaling, YarnScaling):
+    if isinstance(yarn := arch.rope.scaling, YarnScaling) and not arch.latent:
         # Not fields: GPTModel and the attention layers look these up as attributes.
         config.yarn_rotary_scaling_factor = yarn.factor
         config.yarn_original_max_position_embeddings = yarn.original_max_position_embeddings

@@ -134,4 +134,32 @@ def _megatron_repairs() -> list[_Replacement]:
         (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", False),
         # Version 0.16's router reads this name, which only Transformer Engine's import defines.
         (moe_utils, "te_general_gemm", None),
+        *_absent_classes(),
+        *_delta_net_repairs(),
     ]
+
+
+def _absent_classes() -> list[_Replacement]:
+    """Without Transformer Engine these names hold None or a mock, on which `isinstance` raises."""
+    names = {
+        "transformer.multi_latent_attention": ("TELinear", "TELayerNormColumnParallelLinear", "QuantizedTensor"),
+        "tensor_parallel.inference_layers": ("InferenceColumnParallelLinear", "InferenceLayerNormColumnParallelLinear"),
+    }
+    return [
+        (module, name, type(name, (), {}))
+        for path, own in names.items()
+        for module in [_megatron(path)]
+        for name in own
+        if not isinstance(getattr(module, name, object), type)
+    ]
+
+
+def _delta_net_repairs() -> list[_Replacement]:
+    """It insists on `fla`, of whose CUDA kernels its path in plain torch needs at most this one."""
+
+    def l2norm(values: torch.Tensor, dim: int = -1, eps: float = 1e-6) -> torch.Tensor:
+        return values * torch.rsqrt(values.square().sum(dim, keepdim=True) + eps)
+
+    package = _megatron("ssm.gated_delta_net")
+    modules = [package, *(getattr(package, name) for name in ("common", "gdn") if hasattr(package, name))]
+    return [(module, *change) for module in modules for change in (("HAVE_FLA", True), ("l2norm", l2norm))]

@@ -83,6 +83,10 @@ class GroupedExperts(MegatronModule):
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor, probs: torch.Tensor) -> tuple[torch.Tensor, None]:
         gate, up = self.linear_fc1(tokens, counts).chunk(2, dim=-1)
+        if (limit := self.config.activation_func_clamp_value) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        if self.config.glu_linear_offset:
+            up = up + self.config.glu_linear_offset
         output = self.linear_fc2(self.config.activation_func(gate) * up, counts)
         return (output * probs.unsqueeze(-1)).to(tokens.dtype), None
 

@@ -1,22 +1,26 @@
 """Builds the real `GPTModel` for an architecture."""
 
-import copy
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.megatron_args import padded_vocab_size, to_args
-from mcore_bridge.families.rope import Llama3Scaling
-from mcore_bridge.runtime import modules
-from mcore_bridge.runtime.experts import GroupedExperts
+from mcore_bridge.families.rope import Llama3Scaling, YarnScaling
+from mcore_bridge.runtime import modules, specs
+from mcore_bridge.runtime.attention import cap_scores
 from mcore_bridge.runtime.ranks import device
+
+# In the local layer spec, and in Transformer Engine's.
+_LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_kv_up_proj")
 
 
 def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel]:
@@ -30,57 +34,72 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
     args = to_args(arch)
     model = GPTModel(
         config,
-        _block_spec(arch, config, stage),
+        specs.block_spec(arch, config, stage),
+        mtp_block_spec=specs.mtp_spec(arch, config, stage),
         vocab_size=padded_vocab_size(arch.vocab_size, config.tensor_model_parallel_size),
         max_sequence_length=arch.max_positions,
         pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
         post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
         share_embeddings_and_output_weights=arch.tied_embeddings,
         position_embedding_type=args["position_embedding_type"],
+        rotary_percent=args["rotary_percent"],
         rotary_base=args["rotary_base"],
         seq_len_interpolation_factor=args["rotary_seq_len_interpolation_factor"],
         vp_stage=stage,
     )
-    if isinstance(arch.rope.scaling, Llama3Scaling):
-        # GPTModel passes on only the factor, and leaves the other three values at Llama 3.1's.
-        rope = model.rotary_pos_emb
-        rope.inv_freq = rope._apply_scaling(rope.inv_freq, **asdict(arch.rope.scaling))
+    _complete_rope(model, arch)
+    _complete_attention(model, arch)
+    if model.mtp_process and model.post_process and not hasattr(multi_token_prediction, "process_mtp_loss"):
+        model._postprocess = partial(_skip_mtp_without_labels, model, model._postprocess)
     if model.pre_process and arch.multipliers.embedding != 1:
         model.embedding.register_forward_hook(partial(modules.scale_embedding, arch.multipliers.embedding))
     if model.post_process and arch.head:
         model.output_layer = modules.ScoreHead(config, arch.head)
     elif model.post_process:
-        finish = partial(modules.finish_logits, arch.multipliers.logits_divisor, arch.vocab_size)
+        finish = partial(modules.finish_logits, arch.multipliers, arch.vocab_size)
         model.output_layer.register_forward_hook(finish)
     return model.to(device())
 
 
-def _block_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:
-    engine = config.transformer_impl == "transformer_engine"
-    # The local spec's own grouped experts need a CUDA extension, and newer versions have none.
-    stock = copy.copy(config)
-    stock.moe_grouped_gemm = config.moe_grouped_gemm and engine
-    block = get_gpt_decoder_block_spec(stock, engine, normalization="RMSNorm", vp_stage=stage)
-    if not engine:
-        block.layer_norm = modules.RMSNorm
-    for layer in (spec.submodules for spec in block.layer_specs):
-        if not engine:
-            _complete_local_layer(layer, arch, config)
-        if arch.multipliers.residual != 1:
-            layer.self_attn_bda = layer.mlp_bda = modules.ScaledResidual.spec(arch.multipliers.residual)
-    return block
+def _complete_rope(model: GPTModel, arch: Architecture) -> None:
+    scaling = arch.rope.scaling
+    if isinstance(scaling, Llama3Scaling):
+        # GPTModel passes on only the factor, and leaves the other three values at Llama 3.1's.
+        rope = model.rotary_pos_emb
+        rope.inv_freq = rope._apply_scaling(rope.inv_freq, **asdict(scaling))
+    elif isinstance(scaling, YarnScaling) and arch.rope.fraction != 1:  # Megatron's YaRN ignores rotary_percent.
+        model.rotary_pos_emb = YarnRotaryEmbedding(
+            kv_channels=int(arch.head_dim * arch.rope.fraction),
+            rotary_interleaved=arch.rope.interleaved,
+            rotary_base=arch.rope.theta,
+            use_cpu_initialization=model.config.use_cpu_initialization,
+            scaling_factor=scaling.factor,
+            original_max_position_embeddings=scaling.original_max_position_embeddings,
+            beta_fast=scaling.beta_fast,
+            beta_slow=scaling.beta_slow,
+            mscale=scaling.mscale,
+            mscale_all_dim=scaling.mscale_all_dim,
+            correction_range_round_to_int=scaling.truncate,
+        )
 
 
-def _complete_local_layer(layer: Any, arch: Architecture, config: TransformerConfig) -> None:
-    attention = layer.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = modules.RMSNorm
-    if arch.qk_norm:
-        attention.q_layernorm = attention.k_layernorm = modules.RMSNorm
-    if config.context_parallel_size > 1:
-        attention.core_attention = modules.AttentionWithoutContextParallelism
-    mlp = layer.mlp.keywords["submodules"] if isinstance(layer.mlp, partial) else layer.mlp.submodules
-    if config.moe_grouped_gemm and hasattr(mlp, "experts"):
-        mlp.experts = GroupedExperts
+def _complete_attention(model: GPTModel, arch: Architecture) -> None:
+    for name, module in model.named_modules():
+        if arch.scores.cap and name.endswith(".scale_mask_softmax"):
+            module.register_forward_pre_hook(partial(cap_scores, arch.scores.cap))
+        if arch.latent and name.endswith(_LATENT_NORMS) and hasattr(module, "eps"):
+            module.eps = arch.latent.norm_eps
+        if isinstance(sinks := getattr(module, "softmax_offset", None), torch.nn.Parameter):
+            # Older versions leave it unmarked, and so count only one rank's share in the gradient norm.
+            vars(sinks).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+
+
+def _skip_mtp_without_labels(model: GPTModel, postprocess: Callable[..., Any], **inputs: Any) -> Any:
+    """Version 0.16 fails there. Those layers serve only a loss, which needs the labels."""
+    if inputs["labels"] is not None:
+        return postprocess(**inputs)
+    with mock.patch.object(model.config, "mtp_num_layers", None):
+        return postprocess(**inputs | {"mtp_in_postprocess": False})
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -10,16 +10,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Head
-
-
-class RMSNorm(torch.nn.RMSNorm):
-    """Megatron's own local norms refuse sequence parallelism or, with Apex installed, RMS."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-        # Tells Megatron to sum this gradient over the ranks that share the sequence.
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+from mcore_bridge.families.architecture import Head, Multipliers
 
 
 class ScaledResidual:
@@ -40,15 +31,21 @@ class ScaledResidual:
         return add(((output if bias is None else output + bias) * self._multiplier, None), residual, prob)
 
 
+def soft_cap(values: torch.Tensor, cap: float) -> torch.Tensor:
+    return torch.tanh(values / cap) * cap
+
+
 def scale_embedding(multiplier: float, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
     return output * multiplier
 
 
-def finish_logits(divisor: float, vocab_size: int, module: Any, inputs: Any, output: Any) -> Any:
+def finish_logits(scales: Multipliers, vocab_size: int, module: Any, inputs: Any, output: Any) -> Any:
     """Padding rows must get no probability, or they shift every loss and log-probability."""
     logits, bias = output
-    if divisor != 1:
-        logits = logits / divisor
+    if scales.logits_divisor != 1:
+        logits = logits / scales.logits_divisor
+    if scales.logits_cap:
+        logits = soft_cap(logits, scales.logits_cap)
     width = logits.shape[-1]
     first = 0 if width == module.output_size else module.tp_group.rank() * width
     if first + width > vocab_size:

@@ -10,8 +10,15 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factories
 
-# The local spec's name on disk for the norm before the experts, and Transformer Engine's.
-_LOCAL_NORM, _ENGINE_NORM = "mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"
+from mcore_bridge.errors import BridgeError
+
+# Norms whose name on disk depends on the layer spec: the local spec's, and Transformer Engine's.
+_ENGINE_NAMES = {
+    "mlp.linear_fc1.layer_norm_weight": "pre_mlp_layernorm.weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+    "q_layernorm.weight": "linear_q_up_proj.layer_norm_weight",
+    "kv_layernorm.weight": "linear_kv_up_proj.layer_norm_weight",
+}
 
 
 def load(
@@ -26,10 +33,16 @@ def load(
 
     `chosen` picks the parameters to fill, by their live names. `folder` must be a `loadable` one.
     """
+    if any(name.endswith(".in_proj.weight") for name in stored):
+        raise BridgeError(
+            f"{folder} is in the swift dialect, which only ms-swift's own modules can run. Convert it to Hugging "
+            "Face and check that, or compare the tensors with `verify`."
+        )
     metadata = {**content, "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     with torch.no_grad():
         for chunk in chunks:
-            for parameter in (p for name, p in chunk.named_parameters() if not chosen or chosen(name)):
+            biases = ((name, buffer) for name, buffer in chunk.named_buffers() if name.endswith("expert_bias"))
+            for parameter in (p for name, p in (*chunk.named_parameters(), *biases) if not chosen or chosen(name)):
                 parameter.fill_(torch.nan)  # The loader says nothing of a part that it did not find.
     wanted = {}
     for number, chunk in enumerate(chunks):
@@ -40,8 +53,8 @@ def load(
             if not isinstance(entry, ShardedObject) and (not chosen or chosen(name))
         }
     for entry in nested_values(wanted):
-        renamed = entry.key.replace(_LOCAL_NORM, _ENGINE_NORM)
-        entry.key = prefix + (renamed if entry.key not in stored and renamed in stored else entry.key)
+        renamed = (entry.key.replace(local, engine) for local, engine in _ENGINE_NAMES.items())
+        entry.key = prefix + next((key for key in (entry.key, *renamed) if key in stored), entry.key)
     if chosen:
         _load_part(wanted, folder)
         return

@@ -1,20 +1,31 @@
+from copy import deepcopy
+
 import pytest
 from transformers import AutoConfig
 
+from mcore_bridge import BridgeError
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.registry import FAMILIES, Model
 from mcore_bridge.families.rope import Llama3Scaling, Rope, YarnScaling
 from tests.support import torch_dist
-from tests.support.models import LLAMA3, edit_json, read_json
+from tests.support.models import LLAMA3, YARN, edit_json, read_json
 
 
 def architecture(config):
     return Model.from_config(Config(config, "config.json")).arch
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+# What transformers' defaults leave open, or set to something that is refused.
+GIVEN = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64, "norm_topk_prob": True},
+}
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.runs_as])
 def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
-    full = AutoConfig.for_model(model_type).to_dict()
+    given = GIVEN.get(model_type, {})
+    full = AutoConfig.for_model(model_type, **given).to_dict()
     needed = (
         "model_type",
         "num_hidden_layers",
@@ -22,6 +33,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
         "num_attention_heads",
         "intermediate_size",
         "vocab_size",
+        *given,
     )
     sparse, complete = architecture({key: full[key] for key in needed if key in full}), architecture(full)
     assert sparse == complete and sparse.max_positions == complete.max_positions
@@ -44,6 +56,37 @@ def test_both_spellings_of_rope(own, cli, scaling, expected):
     cli.ok("convert", folder, "--test_convert_precision")
 
 
+@pytest.mark.parametrize(
+    ("variant", "older"),
+    [
+        ("gemma3_text", {"rope_local_base_freq": 40, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        ("olmo3", {"rope_scaling": YARN}),
+        ("minimax_m2", {}),
+    ],
+)
+def test_the_older_spelling_of_a_familys_own_rope_is_read_as_in_transformers(tiny, variant, older):
+    config = read_json(tiny(variant) / "config.json") | {"rope_theta": 700, **older}
+    del config["rope_parameters"]
+    assert architecture(config) == architecture(AutoConfig.for_model(**deepcopy(config)).to_dict())
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("deepseek_v2", {"norm_topk_prob": True}),
+        ("deepseek_v3", {"norm_topk_prob": False}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("deepseek_v3", {"n_group": 5}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("olmoe", {"clip_qkv": 8.0}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+    ],
+)
+def test_a_familys_own_setting_that_cannot_be_followed_is_refused(tiny, variant, changes):
+    with pytest.raises(BridgeError, match=next(iter(changes))):
+        architecture(read_json(tiny(variant) / "config.json") | changes)
+
+
 def test_a_rebuilt_config_has_both_spellings(cli, mcore, tmp_path):
     root = mcore("llama-llama3-rope")
     torch_dist.forget_config(root)
@@ -57,7 +100,7 @@ def test_a_rebuilt_config_has_both_spellings(cli, mcore, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba"}, ["'mamba'", "granitemoe, llama"]),
+        ({"model_type": "mamba"}, ["'mamba'", "llama, minimax_m2"]),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),

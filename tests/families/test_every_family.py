@@ -1,15 +1,40 @@
 """Every variant of every family: the real logits, and the way back."""
 
+from pathlib import Path
+
 import pytest
 
 from mcore_bridge import ExportArguments, export
-from mcore_bridge.families.registry import FAMILIES
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.megatron_args import stock_gaps
+from mcore_bridge.families.registry import FAMILIES, Model
 from tests.support import torch_dist
-from tests.support.models import FAMILY_VARIANTS, VARIANTS, assert_close, assert_same_bits, logits_of, read_json
+from tests.support.models import (
+    FAMILY_VARIANTS,
+    VARIANTS,
+    assert_close,
+    assert_same_bits,
+    logits_of,
+    read_json,
+    tiny_config,
+)
 
 
 def test_each_family_has_a_tiny_model():
-    assert sorted(FAMILY_VARIANTS) == sorted(FAMILIES)
+    assert sorted(FAMILY_VARIANTS) == sorted(name for name, family in FAMILIES.items() if not family.runs_as)
+
+
+def test_the_manuals_table_is_the_registrys(cli):
+    rows = cli.ok("families", "--json").json["families"]
+    table = [f"| {r['model_type']} | {r['checked']} | {'yes' if r['stock_megatron'] else 'no'} |" for r in rows]
+    page = (Path(__file__).parents[2] / "docs/families.md").read_text()
+    assert page.partition("|---|---|---|\n")[2].partition("\n\n")[0] == "\n".join(table), "\n".join(table)
+
+
+@pytest.mark.parametrize("variant", FAMILY_VARIANTS)
+def test_a_family_that_stock_megatron_cannot_train_says_what_it_lacks(variant):
+    model = Model.from_config(Config(tiny_config(variant, rms_norm_eps=1e-6).to_dict(), variant))
+    assert model.family.stock == (not stock_gaps(model.arch))
 
 
 @pytest.mark.oracle
@@ -28,7 +53,7 @@ def test_logits_in_megatron_and_bits_on_the_way_back(tiny, tmp_path, variant):
 REBUILT = [
     *(name for name in VARIANTS if name.startswith("llama") and name != "llama-short-llama3-rope"),
     *("mistral", "qwen2", "qwen2-window", "qwen2-yarn", "qwen2-yarn-tuned", "qwen3", "qwen3-yarn-mscale"),
-    *("mixtral", "qwen3_moe", "qwen3_moe-mixed"),
+    *("mixtral", "qwen3_moe", "qwen3_moe-mixed", "qwen2_moe", "deepseek_v2", "deepseek_v3"),
 ]
 
 

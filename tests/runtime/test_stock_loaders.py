@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
-from tests.support.models import FAMILY_VARIANTS, VARIANTS
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, parallel_sizes
 from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.oracle
@@ -14,11 +14,11 @@ pytestmark = pytest.mark.oracle
 TP2_PP2 = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
 TP2_EP2 = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2}
 LOCAL = {"transformer_impl": "local"}
-MOE = [name for name in FAMILY_VARIANTS if "num_experts_per_tok" in VARIANTS[name]]
+MOE = [name for name in VARIANTS if "num_experts_per_tok" in VARIANTS[name] and ("-" not in name or "mtp" in name)]
 
 SHARDED = {
-    **{f"{name}-tp2-pp2": (name, TP2_PP2, LOCAL) for name in FAMILY_VARIANTS},
-    **{f"{name}-tp2-ep2": (name, TP2_EP2, LOCAL) for name in MOE},
+    **{f"{name}-tp2-pp2": (name, parallel_sizes(name, **TP2_PP2), LOCAL) for name in FAMILY_VARIANTS},
+    **{f"{name}-tp2-ep2": (name, parallel_sizes(name, **TP2_EP2), LOCAL) for name in MOE},
     "engine-keys-tp2-pp2": ("qwen3", TP2_PP2, {}),
     "engine-keys-tp2-ep2-etp1": ("qwen3_moe", TP2_EP2 | {"expert_tensor_parallel_size": 1}, {}),
     "numbered-tp2-ep2": ("qwen3_moe", TP2_EP2, LOCAL | {"layer_keys": "numbered"}),
@@ -47,6 +47,7 @@ TRAINED = {
     **{name: (name, {}, [], "") for name in ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")},
     **{name: (name, {}, [], "") for name in VARIANTS if name.startswith(("qwen2-", "qwen3-", "qwen3_moe-"))},
     **{name: (name, {}, [], "") for name in ("llama-attention-bias", "llama-linear-rope", "llama-llama3-rope")},
+    **{name: (name, {}, [], "") for name in ("qwen2_moe", "glm4_moe", "dots1", "gpt_oss", "phi3", "smollm3")},
     "numbered": ("qwen3_moe", {"layer_keys": "numbered"}, [], ""),
     "engine-keys": ("qwen3_moe", {"transformer_impl": "transformer_engine"}, [], "--transformer-impl local"),
     "args-compared": ("qwen3_moe", {}, ["--finetune"], ""),

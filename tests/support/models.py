@@ -1,6 +1,7 @@
 """Tiny models, built and saved by transformers, with distinct random values everywhere."""
 
 import json
+from copy import deepcopy
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,6 +31,22 @@ MULTIPLIERS = {
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 12, "n_shared_experts": 2}
+ROUTED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 1.7}
+SIGMOID = ROUTED | {"norm_topk_prob": True, "n_group": 3, "topk_group": 2, "num_nextn_predict_layers": 0}
+LATENT = {"q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 14}
+LATENT |= {"num_key_value_heads": 8}
+SHARED = QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}
+GPT_OSS = EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.5}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 10}
+DELTA_NET |= {"linear_value_head_dim": 12, "linear_conv_kernel_dim": 3, "head_dim": 16, "full_attention_interval": 2}
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2]}
+MROPE = {"mrope_section": [1, 1, 0], "mrope_interleaved": True}
+
+
+def two_ropes(**scaling):
+    tables = {"full_attention": rope(**scaling), "sliding_attention": rope(40.0)}
+    return {"rope_parameters": {kind: table["rope_parameters"] for kind, table in tables.items()}}
 
 
 def rope(theta=500.0, **scaling):
@@ -61,12 +78,50 @@ VARIANTS = {
     "qwen3_moe-attention-bias": QWEN_EXPERTS | {"attention_bias": True},
     "granite": MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
     "granitemoe": MULTIPLIERS | EXPERTS | {"intermediate_size": 24, "tie_word_embeddings": True},
+    "qwen2_moe": SHARED | {"mlp_only_layers": [1]},
+    "deepseek_v2": LATENT
+    | ROUTED
+    | {"q_lora_rank": None, "rms_norm_eps": 1e-6}
+    | rope(**YARN, mscale=0.7, mscale_all_dim=0.7),
+    "deepseek_v2-groups": LATENT | ROUTED | {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 2},
+    "deepseek_v3": LATENT | SIGMOID | {"rms_norm_eps": 1e-6},
+    "deepseek_v3-mtp": LATENT | SIGMOID | {"num_nextn_predict_layers": 2},
+    "deepseek_v3-yarn": LATENT
+    | SIGMOID
+    | {"num_experts_per_tok": 3}
+    | rope(**YARN, mscale=2.0, mscale_all_dim=0.7, beta_fast=2.0),
+    "glm4_moe": SIGMOID | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe-mtp": SIGMOID | {"head_dim": 12, "num_nextn_predict_layers": 1, "first_k_dense_replace": 0},
+    "glm4_moe_lite": LATENT | SIGMOID,
+    "dots1": SIGMOID | {"sliding_window": 5, "max_window_layers": 2},
+    "gpt_oss": GPT_OSS | rope(**YARN, truncate=False),
+    "gpt_oss-square": GPT_OSS | {"intermediate_size": 32, "attention_bias": False},
+    "minimax_m2": EXPERTS | {"intermediate_size": 24, "head_dim": 12, "rotary_dim": 6},
+    "glm4": {"head_dim": 12, "pad_token_id": 0},
+    "olmoe": QWEN_EXPERTS | {"intermediate_size": 24, "head_dim": 4},  # transformers insists on hidden / heads
+    "olmo2": {"attention_bias": True},
+    "olmo3": WINDOWS | two_ropes(**YARN),
+    "phi3": {"head_dim": 12, "sliding_window": 5, "pad_token_id": 0} | rope(partial_rotary_factor=0.5),
+    "gemma2": {
+        "sliding_window": 5,
+        "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 9} | two_ropes(rope_type="linear", factor=4.0),
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
 }
+BALANCING_BIAS = "e_score_correction_bias"
 FAMILY_VARIANTS = [name for name in VARIANTS if "-" not in name]
 
 
+def parallel_sizes(variant, **sizes):
+    """Megatron cannot split experts that have biases."""
+    return sizes | ({"expert_tensor_parallel_size": 1} if variant.startswith("gpt_oss") else {})
+
+
 def tiny_config(variant, **changes):
-    return AutoConfig.for_model(variant.partition("-")[0], **SIZES | rope() | VARIANTS[variant] | changes)
+    return AutoConfig.for_model(variant.partition("-")[0], **deepcopy(SIZES | rope() | VARIANTS[variant] | changes))
 
 
 def randomise(model, seed=0):
@@ -75,12 +130,50 @@ def randomise(model, seed=0):
         for name, parameter in model.named_parameters():
             values = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.3 * values if "norm" in name else 0.2 * values)
+        for name, buffer in model.named_buffers():
+            if name.endswith(BALANCING_BIAS):
+                buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     return model
 
 
 def save_tiny(folder, variant, dtype=torch.bfloat16, auto_class=AutoModelForCausalLM, **changes):
     randomise(auto_class.from_config(tiny_config(variant, **changes))).to(dtype).save_pretrained(folder)
+    settings = VARIANTS[variant] | changes
+    if count := settings.get("num_nextn_predict_layers") or settings.get("mtp_num_hidden_layers"):
+        edit_tensors(folder, lambda tensors: add_mtp_layers(tensors, count, "mtp_num_hidden_layers" in settings))
+    if any(name.endswith(BALANCING_BIAS) for name in read_tensors(folder)):
+        edit_tensors(folder, widen_balancing_biases)
     return folder
+
+
+def widen_balancing_biases(tensors):
+    """To float32 as in the published models, with values that bfloat16 cannot hold."""
+    tensors |= {name: tensor.float() * 1.001 for name, tensor in tensors.items() if name.endswith(BALANCING_BIAS)}
+
+
+def mtp_names(in_module, n):
+    """The published names of an MTP layer, and of its two input norms, its projection and its final norm."""
+    if in_module:
+        return f"mtp.layers.{n}.", ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]
+    layer = f"model.layers.{SIZES['num_hidden_layers'] + n}."
+    return layer, [layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+
+
+def add_mtp_layers(tensors, count, in_module):
+    """transformers has no such layers. Each is shaped like the decoder's last."""
+    generator, hidden = torch.Generator().manual_seed(2), SIZES["hidden_size"]
+    last, dtype = f".layers.{SIZES['num_hidden_layers'] - 1}.", tensors["lm_head.weight"].dtype
+    block = {name.partition(last)[2]: tensor.shape for name, tensor in tensors.items() if last in name}
+    for n in range(count):
+        layer, around = mtp_names(in_module, n)
+        shapes = {layer + name: shape for name, shape in block.items()}
+        shapes |= {f"{name}.weight": (hidden,) if "norm" in name else (hidden, 2 * hidden) for name in around}
+        for name, shape in shapes.items():
+            values = torch.randn(shape, generator=generator)
+            tensors[name] = (1 + 0.3 * values if "norm" in name else 0.2 * values).to(dtype)
+        if not in_module:
+            tensors[f"{layer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+            tensors[f"{layer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
 
 def tokens(length=16, batch=2):
@@ -92,6 +185,9 @@ def load_model(folder, auto_class=AutoModelForCausalLM):
     model, info = auto_class.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
+    if getattr(model.config, "num_nextn_predict_layers", 0):
+        inside = tuple(f"model.layers.{n}." for n in range(model.config.num_hidden_layers))
+        info["unexpected_keys"] = [k for k in info["unexpected_keys"] if k.startswith(inside) or ".layers." not in k]
     assert not any(info.values()), info
     return model.eval()
 

@@ -1,0 +1,110 @@
+"""Brings a checkpoint with Hugging Face names into the spelling of its family's published checkpoints."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
+from mcore_bridge.checkpoints.huggingface import EMBEDDING, HEAD
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families import blocks
+from mcore_bridge.families.registry import Model
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
+
+
+def conform(checkpoint: Checkpoint) -> Checkpoint:
+    """No value changes. Whatever still does not fit is left for the plan to name."""
+    try:
+        model = checkpoint.model
+    except BridgeError:  # Tensors can be compared and listed without a family.
+        return checkpoint
+    account, description, family = checkpoint.account, checkpoint.description, model.family
+    weights = account.skip_matching(checkpoint.weights, family.buffers, "a buffer that the model computes itself")
+    weights = _with_published_names(model, weights, account)
+    if family.mtp and not model.arch.head:
+        held = family.mtp.count_in(weights.tensors, model.arch)
+        description = with_mtp_layers(description, held, checkpoint.path, account)
+        model = description.model
+        weights = _with_copies(model, weights, account)
+    if model.arch.tied_embeddings:
+        embedding = next(family.embedding(blocks.Scope(model.arch))).links[0].far.name
+        for copy in {HEAD, EMBEDDING} - {embedding}:
+            weights = account.skip_tied_copy(weights, copy, embedding, checkpoint.path)
+    weights = _with_published_experts(model, weights, checkpoint.path, account)
+    return replace(checkpoint, weights=weights, known_description=description)
+
+
+def with_mtp_layers(description: Description, held: int, origin: Path, account: Account) -> Description:
+    """transformers saves a config that counts these layers, and drops their weights. So the weights decide."""
+    family, counted = description.model.family, description.model.arch.mtp_layers
+    if family.mtp is None or held == counted or description.model.arch.head:
+        return description
+    key, config, assets = family.mtp.count_key, description.config, description.assets
+    table = config[family.section] if family.section else config
+    config = config | ({family.section: table | {key: held}} if family.section else {key: held})
+    if key in table:
+        assets = {name: path for name, path in assets.items() if name != CONFIG}
+        account.warnings.append(
+            f"{description.origin} gives {key} = {counted}, but {origin} holds {held} layer(s) for multi-token "
+            f"prediction. It is taken as {held}."
+        )
+    return Description(config, description.origin, assets)
+
+
+def _with_published_names(model: Model, weights: Store, account: Account) -> Store:
+    names = {name: name for name in weights.tensors}
+    for pattern, published in model.family.aliases.items():
+        names = {re.sub(pattern, published, name): stored for name, stored in names.items()}
+    renamed = [stored for name, stored in names.items() if name != stored]
+    if not renamed or len(names) < len(weights.tensors):
+        return weights
+    account.notes.append(f"Gave {some_of(renamed, 3)} the names that this family's checkpoints usually have.")
+    return RenamedStore(weights, names)
+
+
+def _with_copies(model: Model, weights: Store, account: Account) -> Store:
+    copies = {copy: rule.links[0].far.name for rule in model.rules for copy in rule.copies}
+    absent = {copy: name for copy, name in copies.items() if copy not in weights.tensors and name in weights.tensors}
+    if not absent:
+        return weights
+    account.notes.append(f"A Hugging Face output has {some_of(absent)}, as copies of the model's own.")
+    return RenamedStore(weights, {name: name for name in weights.tensors} | absent)
+
+
+def _with_published_experts(model: Model, weights: Store, origin: Path, account: Account) -> Store:
+    found: list[Rule] = []
+    wanted: list[Rule] = []
+    for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
+        if next(_first_names(model.family.experts(layer)), None) in weights.tensors:
+            continue
+        for spelling in _other_spellings(layer):
+            rules = list(spelling)
+            if rules[0].links[0].far.name in weights.tensors:
+                found += rules
+                wanted += (rule for rule in model.family.experts(layer) if rule.expert is not None)
+                break
+    if not found:
+        return weights
+    theirs = {link.far.name for rule in found for link in rule.links}
+    experts = RenamedStore(weights, {name: name for name in weights.tensors if name in theirs})
+    there, back = (Placement(rules, Layout(stacked=False)).correspondence() for rules in (found, wanted))
+    account.notes.append(f"Regrouped {some_of(experts.tensors, 3)} as this family's published checkpoints have them.")
+    return JoinedStore(
+        RenamedStore(weights, {name: name for name in weights.tensors if name not in theirs}),
+        back.far_view(there.near_view(experts, str(origin)), str(origin)),
+    )
+
+
+def _first_names(rules: Iterator[Rule]) -> Iterator[str]:
+    return (rule.links[0].far.name for rule in rules if rule.expert is not None)
+
+
+def _other_spellings(layer: blocks.Scope) -> Iterator[Iterator[Rule]]:
+    """transformers 5 fuses all experts in memory, and so in a trainer's state dict."""
+    for module in ("mlp.experts", "block_sparse_moe.experts"):
+        yield blocks.fused_experts(layer, f"{module}.gate_up_proj", f"{module}.down_proj")
+    yield blocks.separate_experts(layer, "mlp.experts")

@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+
+from mcore_bridge.families import blocks, mtp
+from mcore_bridge.families.architecture import (
+    Architecture,
+)
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.family import (
+    Family,
+)
+from mcore_bridge.families.latent import latent_attention, with_latent_attention
+from mcore_bridge.families.routing import with_sigmoid_experts
+from mcore_bridge.mapping.rules import Rule
+
+
+class Glm4MoeLite(Family):
+    model_type = "glm4_moe_lite"
+    model_class = "Glm4MoeLiteForCausalLM"
+    defaults = {
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-5,
+        "q_lora_rank": 768,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 256,
+        "n_routed_experts": 64,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
+        "routed_scaling_factor": 1.8,
+        "norm_topk_prob": True,
+    }
+    mtp = mtp.AFTER_THE_DECODER
+
+    def read(self, config: Config) -> Architecture:
+        arch = with_latent_attention(super().read(config), config)
+        kinds = config.items("mlp_layer_types") or ["dense", *["sparse"] * (arch.layers - 1)]
+        if len(kinds) != arch.layers:
+            config.refuse("mlp_layer_types", "It must give dense or sparse for each layer.")
+        return with_sigmoid_experts(arch, config, [layer for layer, kind in enumerate(kinds) if kind == "sparse"])
+
+    def attention(self, layer: blocks.Scope) -> Iterator[Rule]:
+        return latent_attention(layer)

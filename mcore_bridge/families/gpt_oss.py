@@ -1,0 +1,52 @@
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mcore_bridge.families import blocks
+from mcore_bridge.families.architecture import (
+    Activation,
+    Architecture,
+    Scores,
+)
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.family import (
+    Family,
+    sliding_layers,
+    with_attention_bias,
+    with_experts,
+    with_moe,
+    with_window,
+)
+from mcore_bridge.mapping.rules import Rule
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class GptOss(Family):
+    model_type = "gpt_oss"
+    model_class = "GptOssForCausalLM"
+    defaults = {
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "rope_parameters": _YARN,
+        "sliding_window": 128,
+        "attention_bias": True,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+    }
+
+    def read(self, config: Config) -> Architecture:
+        config.require("swiglu_alpha", 1.702)  # quick_gelu's
+        activation = Activation("quick_gelu", limit=config.number("swiglu_limit", 7.0), offset=1.0)
+        arch = with_attention_bias(super().read(config), config)
+        arch = replace(arch, activation=activation, scores=Scores(sinks=True))
+        arch = with_window(arch, config, sliding_layers(arch, config, range(0, arch.layers, 2)))
+        return with_moe(with_experts(arch, config, "intermediate_size", range(arch.layers)), biased=True)
+
+    def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
+        yield from blocks.router(layer, "mlp.router")
+        yield from blocks.fused_experts(
+            layer, "mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True, interleaved=True
+        )

@@ -1,0 +1,42 @@
+"""The one computation that a rule may ask for: a constant added to a tensor."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mcore_bridge.mapping.boxes import Box
+from mcore_bridge.mapping.dtypes import FLOAT32, DType
+from mcore_bridge.mapping.store import Store, TensorInfo
+
+
+class OffsetStore(Store):
+    """The tensors in `offsets` have that added, and those also in `dtypes` then have that dtype."""
+
+    def __init__(self, source: Store, offsets: Mapping[str, float], dtypes: Mapping[str, DType]) -> None:
+        self._source, self._offsets = source, offsets
+        self.tensors = {
+            name: TensorInfo(info.shape, dtypes[name]) if name in offsets and name in dtypes else info
+            for name, info in source.tensors.items()
+        }
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        if name not in self._offsets:
+            self._source.read_into(name, box, out)
+            return
+        values = self._source.read(name, box).view(_numpy_type(self._source.tensors[name].dtype))
+        total = values.astype(np.float64) + self._offsets[name]
+        np.copyto(out.view(_numpy_type(self.tensors[name].dtype)), total, casting="unsafe")
+
+
+def rounded_by_offset(store: Store, offsets: Mapping[str, float]) -> list[str]:
+    """The tensors that would not come back bit for bit from float32 with their offset."""
+    there = OffsetStore(store, offsets, dict.fromkeys(offsets, FLOAT32))
+    dtypes = {name: store.tensors[name].dtype for name in offsets}
+    back = OffsetStore(there, {name: -offset for name, offset in offsets.items()}, dtypes)
+    return [name for name in offsets if not np.array_equal(back.read(name), store.read(name))]
+
+
+def _numpy_type(dtype: DType) -> np.dtype:
+    import ml_dtypes  # A pure copy is spared the import.
+
+    return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))

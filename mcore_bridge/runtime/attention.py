@@ -1,0 +1,41 @@
+"""Megatron's attention modules, each with one small addition."""
+
+import copy
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+from mcore_bridge.runtime.modules import soft_cap
+
+
+class LocalAttention(DotProductAttention):
+    """Takes the channel counts that latent attention passes. `kv_channels` already is that of the values."""
+
+    def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+
+def cap_scores(cap: float, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A hook before the softmax."""
+    return soft_cap(inputs[0], cap), *inputs[1:]
+
+
+class AttentionWithOwnRope(SelfAttention):
+    """Uses a plain rope of base `theta` in the place of the model's."""
+
+    def __init__(self, config: Any, *args: Any, theta: float, **kwargs: Any) -> None:
+        if hasattr(config, "yarn_rotary_scaling_factor"):  # It would scale the scores.
+            config = copy.copy(config)
+            del config.yarn_rotary_scaling_factor
+        super().__init__(config, *args, **kwargs)
+        self.own_rope = RotaryEmbedding(
+            config.kv_channels, 1.0, rotary_base=theta, use_cpu_initialization=config.use_cpu_initialization
+        )
+
+    def forward(self, *args: Any, rotary_pos_emb: torch.Tensor, **kwargs: Any) -> Any:
+        packed = getattr(kwargs.get("packed_seq_params"), "qkv_format", None) == "thd"
+        length = len(rotary_pos_emb) * (1 if packed else self.config.context_parallel_size)
+        return super().forward(*args, rotary_pos_emb=self.own_rope(length, packed_seq=packed), **kwargs)

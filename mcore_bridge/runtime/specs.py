@@ -1,0 +1,119 @@
+"""Megatron's layer specs, completed for an architecture."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.enums import LayerType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.runtime import modules
+from mcore_bridge.runtime.attention import AttentionWithOwnRope, LocalAttention
+from mcore_bridge.runtime.experts import GroupedExperts
+from mcore_bridge.runtime.norms import Norm, NormAcrossHeads, NormedResidual
+from mcore_bridge.runtime.router import Router
+
+
+def block_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:
+    """For this rank's layers of the decoder."""
+    engine = _uses_engine(config)
+    if engine and (arch.scores.cap or not arch.norms.before):
+        raise BridgeError(
+            "Transformer Engine's layers can neither cap attention scores nor do without a norm before them, and "
+            "this model needs that. Pass transformer_impl='local'."
+        )
+    block = gpt_layer_specs.get_gpt_decoder_block_spec(_stock(config), engine, config.normalization, vp_stage=stage)
+    if not engine:
+        block.layer_norm = Norm
+    if layout := config.pipeline_model_parallel_layout:
+        indices = layout.get_layer_id_list(layer_type=LayerType.decoder, vp_stage=stage)
+    else:
+        first = get_transformer_layer_offset(config, vp_stage=stage)
+        indices = range(first, first + len(block.layer_specs))
+    block.layer_specs = [_complete(spec, arch, config, n) for n, spec in zip(indices, block.layer_specs, strict=True)]
+    return block
+
+
+def mtp_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:
+    """None unless this stage has the layers for multi-token prediction."""
+    if not config.mtp_num_layers:
+        return None
+    engine = _uses_engine(config)
+    last = gpt_layer_specs.get_gpt_decoder_layer_specs(_stock(config), engine, config.normalization)[-1]
+    block = gpt_layer_specs.get_gpt_mtp_block_spec(config, _complete(last, arch, config, None), engine, vp_stage=stage)
+    for layer in (spec.submodules for spec in block.layer_specs) if block and not engine else ():
+        layer.enorm = layer.hnorm = layer.layer_norm = Norm
+    return block
+
+
+def _uses_engine(config: TransformerConfig) -> bool:
+    return config.transformer_impl == "transformer_engine"
+
+
+def _stock(config: TransformerConfig) -> TransformerConfig:
+    stock = copy.copy(config)
+    # The local spec's own grouped experts need a CUDA extension, and newer versions have none.
+    stock.moe_grouped_gemm = config.moe_grouped_gemm and _uses_engine(config)
+    stock.experimental_attention_variant = None  # Megatron has such specs only for Transformer Engine.
+    return stock
+
+
+def _complete(spec: Any, arch: Architecture, config: TransformerConfig, index: int | None) -> Any:
+    spec = copy.deepcopy(spec)  # Megatron gives all layers of a kind the same one.
+    layer = spec.submodules
+    attention = layer.self_attention
+    mlp = layer.mlp.keywords["submodules"] if isinstance(layer.mlp, partial) else layer.mlp.submodules
+    if not _uses_engine(config):
+        _complete_local_layer(layer, mlp, arch, config)
+    if arch.moe and hasattr(mlp, "experts") and (arch.moe.routing.balancing_bias or arch.moe.routing.groups):
+        mlp.router = partial(Router, groups=arch.moe.routing.groups)
+    if arch.norms.qk_across_heads:
+        attention.submodules.q_layernorm = _across(arch.heads)
+        attention.submodules.k_layernorm = _across(arch.kv_heads)
+    if arch.window and arch.window.rope_theta and index in arch.window.layers:
+        attention.module, attention.params["theta"] = AttentionWithOwnRope, arch.window.rope_theta
+    if arch.multipliers.residual != 1:
+        layer.self_attn_bda = layer.mlp_bda = modules.ScaledResidual.spec(arch.multipliers.residual)
+    if arch.norms.after:
+        layer.self_attn_bda = layer.mlp_bda = ModuleSpec(module=NormedResidual, params={"config": config})
+        keys = {"self_attn_bda.norm.": "post_self_attn_layernorm.", "mlp_bda.norm.": "post_mlp_layernorm."}
+        layer.sharded_state_dict_keys_map |= keys
+    if arch.has_delta_net(index):
+        _use_delta_net(layer, config)
+    return spec
+
+
+def _across(heads: int) -> ModuleSpec:
+    return ModuleSpec(module=NormAcrossHeads, params={"heads": heads})
+
+
+def _complete_local_layer(layer: Any, mlp: Any, arch: Architecture, config: TransformerConfig) -> None:
+    attention = layer.self_attention.submodules
+    layer.input_layernorm = layer.pre_mlp_layernorm = Norm if arch.norms.before else IdentityOp
+    if arch.qk_norm:
+        attention.q_layernorm = attention.k_layernorm = Norm
+    if arch.latent:
+        attention.q_layernorm = attention.kv_layernorm = Norm
+        attention.core_attention = LocalAttention
+    if config.context_parallel_size > 1:
+        attention.core_attention = modules.AttentionWithoutContextParallelism
+    if config.moe_grouped_gemm and hasattr(mlp, "experts"):
+        mlp.experts = GroupedExperts
+
+
+def _use_delta_net(layer: Any, config: TransformerConfig) -> None:
+    from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_gated_delta_net_module_spec
+    from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
+
+    if _uses_engine(config):
+        layer.self_attention = get_gated_delta_net_module_spec(config)
+        return
+    parts = GatedDeltaNetSubmodules(in_proj=ColumnParallelLinear, out_norm=Norm, out_proj=RowParallelLinear)
+    layer.self_attention = ModuleSpec(module=GatedDeltaNet, submodules=parts)
+    layer.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"

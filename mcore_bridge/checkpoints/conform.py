@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
@@ -14,6 +16,15 @@ from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
+
+# transformers 5 fuses all experts in memory, and so in a trainer's state dict.
+_OTHER_SPELLINGS = (
+    *(
+        partial(blocks.fused_experts, gate_up=f"{module}.gate_up_proj", down=f"{module}.down_proj")
+        for module in ("mlp.experts", "block_sparse_moe.experts")
+    ),
+    partial(blocks.separate_experts, name="mlp.experts"),
+)
 
 
 def conform(checkpoint: Checkpoint) -> Checkpoint:
@@ -44,8 +55,9 @@ def with_mtp_layers(description: Description, held: int, origin: Path, account: 
     if family.mtp is None or held == counted or description.model.arch.head:
         return description
     key, config, assets = family.mtp.count_key, description.config, description.assets
-    table = config[family.section] if family.section else config
-    config = config | ({family.section: table | {key: held}} if family.section else {key: held})
+    section = family.section if config.get(family.section or "") else None
+    table = config[section] if section else config
+    config = config | ({section: table | {key: held}} if section else {key: held})
     if key in table:
         assets = {name: path for name, path in assets.items() if name != CONFIG}
         account.warnings.append(
@@ -76,17 +88,16 @@ def _with_copies(model: Model, weights: Store, account: Account) -> Store:
 
 
 def _with_published_experts(model: Model, weights: Store, origin: Path, account: Account) -> Store:
+    if model.arch.moe is None or model.arch.moe.biased:  # Those with biases have one spelling only.
+        return weights
     found: list[Rule] = []
     wanted: list[Rule] = []
     for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
-        if next(_first_names(model.family.experts(layer)), None) in weights.tensors:
+        if _holds(weights, model.family.experts(layer)):
             continue
-        for spelling in _other_spellings(layer):
-            rules = list(spelling)
-            if rules[0].links[0].far.name in weights.tensors:
-                found += rules
-                wanted += (rule for rule in model.family.experts(layer) if rule.expert is not None)
-                break
+        if spelling := next((spell for spell in _OTHER_SPELLINGS if _holds(weights, spell(layer))), None):
+            found += spelling(layer)
+            wanted += (rule for rule in model.family.experts(layer) if rule.expert is not None)
     if not found:
         return weights
     theirs = {link.far.name for rule in found for link in rule.links}
@@ -99,12 +110,8 @@ def _with_published_experts(model: Model, weights: Store, origin: Path, account:
     )
 
 
-def _first_names(rules: Iterator[Rule]) -> Iterator[str]:
-    return (rule.links[0].far.name for rule in rules if rule.expert is not None)
-
-
-def _other_spellings(layer: blocks.Scope) -> Iterator[Iterator[Rule]]:
-    """transformers 5 fuses all experts in memory, and so in a trainer's state dict."""
-    for module in ("mlp.experts", "block_sparse_moe.experts"):
-        yield blocks.fused_experts(layer, f"{module}.gate_up_proj", f"{module}.down_proj")
-    yield blocks.separate_experts(layer, "mlp.experts")
+def _holds(weights: Store, rules: Iterator[Rule]) -> bool:
+    """Judged by the first expert. Its two fused matrices are never both square, so the config fixes their axes."""
+    first = islice((rule for rule in rules if rule.expert is not None and len(rule.shape) == 2), 2)
+    wanted = (link.far for rule in first for link in rule.links)
+    return all(far.name in weights.tensors and weights.tensors[far.name].shape == far.shape for far in wanted)

@@ -97,7 +97,8 @@ def huggingface_view(
     model: Model, stored: Store, origin: str, account: Account, dtypes: Mapping[str, DType] | None = None
 ) -> Store:
     if model.arch.tied_embeddings:
-        stored = account.skip_tied_copy(stored, HEAD, EMBEDDING, origin)
+        home = model.rules[0].home
+        stored = account.skip_tied_copy(stored, home + HEAD, home + EMBEDDING, origin)
     layout = Layout.detect(model.rules, stored.tensors)
     correspondence = Placement(model.rules, layout).correspondence(stored.tensors).less_absent_zeros(stored.tensors)
     weights, zeros = correspondence.far_view(stored, origin, dtypes), correspondence.zeros

@@ -1,9 +1,11 @@
 """What a model computes, in terms that belong to neither format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from mcore_bridge.families.rope import Rope
+from mcore_bridge.mapping.boxes import Shape
 
 Dialect = Literal["megatron", "swift"]
 
@@ -117,6 +119,27 @@ class Head:
 
 
 @dataclass(frozen=True)
+class SampleImage:
+    """The sizes of a small input that the tower takes."""
+
+    pixels: Shape
+    tokens: int
+    grid: Shape | None = None
+
+
+@dataclass(frozen=True)
+class Tower:
+    """The modules of transformers' base model that turn images into tokens."""
+
+    prefix: str  # of their tensors' names in a Hugging Face checkpoint
+    tensors: tuple[tuple[str, Shape], ...] = field(repr=False)
+    image_token: int
+    rope_axes: tuple[int, ...]  # for each frequency, whether it counts time, height or width; empty for a plain rope
+    sample: SampleImage
+    config: Mapping[str, Any] = field(compare=False, repr=False)  # the whole config.json
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Two equal architectures compute the same function of the same weights.
 
@@ -147,6 +170,7 @@ class Architecture:
     scores: Scores = Scores()
     latent: LatentAttention | None = None
     delta_net: DeltaNet | None = None
+    tower: Tower | None = None
     learned_positions: bool = False
     mtp_layers: int = 0  # for multi-token prediction: each is like the last layer, with full attention
     dialect: Dialect = field(default="megatron", compare=False)  # whose order of rows, where two are in use

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Head, Moe, SlidingWindow
+from mcore_bridge.families.architecture import Architecture, Head, Moe, SlidingWindow, Tower
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.mtp import MtpNames
 from mcore_bridge.families.rope import Rope, read_rope, write_rope
+from mcore_bridge.families.towers import with_tower
 from mcore_bridge.mapping.rules import Rule
 
 # Settings that transformers honours in any model, and the values at which they do nothing.
@@ -50,15 +51,17 @@ class Family:
         if config.get("quantization_config"):
             config.refuse("quantization_config", "Convert the model's unquantised release.")
         shared = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 2048}
-        text = (config.section(self.section) if self.section else config).with_defaults({**shared, **self.defaults})
+        nested = self.section and config.get(self.section)
+        text = (config.section(str(self.section)) if nested else config).with_defaults({**shared, **self.defaults})
         arch = self.read(text)
+        arch = replace(arch, tower=self.read_tower(config, text, arch))
         if arch.heads % arch.kv_heads:
             raise BridgeError(
                 f"{config.origin}: {arch.kv_heads} key-value heads do not divide {arch.heads} attention heads."
             )
         if head := _read_head(config):
             return replace(arch, head=head, tied_embeddings=False)
-        tied = config.flag("tie_word_embeddings", arch.tied_embeddings) if self.section else arch.tied_embeddings
+        tied = config.flag("tie_word_embeddings", arch.tied_embeddings) if nested else arch.tied_embeddings
         mtp_layers = text.count(self.mtp.count_key, 0, minimum=0) if self.mtp else 0
         return replace(arch, tied_embeddings=tied, mtp_layers=mtp_layers)
 
@@ -84,6 +87,10 @@ class Family:
     def read_rope(self, config: Config) -> Rope:
         return read_rope(config, partial=self.partial_rope)
 
+    def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower | None:
+        """`config` is the whole one, and `text` its section for the language model."""
+        return None
+
     def write(self, arch: Architecture) -> dict[str, Any]:
         """The nearest config of this family. Reading it back tells whether it is the same model."""
         return {
@@ -105,6 +112,10 @@ class Family:
         }
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
+        rules = self._language_model(arch)
+        return with_tower(rules, arch) if arch.tower else rules
+
+    def _language_model(self, arch: Architecture) -> Iterator[Rule]:
         model = blocks.Scope(arch)
         copies = self.mtp.copies(arch) if self.mtp else {}
         yield from blocks.with_copies(self.embedding(model), copies)

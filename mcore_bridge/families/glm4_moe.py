@@ -3,9 +3,7 @@ from dataclasses import replace
 from mcore_bridge.families import mtp
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import (
-    Family,
-)
+from mcore_bridge.families.family import Family
 from mcore_bridge.families.routing import with_sigmoid_experts
 
 

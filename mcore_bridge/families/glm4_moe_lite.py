@@ -1,13 +1,9 @@
 from collections.abc import Iterator
 
 from mcore_bridge.families import blocks, mtp
-from mcore_bridge.families.architecture import (
-    Architecture,
-)
+from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import (
-    Family,
-)
+from mcore_bridge.families.family import Family
 from mcore_bridge.families.latent import latent_attention, with_latent_attention
 from mcore_bridge.families.routing import with_sigmoid_experts
 from mcore_bridge.mapping.rules import Rule

@@ -226,6 +226,8 @@ def stock_gaps(arch: Architecture) -> list[str]:
 
 def _layer_gaps(arch: Architecture) -> Iterator[str]:
     yarn = arch.rope.scaling if isinstance(arch.rope.scaling, YarnScaling) else None
+    if arch.tower:
+        yield "this vision tower, and the keys that ms-swift gives a model with one"
     if arch.norms.after:
         yield "norms on the outputs of attention and of the MLP"
     if arch.norms.qk_across_heads:

@@ -1,6 +1,6 @@
 """Layers for multi-token prediction, which Megatron keeps beside the decoder."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -52,8 +52,8 @@ class MtpNames:
         return next(n for n in count() if _name(f"{self.layer}input_layernorm.weight", arch, n) not in names)
 
 
-def count_in_megatron(names: Container[str]) -> int:
-    return next(n for n in count() if f"mtp.layers.{n}.enorm.weight" not in names)
+def count_in_megatron(names: Iterable[str]) -> int:
+    return sum(name.endswith(".enorm.weight") for name in names)
 
 
 def _name(pattern: str, arch: Architecture, n: int) -> str:

@@ -2,10 +2,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import (
-    Architecture,
-    Norms,
-)
+from mcore_bridge.families.architecture import Architecture, Norms
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.family import (
     Family,

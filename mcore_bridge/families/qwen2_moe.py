@@ -3,10 +3,7 @@ from dataclasses import replace
 from typing import Any
 
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import (
-    Architecture,
-    SharedExpert,
-)
+from mcore_bridge.families.architecture import Architecture, SharedExpert
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.family import (
     Family,

@@ -1,12 +1,14 @@
+from collections.abc import Iterator
+
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import (
-    Architecture,
-)
+from mcore_bridge.families.architecture import Architecture, Tower
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.delta_net import Inputs, inputs_by_part
 from mcore_bridge.families.qwen2_moe import with_gated_shared_expert
 from mcore_bridge.families.qwen3_next import HybridQwen
-from mcore_bridge.families.rope import Rope, read_rope, rope_table
+from mcore_bridge.families.rope import Rope, read_text_rope
+from mcore_bridge.families.towers import qwen3_tower
+from mcore_bridge.mapping.rules import Rule
 
 
 class Qwen35Text(HybridQwen):
@@ -16,8 +18,7 @@ class Qwen35Text(HybridQwen):
     aliases = {r"^model\.language_model\.": "model."}
 
     def read_rope(self, config: Config) -> Rope:
-        """Text has the same position on all three of the multimodal rope's axes, which makes it the plain one."""
-        return read_rope(config, rope_table(config).without("mrope_section"), partial=True)
+        return read_text_rope(config, partial=True)
 
     def delta_net_inputs(self, layer: blocks.Scope) -> Inputs:
         return inputs_by_part(layer, "linear_attn")
@@ -39,3 +40,28 @@ class Qwen35MoeText(Qwen35Text):
     def read(self, config: Config) -> Architecture:
         arch = super().read(config)
         return with_gated_shared_expert(arch, config, list(range(arch.layers)), normalize=True)
+
+
+class Qwen35(Qwen35Text):
+    model_type = "qwen3_5"
+    model_class = "Qwen3_5ForConditionalGeneration"
+    stock = False
+    section = "text_config"
+    prefix = "model.language_model."
+    aliases = {}
+
+    def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower:
+        config.section("vision_config").require("deepstack_visual_indexes", [])
+        config = config.with_defaults({"image_token_id": 248056})
+        return qwen3_tower(config, text, arch, taps=[], sections=[11, 11, 10])
+
+
+class Qwen35Moe(Qwen35, Qwen35MoeText):
+    model_type = "qwen3_5_moe"
+    model_class = "Qwen3_5MoeForConditionalGeneration"
+
+    def routed_experts(self, layer: blocks.Scope) -> Iterator[Rule]:
+        """The release fuses all but those of the MTP layer."""
+        if layer.layer is None:
+            return super().routed_experts(layer)
+        return blocks.fused_experts(layer, "mlp.experts.gate_up_proj", "mlp.experts.down_proj")

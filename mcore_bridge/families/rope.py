@@ -71,6 +71,12 @@ def read_rope(config: Config, table: Config | None = None, *, partial: bool = Fa
     return Rope(theta, read_scaling(table, config), fraction)
 
 
+def read_text_rope(config: Config, *, partial: bool = False) -> Rope:
+    """Of a multimodal rope. Text has the same position on all three of its axes, which makes it the plain one."""
+    table = rope_table(config).without("mrope_section")
+    return read_rope(config, table.without(*(k for k, v in table.values.items() if v == "mrope")), partial=partial)
+
+
 def read_rope_of(kind: str, config: Config, theta: float) -> Rope:
     """For a family with a table for each kind of layer. The older `rope_scaling` is full attention's alone."""
     older = config.section("rope_scaling").values if kind == "full_attention" else {}

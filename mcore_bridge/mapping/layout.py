@@ -27,7 +27,7 @@ class Layout:
     def detect(cls, rules: Sequence[Rule], names: Iterable[str]) -> "Layout":
         """The layout that these names are in. Only names count, never shapes."""
         names = set(names)
-        stacked = not any(re.match(r"decoder\.layers\.\d", name) for name in names)
+        stacked = not any(re.search(r"decoder\.layers\.\d", name) for name in names)
         singleton = any(name.endswith(".weight_w") for name in names)
         engine = Placement(rules, cls(stacked, False, singleton))
         local = any(engine.place(rule).name not in names for rule in rules if rule.local_key)
@@ -46,7 +46,7 @@ class Placement:
         """The parameter's place in a tensor on disk, whose leading axes count layers and experts."""
         name, index, counts = rule.home, [], []
         if rule.layer is not None:
-            name = LAYERS if self.layout.stacked else f"{LAYERS}{rule.layer}."
+            name += LAYERS if self.layout.stacked else f"{LAYERS}{rule.layer}."
             if self.layout.stacked:
                 index.append(rule.layer)
                 counts.append(self._layers)

@@ -10,6 +10,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
 from mcore_bridge.families.architecture import Architecture
@@ -18,6 +19,7 @@ from mcore_bridge.families.rope import Llama3Scaling, YarnScaling
 from mcore_bridge.runtime import modules, specs
 from mcore_bridge.runtime.attention import cap_scores
 from mcore_bridge.runtime.ranks import device
+from mcore_bridge.runtime.vision import VisionLanguageModel
 
 # In the local layer spec, and in Transformer Engine's.
 _LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_kv_up_proj")
@@ -27,12 +29,16 @@ def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel
     """This rank's part of the model: one module per virtual pipeline stage."""
     virtual = config.virtual_pipeline_model_parallel_size
     stages: list[int | None] = [*range(virtual)] if virtual else [None]
-    return [_build_chunk(arch, config, stage) for stage in stages]
+    chunks = [_build_chunk(arch, config, stage) for stage in stages]
+    if arch.norms.qk_across_heads:
+        config.qk_layernorm = False  # Or Megatron would sum the gradients of different ranks' shares of these norms.
+    return chunks
 
 
 def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | None) -> GPTModel:
     args = to_args(arch)
-    model = GPTModel(
+    kind = partial(VisionLanguageModel, tower=arch.tower) if arch.tower else GPTModel
+    model = kind(
         config,
         specs.block_spec(arch, config, stage),
         mtp_block_spec=specs.mtp_spec(arch, config, stage),
@@ -49,7 +55,7 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
     )
     _complete_rope(model, arch)
     _complete_attention(model, arch)
-    if model.mtp_process and model.post_process and not hasattr(multi_token_prediction, "process_mtp_loss"):
+    if model.mtp_process and model.post_process:
         model._postprocess = partial(_skip_mtp_without_labels, model, model._postprocess)
     if model.pre_process and arch.multipliers.embedding != 1:
         model.embedding.register_forward_hook(partial(modules.scale_embedding, arch.multipliers.embedding))
@@ -89,14 +95,21 @@ def _complete_attention(model: GPTModel, arch: Architecture) -> None:
             module.register_forward_pre_hook(partial(cap_scores, arch.scores.cap))
         if arch.latent and name.endswith(_LATENT_NORMS) and hasattr(module, "eps"):
             module.eps = arch.latent.norm_eps
+        if name.endswith(".out_norm") and not (
+            model.config.sequence_parallel or hasattr(module.weight, "sum_gradients_across_tp_domain")
+        ):
+            # Each rank applies it to its own heads, and version 0.16 would let their copies drift apart.
+            module.weight.register_hook(lambda gradient: reduce_from_tensor_model_parallel_region(gradient.clone()))
         if isinstance(sinks := getattr(module, "softmax_offset", None), torch.nn.Parameter):
             # Older versions leave it unmarked, and so count only one rank's share in the gradient norm.
             vars(sinks).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
 
 
 def _skip_mtp_without_labels(model: GPTModel, postprocess: Callable[..., Any], **inputs: Any) -> Any:
-    """Version 0.16 fails there. Those layers serve only a loss, which needs the labels."""
-    if inputs["labels"] is not None:
+    """Version 0.16 fails without labels. Newer ones would run those layers in vain, unless they train or generate."""
+    can_do_without = hasattr(multi_token_prediction, "process_mtp_loss")
+    of_use = torch.is_grad_enabled() or inputs.get("inference_context") is not None
+    if inputs["labels"] is not None or (can_do_without and of_use):
         return postprocess(**inputs)
     with mock.patch.object(model.config, "mtp_num_layers", None):
         return postprocess(**inputs | {"mtp_in_postprocess": False})

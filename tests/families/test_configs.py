@@ -18,6 +18,7 @@ def architecture(config):
 # What transformers' defaults leave open, or set to something that is refused.
 GIVEN = {
     "deepseek_v2": {"num_experts_per_tok": 6},
+    "idefics3": {"text_config": {"model_type": "llama"}},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64, "norm_topk_prob": True},
 }
 
@@ -25,7 +26,7 @@ GIVEN = {
 @pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.runs_as])
 def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
     given = GIVEN.get(model_type, {})
-    full = AutoConfig.for_model(model_type, **given).to_dict()
+    full = AutoConfig.for_model(model_type, **deepcopy(given)).to_dict()
     needed = (
         "model_type",
         "num_hidden_layers",
@@ -35,7 +36,9 @@ def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
         "vocab_size",
         *given,
     )
-    sparse, complete = architecture({key: full[key] for key in needed if key in full}), architecture(full)
+    text = {key: value for key, value in full.get("text_config", full).items() if key in needed}
+    sparse = architecture({"model_type": model_type, "text_config": text} if "text_config" in full else text)
+    complete = architecture(full)
     assert sparse == complete and sparse.max_positions == complete.max_positions
 
 

@@ -2,10 +2,11 @@
 
 import json
 from copy import deepcopy
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # head_dim is not hidden / heads, the vocabulary needs padding, and there are more than ten experts.
 SIZES = {
@@ -42,6 +43,19 @@ DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key
 DELTA_NET |= {"linear_value_head_dim": 12, "linear_conv_kernel_dim": 3, "head_dim": 16, "full_attention_interval": 2}
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2]}
 MROPE = {"mrope_section": [1, 1, 0], "mrope_interleaved": True}
+QWEN_TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "num_heads": 4,
+    "intermediate_size": 28,
+    "patch_size": 3,
+    "out_hidden_size": 32,
+}
+QWEN2_VISION = {"vision_config": QWEN_TOWER | {"fullatt_block_indexes": [1], "window_size": 12}}
+QWEN35_VISION = {"vision_config": QWEN_TOWER | {"num_position_embeddings": 25}}
+QWEN3_VISION = {"vision_config": QWEN35_VISION["vision_config"] | {"deepstack_visual_indexes": [0, 1]}}
+SIGLIP = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "intermediate_size": 28}
+SIGLIP |= {"image_size": 12, "patch_size": 3}
 
 
 def two_ropes(**scaling):
@@ -121,7 +135,16 @@ def parallel_sizes(variant, **sizes):
 
 
 def tiny_config(variant, **changes):
-    return AutoConfig.for_model(variant.partition("-")[0], **deepcopy(SIZES | rope() | VARIANTS[variant] | changes))
+    settings = deepcopy(SIZES | rope() | VARIANTS[variant] | changes)
+    if vision := settings.pop("vision_config", None):
+        tied = settings.setdefault("tie_word_embeddings", False)
+        settings = {
+            "text_config": settings,
+            "vision_config": vision,
+            "image_token_id": 202,
+            "tie_word_embeddings": tied,
+        }
+    return AutoConfig.for_model(variant.partition("-")[0], **settings)
 
 
 def randomise(model, seed=0):
@@ -137,8 +160,13 @@ def randomise(model, seed=0):
 
 
 def save_tiny(folder, variant, dtype=torch.bfloat16, auto_class=AutoModelForCausalLM, **changes):
-    randomise(auto_class.from_config(tiny_config(variant, **changes))).to(dtype).save_pretrained(folder)
     settings = VARIANTS[variant] | changes
+    auto_class = AutoModelForImageTextToText if "vision_config" in settings else auto_class
+    model = randomise(auto_class.from_config(tiny_config(variant, **changes))).to(dtype)
+    # As published, these two have fused experts, and the second has them transposed.
+    model.save_pretrained(folder, save_original_format=variant not in ("qwen3_5_moe", "qwen3_vl_moe"))
+    if variant == "qwen3_vl_moe":
+        edit_tensors(folder, lambda ts: ts.update({n: t.mT.contiguous() for n, t in ts.items() if ".experts." in n}))
     if count := settings.get("num_nextn_predict_layers") or settings.get("mtp_num_hidden_layers"):
         edit_tensors(folder, lambda tensors: add_mtp_layers(tensors, count, "mtp_num_hidden_layers" in settings))
     if any(name.endswith(BALANCING_BIAS) for name in read_tensors(folder)):
@@ -182,6 +210,8 @@ def tokens(length=16, batch=2):
 
 def load_model(folder, auto_class=AutoModelForCausalLM):
     """In float32, and only if transformers finds exactly the tensors that it expects."""
+    if "vision_config" in read_json(Path(folder) / "config.json"):
+        auto_class = AutoModelForImageTextToText
     model, info = auto_class.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )

@@ -1,0 +1,72 @@
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mcore_bridge.families import blocks
+from mcore_bridge.families.architecture import Architecture, Tower
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.family import Family, sparse_layers, with_attention_bias, with_experts
+from mcore_bridge.families.qwen2 import Qwen2
+from mcore_bridge.families.rope import Rope, read_text_rope
+from mcore_bridge.families.towers import qwen2_5_tower, qwen3_tower
+from mcore_bridge.mapping.rules import Rule
+
+
+class Qwen25VL(Qwen2):
+    model_type = "qwen2_5_vl"
+    model_class = "Qwen2_5_VLForConditionalGeneration"
+    defaults = {
+        **Qwen2.defaults,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "max_window_layers": 80,
+    }
+    stock = False
+    section = "text_config"
+    aliases = {r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."}
+
+    def read_rope(self, config: Config) -> Rope:
+        return read_text_rope(config)
+
+    def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower:
+        return qwen2_5_tower(config, text, arch)
+
+
+class Qwen3VL(Family):
+    model_type = "qwen3_vl"
+    model_class = "Qwen3VLForConditionalGeneration"
+    defaults = {"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}
+    stock = False
+    section = "text_config"
+    prefix = "model.language_model."
+
+    def read(self, config: Config) -> Architecture:
+        return replace(with_attention_bias(super().read(config), config), qk_norm=True)
+
+    def read_rope(self, config: Config) -> Rope:
+        return read_text_rope(config)
+
+    def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower:
+        return qwen3_tower(config, text, arch, taps=[8, 16, 24], sections=[24, 20, 20])
+
+
+class Qwen3VLMoe(Qwen3VL):
+    model_type = "qwen3_vl_moe"
+    model_class = "Qwen3VLMoeForConditionalGeneration"
+    defaults = {
+        "num_key_value_heads": 16,
+        "max_position_embeddings": 128000,
+        "rope_theta": 5e5,
+        "num_local_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+    }
+
+    def read(self, config: Config) -> Architecture:
+        config.require("norm_topk_prob", True)
+        arch = super().read(config)
+        return with_experts(arch, config, "moe_intermediate_size", sparse_layers(arch, config))
+
+    def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
+        yield from blocks.router(layer, "mlp.gate")
+        yield from blocks.fused_experts(layer, "mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True)

@@ -1,0 +1,126 @@
+"""A `GPTModel` with transformers' own vision tower on its first stage."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.models.gpt import GPTModel
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.architecture import Tower
+from mcore_bridge.families.towers import LANGUAGE_MODEL, VISUAL
+
+Images = Mapping[str, torch.Tensor]
+_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+
+
+class VisionLanguageModel(GPTModel):
+    """`forward` takes `images`, what the model's processor returns, on every pipeline stage."""
+
+    def __init__(self, *args: Any, tower: Tower, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._tower = tower
+        with torch.device("cpu" if self.pre_process else "meta"):
+            host = _without_language_model(tower, self.config.params_dtype)
+        self._host = (host,)  # In a tuple, so that only the tower's parameters are this module's.
+        if self.pre_process:
+            names = dict.fromkeys(name.partition(".")[0] for name, _ in tower.tensors)
+            self.visual = torch.nn.ModuleDict({name: getattr(host, name) for name in names})
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        for entry in nested_values(state):
+            if not entry.key.startswith(prefix + VISUAL):
+                entry.key = prefix + LANGUAGE_MODEL + entry.key.removeprefix(prefix)
+        return state
+
+    def forward(self, input_ids: torch.Tensor, *args: Any, images: Images | None = None, **kwargs: Any) -> Any:
+        with ExitStack() as hooks:
+            if images:
+                self._require_supported(images, kwargs)
+                for hook in self._place(input_ids, {name: images[name] for name in _INPUTS if name in images}):
+                    hooks.enter_context(hook)
+            return super().forward(input_ids, *args, **kwargs)
+
+    def _require_supported(self, images: Images, inputs: Mapping[str, Any]) -> None:
+        if "pixel_values" not in images or "pixel_values_videos" in images:
+            raise BridgeError("`images` must hold pixel_values. Videos are not supported.")
+        if self.config.context_parallel_size > 1 or inputs.get("packed_seq_params") is not None:
+            raise BridgeError("Images need whole, padded sequences. Turn off context parallelism and packing.")
+
+    def _place(self, ids: torch.Tensor, images: Images) -> Iterator[Any]:
+        """Hooks that put the images into this one forward pass."""
+        (host,), marked = self._host, ids == self._tower.image_token
+        if self._tower.rope_axes:
+            positions, _ = host.get_rope_index(ids, marked.int(), image_grid_thw=images["image_grid_thw"])
+            yield self.rotary_pos_emb.register_forward_hook(partial(_rope_at, positions[[*self._tower.rope_axes] * 2]))
+        if not self.pre_process:
+            return
+        found = host.get_image_features(**images, return_dict=True)
+        features, covered = self._spread(found.pooler_output, marked), self._own_part(marked.T.unsqueeze(-1))
+
+        def merge(_module: Any, _inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            first_call.remove()  # Multi-token prediction embeds the tokens again, shifted.
+            return torch.where(covered, features.type_as(embeddings), embeddings)
+
+        yield (first_call := self.embedding.register_forward_hook(merge, prepend=True))
+        deeper = getattr(found, "deepstack_features", None) or ()
+        if deeper and (len(deeper) > len(self.decoder.layers) or self.config.recompute_granularity == "full"):
+            raise BridgeError(
+                f"The tower also feeds the first {len(deeper)} layers. Keep those on the first pipeline stage, "
+                "and do not recompute whole layers."
+            )
+        for layer, more in zip(self.decoder.layers, deeper, strict=False):
+            yield layer.register_forward_hook(partial(_add_to_output, self._spread(more, marked)))
+
+    def _spread(self, features: Any, marked: torch.Tensor) -> torch.Tensor:
+        """Laid out as the hidden states are, with zeros for text."""
+        rows = torch.cat([part.reshape(-1, self.config.hidden_size) for part in features])
+        if len(rows) != marked.sum():
+            raise BridgeError(f"The images make {len(rows)} tokens, but the input has {int(marked.sum())} for them.")
+        spread = rows.new_zeros(*marked.shape, rows.shape[-1]).masked_scatter(marked.unsqueeze(-1), rows)
+        return self._own_part(spread.transpose(0, 1))
+
+    def _own_part(self, values: torch.Tensor) -> torch.Tensor:
+        """Its backward gathers, so every rank's copy of the tower gets the whole gradient."""
+        split = self.config.sequence_parallel
+        return tensor_parallel.scatter_to_sequence_parallel_region(values.contiguous()) if split else values
+
+
+def _without_language_model(tower: Tower, dtype: torch.dtype) -> Any:
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.for_model(**copy.deepcopy(dict(tower.config)))
+    text = config.text_config
+    text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+    return AutoModel.from_config(config, dtype=dtype)
+
+
+def _rope_at(positions: torch.Tensor, _module: Any, _inputs: Any, output: Any) -> Any:
+    """Megatron's table is [position, 1, 1, channel], and `positions` is [channel, batch, token]."""
+    table, *rest = output if isinstance(output, tuple) else (output,)
+    index = positions.permute(2, 1, 0).unsqueeze(2)
+    angles = table.expand(-1, index.shape[1], -1, -1).gather(0, index)
+    return (angles, *rest) if rest else angles
+
+
+def _add_to_output(features: torch.Tensor, _module: Any, _inputs: Any, output: Any) -> Any:
+    return output[0] + features.type_as(output[0]), *output[1:]
+
+
+def with_sample_image(tower: Tower, tokens: list[int]) -> tuple[list[int], dict[str, torch.Tensor]]:
+    """The tokens with an image of seeded noise after the first, and the inputs that a processor would give for it."""
+    sample, text = tower.sample, [token for token in tokens if token != tower.image_token]
+    pixels = torch.randn(sample.pixels, generator=torch.Generator().manual_seed(0), device="cpu")
+    images = {"pixel_values": pixels} | ({"image_grid_thw": torch.tensor([sample.grid])} if sample.grid else {})
+    return [*text[:1], *[tower.image_token] * sample.tokens, *text[1:]], images
+
+
+def transformers_inputs(tower: Tower, ids: torch.Tensor, images: Images) -> dict[str, torch.Tensor]:
+    kinds = {"mm_token_type_ids": (ids == tower.image_token).int()} if tower.rope_axes else {}
+    return {name: value.to(ids.device) for name, value in images.items()} | kinds

@@ -35,7 +35,7 @@ def conform(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     account, description, family = checkpoint.account, checkpoint.description, model.family
     weights = account.skip_matching(checkpoint.weights, family.buffers, "a buffer that the model computes itself")
-    weights = _with_published_names(model, weights, account)
+    weights = with_published_names(model, weights, account)
     if family.mtp and not model.arch.head:
         held = family.mtp.count_in(weights.tensors, model.arch)
         description = with_mtp_layers(description, held, checkpoint.path, account)
@@ -67,7 +67,7 @@ def with_mtp_layers(description: Description, held: int, origin: Path, account: 
     return Description(config, description.origin, assets)
 
 
-def _with_published_names(model: Model, weights: Store, account: Account) -> Store:
+def with_published_names(model: Model, weights: Store, account: Account) -> Store:
     names = {name: name for name in weights.tensors}
     for pattern, published in model.family.aliases.items():
         names = {re.sub(pattern, published, name): stored for name, stored in names.items()}

@@ -19,7 +19,6 @@ from mcore_bridge.families.gpt_oss import GptOss
 from mcore_bridge.families.granite import Granite
 from mcore_bridge.families.granitemoe import GraniteMoe
 from mcore_bridge.families.llama import Llama
-from mcore_bridge.families.minimax_m2 import MiniMaxM2
 from mcore_bridge.families.mistral import Mistral
 from mcore_bridge.families.mixtral import Mixtral
 from mcore_bridge.families.olmo import Olmo2, Olmo3, Olmoe
@@ -36,7 +35,7 @@ ENTRY_POINT = "mcore_bridge.families"
 # Plainest first: a rebuilt config takes the first family that fits.
 _BUILT_IN: tuple[type[Family], ...] = (
     *(Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3Moe, Qwen2Moe, Granite, GraniteMoe),
-    *(DeepseekV2, DeepseekV3, KimiK2, Glm4Moe, Glm4MoeLite, Dots1, GptOss, MiniMaxM2),
+    *(DeepseekV2, DeepseekV3, KimiK2, Glm4Moe, Glm4MoeLite, Dots1, GptOss),
     *(Glm4, Olmoe, Olmo2, Olmo3, Phi3, Gemma2, Gemma3Text, SmolLM3),
 )
 FAMILIES: dict[str, Family] = {family.model_type: family() for family in _BUILT_IN}

@@ -7,6 +7,7 @@ import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from mcore_bridge.runtime.modules import soft_cap
 
@@ -16,6 +17,13 @@ class LocalAttention(DotProductAttention):
 
     def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+
+
+class LatentAttentionWithPlainQueries(MLASelfAttention):
+    """Without a query rank, version 0.21 would put a norm before the queries that no such model has."""
+
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        return vars(submodules)
 
 
 def cap_scores(cap: float, module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

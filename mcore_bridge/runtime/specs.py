@@ -14,7 +14,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.runtime import modules
-from mcore_bridge.runtime.attention import AttentionWithOwnRope, LocalAttention
+from mcore_bridge.runtime.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
 from mcore_bridge.runtime.experts import GroupedExperts
 from mcore_bridge.runtime.norms import Norm, NormAcrossHeads, NormedResidual
 from mcore_bridge.runtime.router import Router
@@ -73,6 +73,8 @@ def _complete(spec: Any, arch: Architecture, config: TransformerConfig, index: i
         _complete_local_layer(layer, mlp, arch, config)
     if arch.moe and hasattr(mlp, "experts") and (arch.moe.routing.balancing_bias or arch.moe.routing.groups):
         mlp.router = partial(Router, groups=arch.moe.routing.groups)
+    if arch.latent and not arch.latent.q_rank:
+        attention.module = LatentAttentionWithPlainQueries
     if arch.norms.qk_across_heads:
         attention.submodules.q_layernorm = _across(arch.heads)
         attention.submodules.k_layernorm = _across(arch.kv_heads)

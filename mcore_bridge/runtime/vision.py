@@ -88,8 +88,8 @@ class VisionLanguageModel(GPTModel):
 
     def _own_part(self, values: torch.Tensor) -> torch.Tensor:
         """Its backward gathers, so every rank's copy of the tower gets the whole gradient."""
-        split = self.config.sequence_parallel
-        return tensor_parallel.scatter_to_sequence_parallel_region(values.contiguous()) if split else values
+        values, split = values.contiguous(), self.config.sequence_parallel
+        return tensor_parallel.scatter_to_sequence_parallel_region(values) if split else values
 
 
 def _without_language_model(tower: Tower, dtype: torch.dtype) -> Any:

@@ -110,7 +110,6 @@ VARIANTS = {
     "dots1": SIGMOID | {"sliding_window": 5, "max_window_layers": 2},
     "gpt_oss": GPT_OSS | rope(**YARN, truncate=False),
     "gpt_oss-square": GPT_OSS | {"intermediate_size": 32, "attention_bias": False},
-    "minimax_m2": EXPERTS | {"intermediate_size": 24, "head_dim": 12, "rotary_dim": 6},
     "glm4": {"head_dim": 12, "pad_token_id": 0},
     "olmoe": QWEN_EXPERTS | {"intermediate_size": 24, "head_dim": 4},  # transformers insists on hidden / heads
     "olmo2": {"attention_bias": True},
@@ -169,8 +168,6 @@ def save_tiny(folder, variant, dtype=torch.bfloat16, auto_class=AutoModelForCaus
         edit_tensors(folder, lambda ts: ts.update({n: t.mT.contiguous() for n, t in ts.items() if ".experts." in n}))
     if count := settings.get("num_nextn_predict_layers") or settings.get("mtp_num_hidden_layers"):
         edit_tensors(folder, lambda tensors: add_mtp_layers(tensors, count, "mtp_num_hidden_layers" in settings))
-    if any(name.endswith(BALANCING_BIAS) for name in read_tensors(folder)):
-        edit_tensors(folder, widen_balancing_biases)
     return folder
 
 

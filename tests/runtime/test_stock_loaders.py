@@ -14,7 +14,7 @@ pytestmark = pytest.mark.oracle
 TP2_PP2 = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
 TP2_EP2 = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2}
 LOCAL = {"transformer_impl": "local"}
-MOE = [name for name in VARIANTS if "num_experts_per_tok" in VARIANTS[name] and ("-" not in name or "mtp" in name)]
+MOE = ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3-mtp"]
 
 SHARDED = {
     **{f"{name}-tp2-pp2": (name, parallel_sizes(name, **TP2_PP2), LOCAL) for name in FAMILY_VARIANTS},

@@ -8,9 +8,10 @@ from mcore_bridge.families.blocks import Scope
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.rope import rope_table
 from mcore_bridge.mapping.boxes import Shape
+from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.mapping.rules import Rule
 
-LANGUAGE_MODEL, VISUAL = "language_model.", "visual."
+LANGUAGE_MODEL = "language_model."
 
 Tensors = Iterator[tuple[str, Shape]]
 

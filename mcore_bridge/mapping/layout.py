@@ -15,6 +15,7 @@ from mcore_bridge.mapping.store import TensorInfo
 
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts.experts."
+VISUAL = "visual."  # transformers' own modules
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def extra_state_keys(placement: Placement) -> list[str]:
     objects are ignored, so that layout gets them all.
     """
     keys: list[str] = []
-    for place in placement.places:
+    for place in (place for place in placement.places if not place.name.startswith(VISUAL)):
         # The delta net's projection is stored in parts, of which this is the first.
         module, _, parameter = place.name.removesuffix(".query").rpartition(".")
         kind = module.rpartition(".")[2]

@@ -13,7 +13,8 @@ from megatron.core.models.gpt import GPTModel
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Tower
-from mcore_bridge.families.towers import LANGUAGE_MODEL, VISUAL
+from mcore_bridge.families.towers import LANGUAGE_MODEL
+from mcore_bridge.mapping.layout import VISUAL
 
 Images = Mapping[str, torch.Tensor]
 _INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")

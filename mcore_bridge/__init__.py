@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from mcore_bridge.bridge import Bridge
     from mcore_bridge.conversion import ExportResult, export
     from mcore_bridge.errors import BridgeError, PrecisionError
+    from mcore_bridge.families.family import Family
+    from mcore_bridge.families.registry import register_family
     from mcore_bridge.runtime.cpu import cpu_support
 
 __all__ = [
@@ -17,10 +19,12 @@ __all__ = [
     "BridgeError",
     "ExportArguments",
     "ExportResult",
+    "Family",
     "PrecisionError",
     "__version__",
     "cpu_support",
     "export",
+    "register_family",
 ]
 
 # Imported on first use, so that a name which needs torch costs nothing to those who do not use it.
@@ -33,6 +37,8 @@ _HOMES = {
     "ExportArguments": "arguments",
     "ExportResult": "conversion",
     "export": "conversion",
+    "Family": "families.family",
+    "register_family": "families.registry",
 }
 
 

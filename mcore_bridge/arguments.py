@@ -66,6 +66,7 @@ class ExportArguments:
     layer_keys: Literal["stacked", "numbered"] | None = _flag(
         HOW, "default: what stock Megatron asks for with this model"
     )
+    dialect: Literal["megatron", "swift"] = _flag(HOW, "whose layout of the gated delta net to write", "megatron")
     additional_saved_files: list[str] | None = _flag(HOW, "more files or folders of the source to carry over")
     stop_words: list[str] | None = _flag(HOW, "single tokens to add to the generation config's EOS ids")
     push_to_hub: str | None = _flag(HOW, "a hub repository to upload the output to; a new one is private")
@@ -75,6 +76,7 @@ class ExportArguments:
     max_memory: str | int | None = _flag(HOW, "a budget for each process, such as 2GiB")
 
     test_convert_precision: bool = _flag(CHECK, "compare the output's logits with the source's", False)
+    trust_remote_code: bool = _flag(CHECK, "let transformers run the model's own code", False)
     test_convert_dtype: str = _flag(CHECK, "the dtype that both models run in", "float32")
     messages: str | None = _flag(CHECK, "the conversation to run: a JSON file, or JSON text")
     report: str | None = _flag(CHECK, "an HTML file for the verdict and a plot of the error by layer")

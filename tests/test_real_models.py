@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mcore_bridge.formats.huggingface.hub import locate
-from tests.support.models import assert_same_bits
+from tests.support.models import assert_same_bits, read_tensors
 
 pytestmark = pytest.mark.real_models
 
@@ -36,3 +36,25 @@ def test_there_and_back(cli, scratch, model):
     assert_same_bits(scratch / "back", original)
     text = generate(scratch / "back")
     assert text == generate(original) and "Paris" in text
+
+
+def test_smolvlm_there_and_back_with_an_image(cli, scratch):
+    model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    report = cli.ok("convert", model, scratch / "mcore", "--test_convert_precision", "--json").json["precision"]
+    assert report["max_difference"] <= 1e-4 * report["largest_logit"] and "image" in report["input"]
+    cli.ok("convert", scratch / "mcore", scratch / "back")
+    original = locate(model, weights=True)
+    assert_same_bits(scratch / "back", original)
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        assert (scratch / "back" / name).read_bytes() == (original / name).read_bytes()
+
+
+def test_gpt2_there_and_back(cli, scratch):
+    """Its file has names without `transformer.`, and each layer's causal mask."""
+    model = "openai-community/gpt2"
+    report = cli.ok("convert", model, scratch / "mcore", "--test_convert_precision", "--json").json["precision"]
+    assert report["max_difference"] <= 1e-4 * report["largest_logit"]
+    cli.ok("convert", scratch / "mcore", scratch / "back")
+    original = read_tensors(locate(model, weights=True))
+    weights = {f"transformer.{name}": tensor for name, tensor in original.items() if not name.endswith(".attn.bias")}
+    assert_same_bits(scratch / "back", weights)

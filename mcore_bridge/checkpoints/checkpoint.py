@@ -1,5 +1,6 @@
 """An opened checkpoint, and the description of its model."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -53,9 +54,8 @@ class Description:
         if model.arch.head and model.arch.head.labels == labels:
             return self
         names = {str(label): f"LABEL_{label}" for label in range(labels)}
-        classifier = model.family.model_class.replace(
-            "ForCausalLM", f"For{'Token' if per_token else 'Sequence'}Classification"
-        )
+        stem = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", model.family.model_class)
+        classifier = f"{stem}For{'Token' if per_token else 'Sequence'}Classification"
         config = {key: value for key, value in self.config.items() if key != "num_labels"} | {
             "architectures": self.config["architectures"] if model.arch.head else [classifier],
             "id2label": names,

@@ -60,7 +60,7 @@ def survey(path: Path, options: OpenOptions) -> Survey:
 def _join(saved: Legacy, model: Model) -> Store:
     placement = Placement(model.rules, Layout(stacked=False))
     rules = {placement.place(rule).name: rule for rule in model.rules if not rule.expert}
-    rules.setdefault(megatron.HEAD, rules[megatron.EMBEDDING])  # The last stage keeps a copy of a tied embedding.
+    rules.setdefault(megatron.HEAD, model.rules[0])  # The last stage keeps a copy of a tied embedding.
     tensors: dict[str, TensorInfo] = {}
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     sizes = saved.sizes

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints import args_file, huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.conform import conform
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
@@ -48,7 +49,7 @@ def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint
     source = _source_of(path)
     if source.format != huggingface.FORMAT and options.fallback is None:
         options = replace(options, fallback=args_file.inheritable(path).get("model"))
-    return source.open(path, options)
+    return conform(source.open(path, options))
 
 
 def survey_checkpoint(name: str, options: OpenOptions) -> Survey | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints import live_lora, stacked_experts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, PeftTensors
+from mcore_bridge.checkpoints.conform import with_published_names
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.registry import Model
@@ -20,7 +21,7 @@ from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
 _BODY = re.compile(r"(|.*?\.)model\.(embed_tokens\.|layers\.\d+\.)")
 _ENDS = re.compile(r"(|.*?\.)(model\.norm|lm_head)\.")
-_OWN_MODULES = ("model.", "lm_head.", "score.")
+_OWN_MODULES = ("model.", "lm_head.", "score.", "transformer.")
 
 
 def prefixes_of(names: Collection[str]) -> list[str]:
@@ -53,7 +54,7 @@ def open_trained(
     weights = tidy(weights, description, (), account, origin)
     files = list(checkpoint.files)
     if model := _supported_model(description):
-        weights = stacked_experts.split_live_experts(weights, model, origin)
+        weights = stacked_experts.split_live_experts(with_published_names(model, weights, account), model, origin)
         names = dict.fromkeys(link.far.name for rule in model.rules for link in rule.links)
         if not complete and (missing := [name for name in names if name not in weights.tensors]):
             frozen, frozen_files = _frozen_weights(missing, adapter, description, options, origin)

@@ -17,7 +17,7 @@ from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.cli.unify import run as run_unify
 from mcore_bridge.conversion import run_export
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.registry import FAMILIES
+from mcore_bridge.families.registry import all_families
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute, locate
 from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
@@ -107,7 +107,14 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
         from mcore_bridge.verify.scratch import Scratch
         from mcore_bridge.verify.trace import Subject
 
-        options = CheckOptions(dtype.name, flags.messages, flags.max_memory, flags.report, ranks=ranks)
+        options = CheckOptions(
+            dtype.name,
+            flags.messages,
+            flags.max_memory,
+            flags.report,
+            ranks=ranks,
+            trust_remote_code=flags.trust_remote_code,
+        )
         with Scratch(None, ranks) as scratch:
             logits = compare_logits(Subject(scratch.runnable(first)), Subject(scratch.runnable(second)), options)
         report, lines = asdict(logits), [logits.verdict]
@@ -158,7 +165,7 @@ def families(flags: Namespace, ranks: Ranks) -> int:
             "checked": f"real weights ({family.checked_on})" if family.checked_on else "random weights",
             "stock_megatron": family.stock,
         }
-        for family in FAMILIES.values()
+        for family in all_families().values()
     ]
     if flags.json:
         render.show_json({"families": rows})

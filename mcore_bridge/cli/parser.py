@@ -76,6 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
     verify.add_argument("second", metavar="B", nargs="?")
     _add(verify, "logits", bool, "run both models, instead of comparing bits", default=False)
     _add(verify, "test_convert_dtype", str, "the dtype that they run in (default: float32)", default="float32")
+    _add(verify, "trust_remote_code", bool, "let transformers run the model's own code", default=False)
     _add(verify, "messages", str, "the conversation to run: a JSON file, or JSON text", default=None)
     _add(verify, "report", str, "an HTML file for the verdict and a plot of the error by layer", default=None)
     _add(

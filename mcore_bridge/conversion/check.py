@@ -27,7 +27,9 @@ from mcore_bridge.verify.trace import Subject
 def check_output(args: ExportArguments, inputs: Inputs, plan: Plan, parallel: Parallel, ranks: Ranks) -> LogitsReport:
     # The check's attention is the local one, which has no context parallelism.
     sizes = replace(parallel, context_parallel_size=1) if ranks.size > 1 else Parallel()
-    options = CheckOptions(args.test_convert_dtype, args.messages, args.max_memory, args.report, sizes, ranks)
+    options = CheckOptions(
+        args.test_convert_dtype, args.messages, args.max_memory, args.report, sizes, ranks, args.trust_remote_code
+    )
     base, folder = ranks.own(lambda: inputs.base_with_weights), Path(str(args.output_dir))
     with Scratch(folder, ranks) as scratch:
         if not inputs.adapters:

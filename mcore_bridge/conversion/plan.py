@@ -16,7 +16,8 @@ from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
+from mcore_bridge.mapping.rules import never_rounded
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, main_dtype
 from mcore_bridge.sizes import parse_size
 
 _APART = "outside_model/tensors.safetensors"
@@ -35,6 +36,8 @@ class Plan:
 def make_plan(args: ExportArguments, inputs: Inputs, parallel: Parallel, writers: int) -> Plan:
     if args.to_mcore and (state := Path(str(args.output_dir)) / "latest_train_state.pt").exists():
         raise BridgeError(f"{state} would make loaders ignore the new checkpoint. Choose another output.")
+    if args.via == "model" and inputs.base.model.arch.delta_net:
+        raise BridgeError("Through the model, the delta net's norm would lose its dtype. Convert with --via files.")
     if inputs.adapter_alone:
         return _plan_adapter(args, inputs, parallel)
     source = _transformed(args, inputs)
@@ -49,6 +52,9 @@ def make_plan(args: ExportArguments, inputs: Inputs, parallel: Parallel, writers
             f"Stock Megatron lacks {'; and '.join(gaps)}. It would load these weights and compute something "
             "else. A model from Bridge.build_model has all of it."
         )
+    model = model.in_dialect(args.dialect)
+    if model is not source.model and args.test_convert_precision:
+        raise BridgeError("Only ms-swift can run the swift dialect. Drop --test_convert_precision.")
     layout = Layout(_stacked(args, source), local=args.transformer_impl == "local")
     store, output = megatron.lay_out(model, weights, layout, companions, shard_size, writers, origin, source.account)
     return Plan(megatron.FORMAT, source, *_with_tensors_apart(store, output, source), companions, layout)
@@ -68,7 +74,9 @@ def _transformed(args: ExportArguments, inputs: Inputs) -> Checkpoint:
     if dtype:
         from mcore_bridge.transforms.cast import CastStore
 
-        source = replace(source, weights=CastStore(source.weights, dtype))
+        kept = {name: name for name in never_rounded(source.model.rules) if name in source.weights.tensors}
+        weights = JoinedStore(CastStore(source.weights, dtype), RenamedStore(source.weights, kept))
+        source = replace(source, weights=weights)
     if args.quant_method:
         from mcore_bridge.checkpoints.quantised import in_fp8
 

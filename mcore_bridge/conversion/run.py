@@ -26,7 +26,7 @@ from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 # The settings that change which bytes are written.
 _SHAPING = (
     *("to_mcore", "to_hf", "torch_dtype", "quant_method", "max_shard_size", "transformer_impl", "layer_keys", "skip"),
-    *("strategy_dir", "file_suffix", "fused_layout", "adapter_config"),
+    *("strategy_dir", "file_suffix", "fused_layout", "adapter_config", "dialect"),
     *("adapters", "mcore_adapter", "merge_lora", "lora_alpha", "use_rslora"),
 )
 

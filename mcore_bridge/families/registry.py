@@ -15,10 +15,13 @@ from mcore_bridge.families.gemma import Gemma2, Gemma3Text
 from mcore_bridge.families.glm4 import Glm4
 from mcore_bridge.families.glm4_moe import Glm4Moe
 from mcore_bridge.families.glm4_moe_lite import Glm4MoeLite
+from mcore_bridge.families.gpt2 import Gpt2
 from mcore_bridge.families.gpt_oss import GptOss
 from mcore_bridge.families.granite import Granite
 from mcore_bridge.families.granitemoe import GraniteMoe
+from mcore_bridge.families.idefics3 import Idefics3
 from mcore_bridge.families.llama import Llama
+from mcore_bridge.families.minimax_m2 import MiniMaxM2
 from mcore_bridge.families.mistral import Mistral
 from mcore_bridge.families.mixtral import Mixtral
 from mcore_bridge.families.olmo import Olmo2, Olmo3, Olmoe
@@ -26,7 +29,10 @@ from mcore_bridge.families.phi3 import Phi3
 from mcore_bridge.families.qwen2 import Qwen2
 from mcore_bridge.families.qwen2_moe import Qwen2Moe
 from mcore_bridge.families.qwen3 import Qwen3
+from mcore_bridge.families.qwen3_5 import Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 from mcore_bridge.families.qwen3_moe import Qwen3Moe
+from mcore_bridge.families.qwen3_next import Qwen3Next
+from mcore_bridge.families.qwen_vl import Qwen3VL, Qwen3VLMoe, Qwen25VL
 from mcore_bridge.families.smollm3 import SmolLM3
 from mcore_bridge.mapping.rules import Rule
 
@@ -36,7 +42,11 @@ ENTRY_POINT = "mcore_bridge.families"
 _BUILT_IN: tuple[type[Family], ...] = (
     *(Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3Moe, Qwen2Moe, Granite, GraniteMoe),
     *(DeepseekV2, DeepseekV3, KimiK2, Glm4Moe, Glm4MoeLite, Dots1, GptOss),
+    MiniMaxM2,
+    *(Qwen3Next, Qwen35Text, Qwen35MoeText),
     *(Glm4, Olmoe, Olmo2, Olmo3, Phi3, Gemma2, Gemma3Text, SmolLM3),
+    Gpt2,
+    *(Qwen25VL, Qwen3VL, Qwen3VLMoe, Qwen35, Qwen35Moe, Idefics3),
 )
 FAMILIES: dict[str, Family] = {family.model_type: family() for family in _BUILT_IN}
 

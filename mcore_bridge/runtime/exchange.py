@@ -20,6 +20,7 @@ class Exchange:
 
     def __init__(self, live: LiveLayout, wanted: Sequence[Sequence[str]] | None, bucket: int, ranks: Ranks) -> None:
         self._tensors, self._ranks, self._broadcast = live.exported, ranks, wanted is None
+        self._offsets, self._never_rounded = live.correspondence.offsets, live.correspondence.never_rounded
         pieces = pieces_by_tensor(live, max(bucket // 4, 1))
         self._last = {name: own[-1] for name, own in pieces.items()}
         if wanted is None:
@@ -45,9 +46,12 @@ class Exchange:
             for piece in turn.taken:
                 if tensor is None:
                     info = self._tensors[piece.name]
-                    kind = dtype if dtype and info.dtype.is_float else getattr(torch, info.dtype.name)
+                    cast = info.dtype.is_float and piece.name not in self._never_rounded
+                    kind = dtype if dtype and cast else getattr(torch, info.dtype.name)
                     tensor = torch.empty(info.shape, dtype=kind, device=target)
                 values = _view(arrived[id(piece)], piece) if id(piece) in arrived else _held(piece, rank, parameters)
+                if piece.name in self._offsets:
+                    values = values.float() - self._offsets[piece.name]
                 tensor.as_strided(piece.shape, piece.target_strides, piece.target_offset).copy_(values)
                 if piece is self._last[piece.name]:
                     yield piece.name, tensor

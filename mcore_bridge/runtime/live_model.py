@@ -172,8 +172,9 @@ class LiveModel:
 
     def save_huggingface(self, to: Destination, max_shard_size: int, dtype: DType | None) -> None:
         self._ranks.first(lambda: require_vacant(to.folder, to.exist_ok))
+        kept = self.layout.correspondence.never_rounded
         tensors = {
-            name: TensorInfo(info.shape, dtype) if dtype and info.dtype.is_float else info
+            name: TensorInfo(info.shape, dtype) if dtype and info.dtype.is_float and name not in kept else info
             for name, info in self.layout.exported.items()
         }
         output = huggingface_writer.lay_out(tensors, to.companions, max_shard_size, self._ranks.size)

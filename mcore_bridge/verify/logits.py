@@ -13,6 +13,7 @@ from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.runtime.model import torch_dtype
+from mcore_bridge.runtime.vision import with_sample_image
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
@@ -36,6 +37,7 @@ class CheckOptions:
     report: str | None = None
     parallel: Parallel = field(default_factory=Parallel)
     ranks: Ranks = field(default_factory=Ranks)
+    trust_remote_code: bool = False
 
 
 def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> LogitsReport:
@@ -49,7 +51,11 @@ def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> Lo
     tokenizer = first.checkpoint.description.tokenizer_folder or second.checkpoint.description.tokenizer_folder
     tokens, source = ranks.first(lambda: make_tokens(tokenizer, arch.vocab_size, arch.max_positions, options.messages))
     dtype = torch_dtype(options.dtype)
-    run = Run(tokens, dtype, TOLERANCES[options.dtype], ranks.first(lambda: _must_stream(first, dtype, options)))
+    images = None
+    if arch.tower:
+        (tokens, images), source = with_sample_image(arch.tower, tokens), f"{source} and an image of noise"
+    streamed = ranks.first(lambda: _must_stream(first, dtype, options))
+    run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
 
     def trace(subject: Subject, other: Subject, ties: RouterTies | None) -> Trace:
         release_memory()  # One model at a time.

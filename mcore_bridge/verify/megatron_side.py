@@ -47,7 +47,7 @@ def trace_megatron(
             load(chunks, None)
         # Sequence parallelism needs a length that divides. Attention is causal, so the filler has no effect.
         filled = tokens + tokens[-1:] * (-len(tokens) % parallel.tensor)
-        trace = _run_pipeline(chunks, torch.tensor([filled], device=device()), ties)
+        trace = _run_pipeline(chunks, torch.tensor([filled], device=device()), ties, run)
         if dist.get_world_size() > 1:
             parts: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(parts, trace if _speaks_for_stage() else {})
@@ -77,8 +77,9 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
         yield load
 
 
-def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor, ties: RouterTies | None) -> Trace:
+def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor, ties: RouterTies | None, run: Run) -> Trace:
     trace: Trace = {}
+    extra = {"images": {name: value.to(ids.device) for name, value in run.images.items()}} if run.images else {}
     config = chunks[0].config
     collect = tensor_parallel.gather_from_sequence_parallel_region if config.sequence_parallel else None
     length = ids.shape[1] // (config.tensor_model_parallel_size if config.sequence_parallel else 1)
@@ -94,7 +95,7 @@ def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor, ties: RouterTies | N
             hidden = torch.empty(length, 1, config.hidden_size, dtype=config.params_dtype, device=ids.device)
             dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
-        output = chunk(ids, positions, None, runtime_gather_output=True)
+        output = chunk(ids, positions, None, runtime_gather_output=True, **extra)
         if chunk.post_process:
             trace[LOGITS] = flatten(output)
         else:

@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +35,8 @@ class Run:
     dtype: torch.dtype
     tolerance: float
     streamed: bool
+    images: Mapping[str, torch.Tensor] | None = None
+    trust_remote_code: bool = False
 
 
 def layer_name(index: int) -> str:

@@ -18,6 +18,7 @@ from mcore_bridge.formats.files import is_plain_utf8, json_bytes, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.runtime.ranks import device
+from mcore_bridge.runtime.vision import transformers_inputs
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
@@ -25,7 +26,13 @@ from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, fl
 def trace_transformers(subject: Subject, run: Run) -> Trace:
     checkpoint, arch = subject.checkpoint, subject.checkpoint.model.arch
     task = "CausalLM" if not arch.head else "TokenClassification" if arch.head.per_token else "SequenceClassification"
-    auto_class = getattr(transformers, f"AutoModelFor{task}")
+    auto_class = getattr(transformers, f"AutoModelFor{'ImageTextToText' if arch.tower and not arch.head else task}")
+    family = checkpoint.model.family
+    remote = (family.runs_as or family.model_type) not in transformers.CONFIG_MAPPING
+    if remote and not run.trust_remote_code:
+        raise BridgeError(
+            f"transformers has no {family.model_type}. To run the model's code, pass --trust_remote_code."
+        )
 
     def load(model_class: Any, source: Path | None, **options: Any) -> Any:
         model, loading = model_class.from_pretrained(
@@ -42,17 +49,19 @@ def trace_transformers(subject: Subject, run: Run) -> Trace:
 
     trace: Trace = {}
     with _as_folder(checkpoint) as folder, _no_progress_bars(), torch.no_grad():
-        if run.streamed and not subject.adapters:
+        if run.streamed and not (subject.adapters or remote or arch.tower):
             model = load_in_stages(auto_class, folder, checkpoint.files, arch.layers, load)
         else:
-            model = _with_adapters(load(auto_class, folder, trust_remote_code=False), subject.adapters)
+            model = _with_adapters(load(auto_class, folder, trust_remote_code=remote), subject.adapters)
         layers = layers_of(model, arch.layers)
         layers[0].register_forward_pre_hook(lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])))
         for index, layer in enumerate(layers):
             record(trace, layer_name(index), layer)
         if arch.head:  # Its scores for every token, before any pooling.
             record(trace, LOGITS, model.score)
-        output = model(torch.tensor([run.tokens], device=device()), use_cache=False)
+        ids = torch.tensor([run.tokens], device=device())
+        images = transformers_inputs(arch.tower, ids, run.images) if arch.tower and run.images else {}
+        output = model(ids, use_cache=False, **images)
     trace.setdefault(LOGITS, flatten(output.logits))
     return trace
 
@@ -75,14 +84,17 @@ def _with_adapters(model: Any, adapters: Sequence[Path]) -> Any:
 def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """The checkpoint's folder, or links to its files if transformers would not find them there."""
     path, description = checkpoint.path, checkpoint.description
-    findable = (path / SINGLE_FILE).exists() or (path / INDEX).exists()
+    runs_as = checkpoint.model.family.runs_as
+    findable = ((path / SINGLE_FILE).exists() or (path / INDEX).exists()) and not runs_as
     findable &= all(is_plain_utf8(file) for file in (path / CONFIG, path / INDEX) if file.exists())
     if findable and description.assets.get(CONFIG) == path / CONFIG and not (path / ADAPTER_CONFIG).exists():
         yield path
         return
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / CONFIG).write_bytes(json_bytes(description.config))
+        (folder / CONFIG).write_bytes(json_bytes(description.config | ({"model_type": runs_as} if runs_as else {})))
+        for code in (name for name in description.assets if name.endswith(".py")):
+            os.symlink(description.assets[code], folder / code)
         if len(checkpoint.files) == 1:
             os.symlink(checkpoint.files[0], folder / SINGLE_FILE)
         else:

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.formats.huggingface import hub
-from tests.support.models import FAMILY_VARIANTS, assert_same_bits, load_model, read_tensors
+from tests.support.models import BALANCING_BIAS, FAMILY_VARIANTS, assert_same_bits, load_model, read_tensors
 
 
 def prefixed(prefix, tensors):
@@ -35,7 +35,9 @@ def convert(cli, tiny, tmp_path):
 @pytest.mark.parametrize("variant", [*FAMILY_VARIANTS, "qwen3_moe-mixed"])
 def test_the_state_dict_of_a_live_model(convert, tiny, tmp_path, variant):
     """It has tied copies, and experts as transformers holds rather than saves them."""
-    result = convert(load_model(tiny(variant)).bfloat16().state_dict(), model=variant)
+    model = load_model(tiny(variant))
+    biases = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(BALANCING_BIAS)}
+    result = convert(model.bfloat16().state_dict() | biases, model=variant)
     assert not any("left out" in note for note in result["notes"])
     assert_same_bits(tmp_path / "hf", tiny(variant))
 

@@ -18,6 +18,7 @@ def architecture(config):
 # What transformers' defaults leave open, or set to something that is refused.
 GIVEN = {
     "deepseek_v2": {"num_experts_per_tok": 6},
+    "idefics3": {"text_config": {"model_type": "llama"}},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64, "norm_topk_prob": True},
 }
 
@@ -63,6 +64,7 @@ def test_both_spellings_of_rope(own, cli, scaling, expected):
     [
         ("gemma3_text", {"rope_local_base_freq": 40, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
         ("olmo3", {"rope_scaling": YARN}),
+        ("minimax_m2", {}),
     ],
 )
 def test_the_older_spelling_of_a_familys_own_rope_is_read_as_in_transformers(tiny, variant, older):

@@ -48,6 +48,7 @@ TRAINED = {
     **{name: (name, {}, [], "") for name in VARIANTS if name.startswith(("qwen2-", "qwen3-", "qwen3_moe-"))},
     **{name: (name, {}, [], "") for name in ("llama-attention-bias", "llama-linear-rope", "llama-llama3-rope")},
     **{name: (name, {}, [], "") for name in ("qwen2_moe", "glm4_moe", "dots1", "gpt_oss", "phi3", "smollm3")},
+    "gpt2": ("gpt2", {}, [], ""),
     "numbered": ("qwen3_moe", {"layer_keys": "numbered"}, [], ""),
     "engine-keys": ("qwen3_moe", {"transformer_impl": "transformer_engine"}, [], "--transformer-impl local"),
     "args-compared": ("qwen3_moe", {}, ["--finetune"], ""),

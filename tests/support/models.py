@@ -110,6 +110,11 @@ VARIANTS = {
     "dots1": SIGMOID | {"sliding_window": 5, "max_window_layers": 2},
     "gpt_oss": GPT_OSS | rope(**YARN, truncate=False),
     "gpt_oss-square": GPT_OSS | {"intermediate_size": 32, "attention_bias": False},
+    "minimax_m2": EXPERTS | {"intermediate_size": 24, "head_dim": 12, "rotary_dim": 6},
+    "qwen3_next": DELTA_NET | SHARED,
+    "qwen3_next-mtp": DELTA_NET | SHARED | {"mtp_num_hidden_layers": 1} | rope(**YARN, partial_rotary_factor=0.5),
+    "qwen3_5_text": DELTA_NET | rope(**MROPE),
+    "qwen3_5_moe_text": DELTA_NET | SHARED | rope(**MROPE),
     "glm4": {"head_dim": 12, "pad_token_id": 0},
     "olmoe": QWEN_EXPERTS | {"intermediate_size": 24, "head_dim": 4},  # transformers insists on hidden / heads
     "olmo2": {"attention_bias": True},
@@ -123,6 +128,13 @@ VARIANTS = {
     },
     "gemma3_text": WINDOWS | {"query_pre_attn_scalar": 9} | two_ropes(rope_type="linear", factor=4.0),
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "gpt2": {"n_inner": 56, "layer_norm_epsilon": 1e-3, "attn_pdrop": 0.0},
+    "qwen2_5_vl": QWEN2_VISION | {"num_attention_heads": 4, "head_dim": 8} | rope(mrope_section=[2, 1, 1]),
+    "qwen3_vl": QWEN3_VISION | {"head_dim": 12, "tie_word_embeddings": True} | rope(mrope_section=[3, 2, 1]),
+    "qwen3_vl_moe": QWEN3_VISION | QWEN_EXPERTS | rope(**YARN, mrope_section=[1, 1, 1]),
+    "qwen3_5": QWEN35_VISION | DELTA_NET | rope(**MROPE),
+    "qwen3_5_moe": QWEN35_VISION | DELTA_NET | SHARED | rope(**MROPE),
+    "idefics3": {"vision_config": SIGLIP},
 }
 BALANCING_BIAS = "e_score_correction_bias"
 FAMILY_VARIANTS = [name for name in VARIANTS if "-" not in name]
@@ -168,6 +180,8 @@ def save_tiny(folder, variant, dtype=torch.bfloat16, auto_class=AutoModelForCaus
         edit_tensors(folder, lambda ts: ts.update({n: t.mT.contiguous() for n, t in ts.items() if ".experts." in n}))
     if count := settings.get("num_nextn_predict_layers") or settings.get("mtp_num_hidden_layers"):
         edit_tensors(folder, lambda tensors: add_mtp_layers(tensors, count, "mtp_num_hidden_layers" in settings))
+    if any(name.endswith(BALANCING_BIAS) for name in read_tensors(folder)):
+        edit_tensors(folder, widen_balancing_biases)
     return folder
 
 

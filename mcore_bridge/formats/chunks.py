@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.checksum import Checksum
 from mcore_bridge.formats.files import COPY_AGAIN
-from mcore_bridge.mapping.boxes import Box, BoxIndex, Shape, describe, find_tiling_fault, positions
+from mcore_bridge.mapping.boxes import Box, Shape, describe, find_tiling_fault, positions, recent_indexes
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo, part_of
 
 # Reading through a gap of this size costs about as much as one more call does.
@@ -28,6 +29,7 @@ class Location(NamedTuple):
 Chunk = tuple[Box, Location | Callable[[], Location]]
 
 
+@lru_cache(maxsize=256)
 def row_major(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
@@ -41,15 +43,13 @@ class ChunkStore(Store):
     def __init__(
         self, tensors: Mapping[str, TensorInfo], chunks: Mapping[str, Sequence[Chunk]], origin: object
     ) -> None:
-        self.tensors, self._chunks = tensors, chunks
-        self._indexes: dict[str, BoxIndex[Chunk]] = {}
+        self.tensors = tensors
+        self._index = recent_indexes(lambda name: [(chunk[0], chunk) for chunk in chunks[name]])
         for name, info in tensors.items():
             _require_whole(name, info.shape, [box for box, _ in chunks[name]], origin)
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        if name not in self._indexes:
-            self._indexes[name] = BoxIndex([(chunk[0], chunk) for chunk in self._chunks[name]])
-        for shared, (chunk_box, place) in self._indexes[name].overlaps(box):
+        for shared, (chunk_box, place) in self._index(name).overlaps(box):
             location = place() if callable(place) else place
             offset, steps = location.offset, []
             for within, stride in zip(positions(shared, chunk_box), location.strides, strict=True):

@@ -3,7 +3,8 @@
 import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 Shape = tuple[int, ...]
@@ -12,7 +13,17 @@ Item = TypeVar("Item")
 
 
 def whole(shape: Sequence[int]) -> Box:
+    return _whole(tuple(shape))
+
+
+@lru_cache(maxsize=256)  # Layers repeat their shapes, so a plan shares one box for each.
+def _whole(shape: Shape) -> Box:
     return tuple(map(range, shape))
+
+
+@lru_cache(maxsize=4096)
+def narrowed(box: Box, axis: int, start: int, count: int, step: int) -> Box:
+    return (*box[:axis], box[axis][start::step][:count], *box[axis + 1 :])
 
 
 def box_at(offsets: Sequence[int], sizes: Sequence[int]) -> Box:
@@ -136,13 +147,14 @@ def _find_fault(entries: Sequence[tuple[Box, None]], shape: Shape, fixed: Box) -
 class BoxIndex(Generic[Item]):
     """Finds the items whose boxes meet a query, without visiting the thousands that do not."""
 
+    __slots__ = ("_axis", "_children", "_cuts", "_entries")
     _LEAF_SIZE = 4
 
     def __init__(self, entries: Sequence[tuple[Box, Item]], axis: int = 0) -> None:
         self._entries = [entry for entry in entries if all(entry[0])]
         self._axis = axis
-        self._cuts: list[int] = []
-        self._children: list[BoxIndex[Item]] = []
+        self._cuts: Sequence[int] = ()
+        self._children: Sequence[BoxIndex[Item]] = ()
         if len(self._entries) > self._LEAF_SIZE and axis < len(self._entries[0][0]):
             self._cuts, slabs = _slabs(self._entries, axis)
             self._children = [BoxIndex(slab, axis + 1) for slab in slabs]
@@ -164,3 +176,8 @@ class BoxIndex(Generic[Item]):
         first = max(bisect_right(self._cuts, span.start) - 1, 0)
         for child in self._children[first : bisect_right(self._cuts, span[-1])]:
             yield from child._candidates(query)
+
+
+def recent_indexes(entries_of: Callable[[str], Sequence[tuple[Box, Item]]]) -> Callable[[str], BoxIndex[Item]]:
+    """Each tensor's index, kept only while it is in use. Tensors are read one after another."""
+    return lru_cache(maxsize=64)(lambda name: BoxIndex(entries_of(name)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mcore_bridge.mapping.boxes import Box, Shape, positions, whole
+from mcore_bridge.mapping.boxes import Box, Shape, narrowed, positions, whole
 
 
 class Window(NamedTuple):
@@ -29,9 +29,7 @@ class Window(NamedTuple):
 
     def rows(self, start: int, count: int, step: int = 1) -> "Window":
         """`count` indices of the first axis."""
-        axis = self.axes[0]
-        rows = self.box[axis][start::step][:count]
-        return self._replace(box=(*self.box[:axis], rows, *self.box[axis + 1 :]))
+        return Window(self.name, self.shape, narrowed(self.box, self.axes[0], start, count, step), self.axes)
 
     def at(self, index: int) -> "Window":
         """One index of the first axis, which is dropped: an expert of a stack, say."""

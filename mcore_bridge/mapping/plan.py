@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.mapping.boxes import Box, BoxIndex, describe, find_tiling_fault
+from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault, recent_indexes
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.offsets import OffsetStore
@@ -89,7 +89,7 @@ class MappedStore(Store):
             self._entries[link.near.name].append((link.near.box, link))
         for window in filled:
             self._entries[window.name].append((window.box, None))
-        self._indexes: dict[str, BoxIndex[Link | None]] = {}
+        self._index = recent_indexes(self._entries.__getitem__)
         self.tensors = self._describe_tensors(made, origin)
 
     def _describe_tensors(self, made: Mapping[str, list[Window]], origin: str) -> dict[str, TensorInfo]:
@@ -108,9 +108,7 @@ class MappedStore(Store):
         return tensors
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        if name not in self._indexes:
-            self._indexes[name] = BoxIndex(self._entries[name])
-        for shared, link in self._indexes[name].overlaps(box):
+        for shared, link in self._index(name).overlaps(box):
             target = part_of(out, shared, box)
             if link is None:
                 target[...] = 0

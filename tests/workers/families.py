@@ -20,7 +20,6 @@ from tests.support.models import (
     read_tensors,
     tokens,
 )
-from tests.workers.groups import closing_their_groups
 from tests.workers.live import has_transformers_gradients, loaded, matches_transformers  # noqa: F401
 from tests.workers.runner import run_cases
 
@@ -119,4 +118,4 @@ def sums_the_gradient_of_the_delta_nets_norm(source):
 
 
 if __name__ == "__main__":
-    run_cases(closing_their_groups(globals()))
+    run_cases(globals())

@@ -13,7 +13,6 @@ from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel
 from mcore_bridge.runtime.model import build_chunks
-from tests.workers.groups import closing_their_groups
 from tests.workers.runner import run_cases
 
 
@@ -57,4 +56,4 @@ def load_and_run(checkpoint, reference, sizes, engine_keys):
 
 
 if __name__ == "__main__":
-    run_cases(closing_their_groups(globals()))
+    run_cases(globals())

@@ -60,6 +60,12 @@ def view_as_huggingface(
     trained_as = architecture_as_trained(args, model.arch, origin)
     weights = huggingface_view(model, stored, str(folder), account, dtypes)
     _compare(model.arch, trained_as, description.origin, folder, account)
+    if isinstance(tokens := args.get("vocab_size"), int) and tokens > model.arch.vocab_size:
+        account.warnings.append(
+            f"The args saved in {folder} give vocab_size = {tokens}, but {description.origin} gives "
+            f"{model.arch.vocab_size}. The other {tokens - model.arch.vocab_size} rows are trimmed as padding. "
+            "If tokens were added for training, raise vocab_size in the config."
+        )
     return Checkpoint(format_name, folder, weights, files, description, account, trained_as)
 
 

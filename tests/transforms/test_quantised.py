@@ -83,6 +83,26 @@ def test_any_box_of_square_mxfp4(data):
     assert np.array_equal(store.read("w", box), bits_of(convert_moe_packed_tensors(blocks, scales))[index_of(box)])
 
 
+@pytest.mark.oracle
+def test_a_gpt_oss_in_mxfp4_with_square_experts(cli, own, tmp_path):
+    folder = own("gpt_oss-square")
+    expected = read_tensors(folder)
+
+    def quantise(tensors):
+        for seed, name in enumerate([name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]):
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks, scales = random_mxfp4(experts, outputs, inputs // 32, seed)
+            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = blocks, scales
+            expected[name] = convert_moe_packed_tensors(blocks, scales)
+
+    edit_tensors(folder, quantise)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert any(name.endswith("_blocks") for name in read_tensors(folder))
+    cli.ok("convert", folder, tmp_path / "mcore", "--test_convert_precision")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "plain")
+    assert_same_bits(read_tensors(tmp_path / "plain"), expected)
+
+
 @pytest.mark.parametrize(
     ("config", "dropped", "named"),
     [

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.families.transformers4 import with_older_spellings
 from mcore_bridge.formats.files import is_plain_utf8, json_bytes
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import open_weights
@@ -54,9 +55,11 @@ def tidy(store: Store, description: Description | None, skip: Sequence[str], acc
 
 
 def companion_files(description: Description, dtype: DType | None, quantised: bool = False) -> list[OutputFile]:
-    """The description as files. All are copies, but for a config that has to state a new `dtype`."""
+    """The description as files. All are copies, but for a config that has more to state."""
     files = {name: OutputFile.copying(name, path) for name, path in description.assets.items()}
-    config = description.config | ({"quantization_config": description.quantization} if quantised else {})
+    config = with_older_spellings(description.config, description.model)
+    if quantised:
+        config["quantization_config"] = description.quantization
     if dtype is not None:
         spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
         config = config | dict.fromkeys(spellings, dtype.name)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
-from tests.support.models import assert_same_bits, edit_json, load_model, read_json, read_tensors
+from tests.support.models import assert_config_kept, assert_same_bits, edit_json, load_model, read_json, read_tensors
 from tests.support.zero import write_zero
 
 WHOLE_MODELS = ["zero2", "zero3", "mmengine_zero3"]
@@ -72,7 +72,7 @@ def test_xtuner_fixture(cli, fixtures, tmp_path, source):
     fixture = fixtures / "xtuner_moe_shard"
     cli.ok("convert", fixture / source, tmp_path / "hf")
     assert_same_bits(tmp_path / "hf", expected_of(fixture))
-    assert read_json(tmp_path / "hf/config.json") == read_json(fixture / "expected/config.json")
+    assert_config_kept(tmp_path / "hf", fixture / "expected")
     load_model(tmp_path / "hf")
 
 

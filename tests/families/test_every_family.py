@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from mcore_bridge import ExportArguments, export
 from mcore_bridge.families.config import Config
@@ -46,7 +47,7 @@ def test_logits_in_megatron_and_bits_on_the_way_back(tiny, tmp_path, variant):
     back = export(ExportArguments(mcore_model=tmp_path / "mcore", output_dir=tmp_path / "back"))
     assert not back.warnings
     assert_same_bits(tmp_path / "back", tiny(variant))
-    assert (tmp_path / "back/config.json").read_bytes() == (tiny(variant) / "config.json").read_bytes()
+    assert torch.equal(logits_of(tmp_path / "back"), logits_of(tiny(variant)))  # The config has gained spellings.
 
 
 # The variants that Megatron's args describe in full, or with a zero bias that changes nothing.

@@ -9,6 +9,7 @@ from tests.support.models import (
     BALANCING_BIAS,
     FAMILY_VARIANTS,
     VARIANTS,
+    assert_config_kept,
     assert_same_bits,
     edit_json,
     edit_tensors,
@@ -49,7 +50,7 @@ def test_only_the_mtp_layers_experts_are_fused(cli, own, tiny):
     back, result = there_and_back(cli, folder)
     assert_same_bits(back, tiny("qwen3_next-mtp"))
     assert "--mtp-num-layers 1" in result["megatron_flags"]
-    assert (back / "config.json").read_bytes() == (folder / "config.json").read_bytes()
+    assert_config_kept(back, folder)
 
 
 def test_a_config_that_counts_mtp_layers_which_transformers_dropped(cli, own, tiny):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import torch_dist
-from tests.support.models import assert_same_bits, read_json, read_tensors
+from tests.support.models import assert_config_kept, assert_same_bits, read_json, read_tensors
 
 QKV = "decoder.layers.self_attention.linear_qkv.weight"
 
@@ -99,7 +99,7 @@ def test_root_release_and_iteration_folders(cli, mcore, tiny, tmp_path):
     cli.ok("convert", root, tmp_path / "b")
     for output in "ab":
         assert_same_bits(tmp_path / output, tiny("llama"))
-        assert (tmp_path / output / "config.json").read_bytes() == (tiny("llama") / "config.json").read_bytes()
+        assert_config_kept(tmp_path / output, tiny("llama"))
 
 
 @pytest.mark.parametrize("table", ["state_dict_metadata", "storage_data"])

@@ -276,3 +276,14 @@ def read_json(path):
 
 def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps({key: value for key, value in read_json(path).items() if key not in drop} | changes))
+
+
+def assert_config_kept(output, source):
+    """Every setting is there with its value. The output's config may also have transformers 4's names for them."""
+
+    def kept(now, before):
+        return all(
+            kept(now[key], value) if key == "text_config" else now[key] == value for key, value in before.items()
+        )
+
+    assert kept(*(read_json(Path(folder) / "config.json") for folder in (output, source)))

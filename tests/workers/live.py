@@ -19,7 +19,15 @@ from mcore_bridge.transfer import file_writer
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.verify.tensors import compare_tensors
 from tests.support import training
-from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_tensors, tokens
+from tests.support.models import (
+    assert_close,
+    assert_config_kept,
+    assert_same_bits,
+    load_model,
+    logits_of,
+    read_tensors,
+    tokens,
+)
 from tests.workers.runner import run_cases
 
 
@@ -67,7 +75,7 @@ def matches_transformers(source, reference, out, options, computes=True):
     bridge.save_weights(models, out, max_shard_size="100kB", dtype="bf16")
     assert_same_bits(Path(out), original)
     assert len(list(Path(out).glob("*.safetensors"))) >= dist.get_world_size()
-    assert (Path(out) / "config.json").read_bytes() == (Path(source) / "config.json").read_bytes()
+    assert_config_kept(out, source)
 
 
 def saves_what_stock_experts_load(source, reference, out, options):

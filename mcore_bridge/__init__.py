@@ -30,7 +30,6 @@ __all__ = [
 # Imported on first use, so that a name which needs torch costs nothing to those who do not use it.
 _HOMES = {
     "Bridge": "bridge",
-    "HFCheckpointHook": "training.mmengine_hook",
     "cpu_support": "runtime.cpu",
     "BridgeError": "errors",
     "PrecisionError": "errors",

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -22,6 +22,7 @@ LORA, OTHERS = "LoRA", "sources of other trainers"
 PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the model)"
 INHERITED = "inherited from the source's args.json unless given"
 RECORDED = "Megatron settings, recorded in the output's args.json"
+_OF_A_MEGATRON_OUTPUT = {"dialect": "megatron", "layer_keys": None}
 
 
 def _flag(group: str, text: str = "", default: Any = None) -> Any:
@@ -30,7 +31,7 @@ def _flag(group: str, text: str = "", default: Any = None) -> Any:
 
 @dataclass(kw_only=True)
 class ExportArguments:
-    """Checked and completed on construction: afterwards the direction and `output_dir` are set.
+    """Checked and completed on construction: afterwards the direction and `output_dir` are set, for good.
 
     Raises `BridgeError` for a bad setting, and `FileExistsError` for an output that is not empty.
     """
@@ -136,6 +137,11 @@ class ExportArguments:
             self._inherit(Path(source))
         self._choose_output()
         self.merge_lora = self.to_hf if self.merge_lora is None else self.merge_lora
+        for name, default in _OF_A_MEGATRON_OUTPUT.items():
+            if self.to_hf and getattr(self, name) != default:
+                raise BridgeError(f"{name} shapes a Megatron output, and this one is Hugging Face. Leave it out.")
+        if self.via == "model" and self.max_memory is not None:
+            raise BridgeError("max_memory cannot hold with --via model, which builds the model. Leave one out.")
         if self.quant_method and (
             self.to_mcore or not self.merge_lora or self.via == "model" or self.test_convert_precision
         ):
@@ -147,6 +153,12 @@ class ExportArguments:
         if has_experts(source, self._named_model):
             self.moe_grouped_gemm = True
             self.sequence_parallel |= self.tensor_model_parallel_size > 1
+        self._complete = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_complete" in vars(self):  # Other settings were derived from this one.
+            raise FrozenInstanceError(f"{name} cannot be changed after construction. Make new ExportArguments.")
+        super().__setattr__(name, value)
 
     def _normalise(self) -> None:
         for name in ("mcore_model", "checkpoint", "mcore_adapter", "strategy_dir", "adapter_config", "report"):

@@ -23,6 +23,7 @@ from mcore_bridge.lora.sources import SavedAdapter, merged, open_adapter
 from mcore_bridge.mapping.dtypes import FLOAT32, DType, parse_float_dtype
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 from mcore_bridge.runtime import building, fp8, loading
+from mcore_bridge.runtime.live_layout import changed_settings
 from mcore_bridge.runtime.live_model import BUCKET_BYTES, Destination, LiveModel
 from mcore_bridge.runtime.model import torch_dtype as to_torch
 from mcore_bridge.runtime.ranks import world
@@ -114,8 +115,11 @@ class Bridge:
         arch, account, weights = self._model.arch, checkpoint.account, checkpoint.weights
         theirs = checkpoint.model.arch if checkpoint.known_description else arch
         for name, (ours, found) in arch.differences(theirs).items():
+            conflict = f"{checkpoint.path} has {name} = {found}, but this model has {ours}."
             if name in megatron.STRUCTURAL:
-                raise BridgeError(f"{checkpoint.path} has {name} = {found}, but this model has {ours}.")
+                raise BridgeError(conflict)
+            if name not in ("head", "tied_embeddings", "mtp_layers"):  # These show in the tensors.
+                account.warnings.append(f"{conflict} It will compute something else with the same weights.")
         if checkpoint.apart:
             account.warnings.append(f"Left out, as outside the language model: {some_of(checkpoint.apart.tensors)}.")
         if arch.head and not theirs.head:
@@ -175,7 +179,7 @@ class Bridge:
             adapter = live.gather_adapter(rank0_only=True)
             world().first(lambda: self._save_adapter(adapter, absolute(out_dir), cast, exist_ok))
             return
-        destination = self._destination(out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
+        destination = self._destination(live, out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
         live.save_huggingface(destination, parse_size(max_shard_size, "max_shard_size"), cast)
 
     def _save_adapter(self, adapter: Adapter | None, folder: Path, dtype: DType | None, exist_ok: bool) -> None:
@@ -187,9 +191,14 @@ class Bridge:
     def save_checkpoint(self, models: Any, out_dir: PathName, *, exist_ok: bool = False) -> None:
         """Write the weights as torch_dist with megatron-core's own saver, beside the config and tokenizer."""
         live = LiveModel(self._model, models)
-        live.save_megatron(self._destination(out_dir, main_dtype(live.layout.tensors), exist_ok), live.own_layout())
+        live.save_megatron(
+            self._destination(live, out_dir, main_dtype(live.layout.tensors), exist_ok), live.own_layout()
+        )
 
-    def _destination(self, out_dir: PathName, dtype: DType, exist_ok: bool) -> Destination:
+    def _destination(self, live: LiveModel, out_dir: PathName, dtype: DType, exist_ok: bool) -> Destination:
+        if changed := changed_settings(self._model.arch, live.chunks[0].config):
+            message = f"The model has {'; '.join(changed)}. The config saved in {out_dir} does not say so: edit it."
+            warnings.warn(message, stacklevel=3)
         settings: dict[str, Any] = {"model": self._name, "tuner_type": "full"}
         if head := self._model.arch.head:
             settings |= {"task_type": "seq_cls", "num_labels": head.labels}

@@ -106,3 +106,32 @@ def test_a_moe_models_settings(tiny, mcore, tensor_parallel):
     for source in ({"model": tiny("mixtral")}, {"mcore_model": root}):
         args = ExportArguments(**source, tensor_model_parallel_size=tensor_parallel)
         assert args.moe_grouped_gemm and args.sequence_parallel == (tensor_parallel > 1)
+
+
+def test_settings_cannot_change_after_others_were_derived_from_them(tiny):
+    with pytest.raises(AttributeError, match="adapters cannot be changed"):
+        ExportArguments(model=tiny("llama")).adapters = ["lora"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dialect swift --to_hf",
+        "--layer_keys numbered --to_hf",
+        "--max_memory 1GB --via model",
+        "--strategy_dir /",
+        "--file_suffix 1_1",
+        "--fused_layout interleaved",
+        "--adapter_config /",
+        "--num_labels 2",
+    ],
+)
+def test_a_flag_without_effect_is_refused(cli, tiny, tmp_path, flags):
+    cli.refuses("convert", tiny("llama"), tmp_path / "out", *flags.split(), saying=flags.split()[0][2:])
+
+
+def test_an_inherited_base_does_not_give_its_dtype(cli, mcore, tmp_path):
+    root = mcore("llama", torch_dtype="float32")
+    (root / "config.json").unlink()
+    cli.ok("convert", root, tmp_path / "back")
+    assert json.loads((tmp_path / "back/config.json").read_text())["dtype"] == "float32"

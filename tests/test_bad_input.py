@@ -1,5 +1,6 @@
 """Bad input ends with exit code 2, the file, the cause and the way out. Untidy input just works."""
 
+import json
 import os
 import pickle
 import shutil
@@ -164,6 +165,20 @@ def test_a_gated_or_unknown_hub_id(tmp_path, name, saying):
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
         server.shutdown()
     assert done.returncode == 2 and name in done.stderr and saying in done.stderr and "Traceback" not in done.stderr
+
+
+def test_offline_a_cached_model_needs_no_file_that_was_never_fetched(tiny, tmp_path):
+    repository, commit = tmp_path / "cache/hub/models--someone--tiny", "a" * 40
+    files = os.listdir(shutil.copytree(tiny("llama"), repository / "snapshots" / commit))
+    listing = {"format_version": 1, "files": {name: {"size": 2, "blob_id": "b" * 40} for name in (*files, "LICENSE")}}
+    for name, text in (("refs/main", commit), (f"trees/{commit}.json", json.dumps(listing))):
+        (repository / name).parent.mkdir()
+        (repository / name).write_text(text)
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
+    env |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    command = [sys.executable, "-m", "mcore_bridge", "convert", "someone/tiny", tmp_path / "out"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
 
 
 def test_an_extra_tensor_needs_skip_and_a_harmless_one_is_listed(own, refused, works):

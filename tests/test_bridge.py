@@ -6,8 +6,14 @@ from megatron.core import parallel_state
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
+from mcore_bridge.families.config import Config
+from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.families.registry import Model
+from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.experts import GroupedExperts
-from tests.support.models import assert_same_bits
+from mcore_bridge.runtime.live_layout import changed_settings
+from tests.support.manual import example
+from tests.support.models import VARIANTS, assert_same_bits, rope, tiny_config
 from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.oracle
@@ -95,7 +101,9 @@ def on_two(tiny, reference, tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_four(tiny, reference, tmp_path_factory):
     folder = tmp_path_factory.mktemp("four")
-    return Cases("live", 4, layout_cases(4, tiny, reference, folder), folder)
+    code = example("docs/training.md", "Bridge.from_pretrained")
+    manual = "runs_the_manuals_example", {"code": code, "hf_dir": tiny(MOE), "out_dir": folder / "manual"}
+    return Cases("live", 4, layout_cases(4, tiny, reference, folder) | {"manual": manual}, folder)
 
 
 @pytest.mark.parametrize("case", [*(name for name, layout in LAYOUTS.items() if layout[0] == 2), *OTHERS])
@@ -103,7 +111,7 @@ def test_on_two_ranks(on_two, case):
     on_two.check(case)
 
 
-@pytest.mark.parametrize("case", [name for name, layout in LAYOUTS.items() if layout[0] == 4])
+@pytest.mark.parametrize("case", [*(name for name, layout in LAYOUTS.items() if layout[0] == 4), "manual"])
 def test_on_four_ranks(on_four, case):
     on_four.check(case)
 
@@ -126,14 +134,6 @@ def test_all_sizes_together_on_eight_ranks(tiny, reference, tmp_path):
     run = Cases("live", 8, cases, tmp_path)
     for name in cases:
         run.check(name)
-
-
-@pytest.fixture
-def one_rank():
-    yield
-    parallel_state.destroy_model_parallel()
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
 
 
 def test_the_model_trains_by_its_config_and_not_by_megatrons_defaults(tiny, one_rank):
@@ -211,3 +211,27 @@ def test_a_head_converts_file_to_file(cli, tiny, tmp_path, per_token):
         flags = ["--model", tiny(DENSE), "--num_labels", 3, "--test_convert_precision"]
         cli.ok("convert", tmp_path / "mcore", tmp_path / "from-base", *flags)
         assert_same_bits(tmp_path / "from-base", source)
+
+
+def test_a_model_that_departs_from_its_config_is_warned_of(tiny, one_rank, tmp_path):
+    bridge = Bridge.from_pretrained(tiny("mixtral"))
+    models = bridge.build_model(moe_router_topk=2)
+    with pytest.warns(UserWarning, match="rope = .*theta=9.0"):
+        bridge.load_weights(models, tiny("mixtral", **rope(9.0)))
+    with pytest.warns(UserWarning, match="moe_router_topk = 2 in place of 3"):
+        bridge.save_weights(models, tmp_path / "out")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_model_as_it_is_built_departs_in_nothing(variant):
+    model = Model.from_config(Config(tiny_config(variant).to_dict(), variant))
+    with cpu_support():
+        assert not changed_settings(model.arch, transformer_config(model.arch, Parallel(), torch.float32, {}))
+
+
+def test_interleaved_gate_and_up_rows_are_refused(tiny, one_rank):
+    bridge = Bridge.from_pretrained(tiny("mixtral"))
+    (model,) = bridge.build_model()
+    model.config.moe_mlp_glu_interleave_size = 4  # megatron-core 0.21's, which needs Transformer Engine to act
+    with pytest.raises(BridgeError, match="moe_mlp_glu_interleave_size"):
+        bridge.load_weights([model], tiny("mixtral"))

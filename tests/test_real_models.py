@@ -1,22 +1,18 @@
 """Published models, from the hub. Run with `pytest -m real_models`; Granite needs 10 GB of memory."""
 
-import shutil
-
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import torch
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
+from mcore_bridge import Bridge, cpu_support
 from mcore_bridge.formats.huggingface.hub import locate
-from tests.support.models import assert_same_bits, read_tensors
+from tests.support.manual import example
+from tests.support.models import assert_close, assert_same_bits, load_model, read_tensors
 
 pytestmark = pytest.mark.real_models
 
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-@pytest.fixture
-def scratch(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path)
 
 
 def generate(folder):
@@ -58,3 +54,17 @@ def test_gpt2_there_and_back(cli, scratch):
     original = read_tensors(locate(model, weights=True))
     weights = {f"transformer.{name}": tensor for name, tensor in original.items() if not name.endswith(".attn.bias")}
     assert_same_bits(scratch / "back", weights)
+
+
+def test_the_manuals_example_gives_smolvlms_logits_for_a_picture(one_rank):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    bridge = Bridge.from_pretrained(name, torch_dtype="float32")
+    (model,) = bridge.build_model(perform_initialization=False)
+    bridge.load_weights([model], name)
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    names = {"model": model.eval(), "processor": processor, "position_ids": None}
+    names |= {"prompts": ["<image>What is this?"], "pictures": [[Image.radial_gradient("L").convert("RGB")]]}
+    with cpu_support(), torch.no_grad():
+        exec(example("docs/families.md", "processor("), names)
+        expected = load_model(locate(name, weights=True))(**names["inputs"]).logits
+    assert_close(names["logits"][..., : expected.shape[-1]], expected)

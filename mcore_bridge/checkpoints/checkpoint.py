@@ -15,7 +15,8 @@ from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.files import read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.huggingface.hub import locate
-from mcore_bridge.mapping.store import RenamedStore, Store, same_bits
+from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, same_bits
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,21 @@ class OpenOptions:
     fused_layout: str | None = None
     adapter_config: str | None = None
 
+    def find_description(self, *folders: Path) -> Description | None:
+        """`folders` are where the checkpoint may carry a config."""
+        if self.model:
+            return Description.of_model(self.model)
+        if own := next((folder for folder in folders if (folder / CONFIG).exists()), None):
+            return Description.of_folder(own)
+        if not isinstance(self.fallback, str):
+            return self.fallback
+        try:
+            return Description.of_model(self.fallback)
+        except BridgeError as error:
+            raise BridgeError(
+                f"The checkpoint's args.json names a base model that cannot be read: {error} Pass it with --model."
+            ) from error
+
 
 @dataclass(frozen=True)
 class PeftTensors:
@@ -98,6 +114,11 @@ class Account:
     skipped: dict[str, list[str]] = field(default_factory=dict)  # tensor names, by the reason
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def __add__(self, other: "Account") -> "Account":
+        reasons = dict.fromkeys([*self.skipped, *other.skipped])
+        skipped = {reason: self.skipped.get(reason, []) + other.skipped.get(reason, []) for reason in reasons}
+        return Account(skipped, self.notes + other.notes, self.warnings + other.warnings)
 
     def skip(self, store: Store, names: Iterable[str], reason: str) -> Store:
         """The store without these tensors."""
@@ -143,3 +164,15 @@ class Checkpoint:
     @property
     def model(self) -> Model:
         return self.description.model
+
+    @property
+    def all_tensors(self) -> Store:
+        return JoinedStore(self.weights, self.apart) if self.apart else self.weights
+
+    @property
+    def is_safetensors(self) -> bool:
+        return all(file.suffix == ".safetensors" for file in self.files)
+
+    def require_fit(self) -> None:
+        """Raises unless the weights are exactly the tensors that the model's rules name."""
+        Placement(self.model.rules, Layout(stacked=False)).correspondence().near_view(self.weights, str(self.path))

@@ -22,12 +22,7 @@ _RECOMPUTED = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.si
 
 def open_huggingface(path: Path, options: OpenOptions) -> Checkpoint:
     stored, files = open_weights(path)
-    folder = path if path.is_dir() else path.parent
-    description = None
-    if options.model:
-        description = Description.of_model(options.model)
-    elif (folder / CONFIG).exists():
-        description = Description.of_folder(folder)
+    description = options.find_description(path if path.is_dir() else path.parent)
     account = Account()
     weights = tidy(stored, description, options.skip, account, path)
     checkpoint = Checkpoint(FORMAT, path, weights, files, description, account)

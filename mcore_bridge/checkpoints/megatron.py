@@ -73,7 +73,7 @@ def describe(
     folder: Path, stored: Store, args: Mapping[str, Any], options: OpenOptions, account: Account
 ) -> Description:
     """Of `stored`, only the names and dtypes count."""
-    description = _find_description(folder, options)
+    description = options.find_description(folder, folders.root_of(folder))
     if description is None:
         description = _rebuild_description(stored, args, f"The args saved in {folder}", account)
     description = _with_own_tokenizer(description, folder)
@@ -118,22 +118,6 @@ def huggingface_view(
         account.skipped["a zero bias that only Megatron has"] = list(dict.fromkeys(w.name for w in zeros))
     account.notes += (f"Trimmed {w.size[0]} padding rows from {w.name}." for w in correspondence.padding)
     return weights
-
-
-def _find_description(folder: Path, options: OpenOptions) -> Description | None:
-    if options.model:
-        return Description.of_model(options.model)
-    for place in (folder, folders.root_of(folder)):
-        if (place / CONFIG).exists():
-            return Description.of_folder(place)
-    if isinstance(options.fallback, str):
-        try:
-            return Description.of_model(options.fallback)
-        except BridgeError as error:
-            raise BridgeError(
-                f"The checkpoint's args.json names a base model that cannot be read: {error} Pass it with --model."
-            ) from error
-    return options.fallback
 
 
 def _rebuild_description(stored: Store, args: Mapping[str, Any], origin: str, account: Account) -> Description:

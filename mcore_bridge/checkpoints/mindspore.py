@@ -6,11 +6,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mcore_bridge.checkpoints import mindspore_names
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.formats.huggingface.reader import INDEX, read_index
 from mcore_bridge.formats.mindspore import folders
@@ -54,7 +53,7 @@ def open_mindspore(path: Path, options: OpenOptions) -> Checkpoint:
 
     account = Account()
     stored, files = _open_stored(path, options, reason_to_skip, account)
-    description = _find_description(path, options)
+    description = options.find_description(path if path.is_dir() else path.parent)
     weights = mindspore_names.huggingface_view(stored, description, options.fused_layout, str(path))
     return Checkpoint(
         FORMAT, path, tidy(weights, description, options.skip, account, path), files, description, account
@@ -106,12 +105,3 @@ def _open_whole(
             account.skipped.setdefault(reason, []).append(name)
             del tensors[name]
     return store_of(tensors, origin)
-
-
-def _find_description(path: Path, options: OpenOptions) -> Description | None:
-    folder = path if path.is_dir() else path.parent
-    if options.model:
-        return Description.of_model(options.model)
-    if (folder / CONFIG).exists():
-        return Description.of_folder(folder)
-    return Description.of_model(options.fallback) if isinstance(options.fallback, str) else options.fallback

@@ -8,7 +8,6 @@ from mcore_bridge.formats.huggingface import writer
 from mcore_bridge.formats.huggingface.assets import MANIFEST
 from mcore_bridge.formats.output import Output
 from mcore_bridge.mapping.dtypes import DType
-from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.store import Store
 from mcore_bridge.transfer.executor import Job
 from mcore_bridge.transfer.progress import Progress
@@ -22,8 +21,7 @@ def write_weights(source: Checkpoint, target: Path, dtype: DType | None, exist_o
     """`target` is a folder, or a `.safetensors` file. Returns what was written."""
     weights = CastStore(source.weights, dtype) if dtype else source.weights
     if source.known_description:
-        rules = source.model.rules
-        Placement(rules, Layout(stacked=False)).correspondence().near_view(weights, str(source.path))
+        source.require_fit()
     provenance = {"source": str(source.path), "source_format": source.format, "options": {"dtype": str(dtype)}}
 
     def write(output: Output, folder: Path, exist_ok: bool) -> None:

@@ -8,6 +8,7 @@ from mcore_bridge.families.config import Config
 from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.mapping.dtypes import parse_float_dtype
+from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.mapping.store import Store
 from mcore_bridge.transforms import fp8
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
@@ -42,7 +43,8 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     chosen = {
         far.name
         for rule, far in matrices
-        if "linear_" in rule.key and rule.key.endswith(".weight") and far.axes == (0, 1) and len(far.shape) == 2
+        if rule.home != VISUAL and "linear_" in rule.key and rule.key.endswith(".weight")
+        if far.axes == (0, 1) and len(far.shape) == 2
     }
     others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
     return chosen, list(dict.fromkeys([*others, "lm_head"]))

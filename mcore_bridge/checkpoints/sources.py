@@ -10,8 +10,9 @@ from mcore_bridge.checkpoints.conform import conform
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
+from mcore_bridge.formats.huggingface.assets import APART
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
-from mcore_bridge.formats.huggingface.reader import holds_weights
+from mcore_bridge.formats.huggingface.reader import holds_weights, open_weights
 from mcore_bridge.formats.megatron_legacy import is_legacy
 from mcore_bridge.formats.torch_dist import folders
 
@@ -49,7 +50,16 @@ def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint
     source = _source_of(path)
     if source.format != huggingface.FORMAT and options.fallback is None:
         options = replace(options, fallback=args_file.inheritable(path).get("model"))
-    return conform(source.open(path, options))
+    return _with_tensors_apart(conform(source.open(path, options)), options)
+
+
+def _with_tensors_apart(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
+    """Those that an earlier conversion found outside the language model."""
+    file = folders.root_of(checkpoint.path) / APART
+    if checkpoint.apart or not file.is_file():
+        return checkpoint
+    apart = checkpoint.account.skip_matching(open_weights(file)[0], options.skip)
+    return replace(checkpoint, apart=apart if apart.tensors else None, files=[*checkpoint.files, file])
 
 
 def survey_checkpoint(name: str, options: OpenOptions) -> Survey | None:

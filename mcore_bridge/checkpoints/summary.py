@@ -14,7 +14,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.torch_dist.folders import iteration_folder
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
-from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import TensorInfo, total_bytes
 
 _SAVED_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
@@ -46,10 +46,8 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     if checkpoint.apart:
         layout["tensors_outside_model"] = len(checkpoint.apart.tensors)
     try:
-        model = checkpoint.model
-        summary["family"] = model.family.model_type
-        placement = Placement(model.rules, Layout(stacked=False))
-        placement.correspondence().near_view(checkpoint.weights, str(checkpoint.path))
+        summary["family"] = checkpoint.model.family.model_type
+        checkpoint.require_fit()
     except BridgeError as error:
         summary["problem"] = str(error)
     return summary

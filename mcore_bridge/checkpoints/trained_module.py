@@ -8,14 +8,14 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints import live_lora, stacked_experts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, PeftTensors
-from mcore_bridge.checkpoints.conform import with_published_names
-from mcore_bridge.checkpoints.huggingface import tidy
+from mcore_bridge.checkpoints.conform import conform, with_mtp_layers, with_published_names
+from mcore_bridge.checkpoints.huggingface import open_huggingface, tidy
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.registry import Model
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import locate
-from mcore_bridge.formats.huggingface.reader import holds_weights, open_weights
+from mcore_bridge.formats.huggingface.reader import holds_weights
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
@@ -53,24 +53,26 @@ def open_trained(
         account.notes.append("Split XTuner's shards into separate experts.")
     weights = tidy(weights, description, (), account, origin)
     files = list(checkpoint.files)
-    if model := _supported_model(description):
+    if description and (model := _supported_model(description)):
         weights = stacked_experts.split_live_experts(with_published_names(model, weights, account), model, origin)
-        names = dict.fromkeys(link.far.name for rule in model.rules for link in rule.links)
+        if mtp := model.family.mtp:  # transformers does not build these layers, so their absence is no freezing.
+            description = with_mtp_layers(description, mtp.count_in(weights.tensors, model.arch), origin, account)
+        names = dict.fromkeys(link.far.name for rule in description.model.rules for link in rule.links)
         if not complete and (missing := [name for name in names if name not in weights.tensors]):
-            frozen, frozen_files = _frozen_weights(missing, adapter, description, options, origin)
+            frozen, frozen_files = _frozen_weights(missing, adapter, options, origin)
             weights, files = JoinedStore(frozen, weights), [*files, *frozen_files]
             account.notes.append(
                 f"Took what the checkpoint left out from {frozen_files[0].parent}: {some_of(missing)}."
             )
+    if adapter:  # A resumed merge must notice a corrected alpha.
+        files.append(live_lora._find_config(options.adapter_config, folders, origin))
     return replace(
         checkpoint, weights=weights, files=files, known_description=description, adapter=adapter, apart=apart
     )
 
 
 def _find_description(options: OpenOptions, folders: Sequence[Path]) -> Description | None:
-    own = next((folder for folder in folders if (folder / CONFIG).exists()), None)
-    source = options.model or (str(own) if own else options.fallback)
-    description = Description.of_model(source) if isinstance(source, str) else source
+    description = options.find_description(*folders)
     if description and options.num_labels:
         description = description.with_head(options.num_labels)
     if description is None or description.config.get("moe_implementation") != "shard":
@@ -80,10 +82,10 @@ def _find_description(options: OpenOptions, folders: Sequence[Path]) -> Descript
     return Description(config, description.origin, assets)
 
 
-def _supported_model(description: Description | None) -> Model | None:
+def _supported_model(description: Description) -> Model | None:
     """Tensors can be inspected and compared without one. A conversion reports why there is none."""
     with suppress(BridgeError):
-        return description.model if description else None
+        return description.model
     return None
 
 
@@ -117,10 +119,9 @@ def _remove_prefix(stored: Store, prefix: str, account: Account) -> tuple[Store,
 def _frozen_weights(
     missing: Sequence[str],
     adapter: PeftTensors | None,
-    description: Description | None,
     options: OpenOptions,
     origin: Path,
-) -> tuple[Store, list[Path]]:
+) -> tuple[Store, Sequence[Path]]:
     name = options.model or (options.fallback if isinstance(options.fallback, str) else None)
     problem = f"{origin} lacks {some_of(missing)}"
     way_out = "If they were frozen and left out, pass --model with the weights that training started from."
@@ -128,16 +129,18 @@ def _frozen_weights(
         raise BridgeError(f"{problem}. {way_out}")
     path = locate(name, weights=True)
     if holds_weights(path):
-        base, files = open_weights(path)
+        start = open_huggingface(path, OpenOptions(dequantise_to=options.dequantise_to))
     elif state_dict.holds_bin_files(path):
-        saved = state_dict.read_folder(path)
-        base, files = store_of(saved.entries, path), saved.files
+        saved, own = state_dict.read_folder(path), Description.of_folder(path)
+        if own.quantization:
+            raise BridgeError(f"{problem}, and {path} is quantised. {way_out}")
+        start = Checkpoint("", path, tidy(store_of(saved.entries, path), own, (), Account(), path), saved.files, own)
     else:
         raise BridgeError(f"{problem}, and {path} has no weights. {way_out}")
-    base = tidy(base, description, (), Account(), path)
+    base = conform(start).weights
     if adapter:  # A new head is in no base model, and the adapter replaces it whole anyway.
         tuned = {name.removeprefix(live_lora.PEFT_PREFIX): name for name in adapter.tensors.tensors}
         base = JoinedStore(RenamedStore(adapter.tensors, tuned), base)
     if absent := [name for name in missing if name not in base.tensors]:
         raise BridgeError(f"Neither {origin} nor {path} has {some_of(absent)}. {way_out}")
-    return RenamedStore(base, {name: name for name in missing}), files
+    return RenamedStore(base, {name: name for name in missing}), start.files

@@ -17,7 +17,7 @@ from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.cli.unify import run as run_unify
 from mcore_bridge.conversion import run_export
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.registry import all_families
+from mcore_bridge.families.registry import all_families, how_checked
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute, locate
 from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
@@ -99,7 +99,6 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     for checkpoint in (first, second):
         if checkpoint.adapter:
             checkpoint.account.warnings.append(f"{checkpoint.path} holds an adapter too. Only its base is compared.")
-    warnings = [*first.account.warnings, *second.account.warnings]
     if flags.logits:
         dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
         progress.begin("Checking the logits")
@@ -122,11 +121,12 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
         from mcore_bridge.verify.tensors import compare_tensors
 
         tensors = compare_tensors(
-            first.weights, second.weights, progress, budget_threads(flags.max_memory, flags.threads)[0]
+            first.all_tensors, second.all_tensors, progress, budget_threads(flags.max_memory, flags.threads)[0]
         )
         report = asdict(tensors)
         lines = render.difference_lines(tensors.differences, tensors.compared, "tensors", "are equal, bit for bit")
-    return report | {"warnings": warnings}, [*(f"Warning: {warning}" for warning in warnings), *lines]
+    account = first.account + second.account
+    return report | asdict(account), [*render.account_lines(account), *lines]
 
 
 def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
@@ -150,7 +150,10 @@ def _open_options(flags: Namespace, fallback: Description | None = None) -> Open
 
 def inspect(flags: Namespace, ranks: Ranks) -> int:
     summary = summarise(flags.path, _open_options(flags))
-    (render.show_json if flags.json else render.show_summary)(summary)
+    if flags.json:
+        render.show_json({"ok": True, **summary})
+    else:
+        render.show_summary(summary)
     return 0
 
 
@@ -162,13 +165,13 @@ def families(flags: Namespace, ranks: Ranks) -> int:
     rows = [
         {
             "model_type": family.model_type,
-            "checked": f"real weights ({family.checked_on})" if family.checked_on else "random weights",
+            "checked": how_checked(family),
             "stock_megatron": family.stock,
         }
         for family in all_families().values()
     ]
     if flags.json:
-        render.show_json({"families": rows})
+        render.show_json({"ok": True, "families": rows})
     else:
         cells = [(str(r["model_type"]), str(r["checked"]), "yes" if r["stock_megatron"] else "no") for r in rows]
         render.show_table(("model_type", "logits checked with", "trains in stock Megatron"), cells)

@@ -12,7 +12,7 @@ from mcore_bridge.checkpoints.mindspore_names import FUSED_LAYOUTS
 from mcore_bridge.cli import main as cli
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
-from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.mapping.dtypes import parse_float_dtype
@@ -75,7 +75,5 @@ def _write_weights(path: Path, target: Path, flags: argparse.Namespace) -> list[
         account.warnings.append(f"No {CONFIG} was written, or checked against the weights. --model supplies one.")
     return [
         f"Wrote {len(tensors):,} tensors ({format_size(total_bytes(tensors))}) to {target}",
-        *(f"Left out ({reason}): {some_of(names, 3)}." for reason, names in account.skipped.items()),
-        *account.notes,
-        *(f"Warning: {warning}" for warning in account.warnings),
+        *render.account_lines(account),
     ]

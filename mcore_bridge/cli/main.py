@@ -1,4 +1,4 @@
-"""The entry point: errors become a message and an exit code here, and nowhere else."""
+"""The entry point, where errors become a message and an exit code."""
 
 import logging
 import os

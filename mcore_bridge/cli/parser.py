@@ -20,7 +20,7 @@ _EXAMPLES = {
     "export": ["--model Qwen/Qwen3-8B --to_mcore true", "--mcore_model Qwen3-8B-mcore --to_hf true"],
     "verify": ["model model-mcore", "model model-mcore --logits", "model-mcore"],
     "inspect": ["runs/qwen3/checkpoints"],
-    "unify": ["--mindspore_ckpt_dir run/checkpoint --src_strategy_dirs run/strategy --output_dir run"],
+    "unify": ["--mindspore_ckpt_dir run/checkpoint --src_strategy_dirs run/strategy --output_dir . --file_suffix 12_1"],
     "families": ["--json"],
 }
 _EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or usage"

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from mcore_bridge.conversion import ExportResult
 from mcore_bridge.errors import some_of
@@ -12,6 +12,15 @@ from mcore_bridge.sizes import format_size
 
 _LISTED_DIFFERENCES = 50
 _LINE_WIDTH = 96
+
+
+class Accounted(Protocol):
+    @property
+    def skipped(self) -> Mapping[str, Sequence[str]]: ...
+    @property
+    def notes(self) -> Sequence[str]: ...
+    @property
+    def warnings(self) -> Sequence[str]: ...
 
 
 def printable(text: str) -> str:
@@ -48,15 +57,18 @@ def export_lines(result: ExportResult) -> list[str]:
     else:
         resumed = f", of which {format_size(result.resumed_bytes)} was already there" if result.resumed_bytes else ""
         lines.append(f"{result.source_format} to {result.output_format} in {result.seconds:.1f} s{resumed}.")
-    lines += (f"Left out ({reason}): {some_of(names, 3)}." for reason, names in result.skipped.items())
-    lines += result.notes
-    lines += (f"Warning: {warning}" for warning in result.warnings)
+    lines += account_lines(result)
     if result.precision:
         lines.append(result.precision.verdict)
     if result.megatron_flags:
         lines += ["", "Megatron-LM flags for this model (--use-checkpoint-args restores only some):"]
         lines += _wrap_flags(result.megatron_flags)
     return lines
+
+
+def account_lines(account: Accounted) -> list[str]:
+    left_out = (f"Left out ({reason}): {some_of(names, 3)}." for reason, names in account.skipped.items())
+    return [*left_out, *account.notes, *(f"Warning: {warning}" for warning in account.warnings)]
 
 
 def _wrap_flags(flags: Sequence[str]) -> list[str]:

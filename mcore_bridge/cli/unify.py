@@ -8,7 +8,7 @@ from typing import Any, Literal
 from mcore_bridge.checkpoints.mindspore_unify import UnifyArguments, unify
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
-from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.sizes import format_size
 
@@ -37,12 +37,5 @@ def run(flags: Namespace) -> int:
         render.show_json({"ok": True, **asdict(result)})
         return 0
     what = f"{result.tensors:,} tensors ({format_size(result.bytes)}) from {result.ranks} ranks"
-    render.show(
-        [
-            f"Wrote {what} to {result.output_dir}",
-            *(f"Left out ({reason}): {some_of(names, 3)}." for reason, names in result.skipped.items()),
-            *result.notes,
-            *(f"Warning: {warning}" for warning in result.warnings),
-        ]
-    )
+    render.show([f"Wrote {what} to {result.output_dir}", *render.account_lines(result)])
     return 0

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mcore_bridge.arguments import ExportArguments
-from mcore_bridge.checkpoints import huggingface, megatron
+from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, PeftTensors
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.conversion.inputs import Inputs
@@ -36,7 +36,7 @@ def check_output(args: ExportArguments, inputs: Inputs, plan: Plan, parallel: Pa
             written = ranks.own(lambda: open_checkpoint(str(folder)))
             return compare_logits(Subject(scratch.runnable(base), round_to=args.torch_dtype), Subject(written), options)
         # peft needs its base in transformers. If that took a conversion, the conversion is checked first.
-        plain = base if base.format == huggingface.FORMAT else scratch.model(base, to_mcore=False)
+        plain = scratch.model(base, to_mcore=False) if base.format == megatron.FORMAT else scratch.runnable(base)
         if base.format == megatron.FORMAT:
             report = compare_logits(Subject(base), Subject(plain), options)
             if not report.passed:

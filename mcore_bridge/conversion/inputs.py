@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mcore_bridge.arguments import ExportArguments
-from mcore_bridge.checkpoints import args_file, huggingface
+from mcore_bridge.checkpoints import args_file, huggingface, mindspore
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError
@@ -49,6 +49,23 @@ class Inputs:
                 f"num_labels is given, but {self.base.path} is a language model, and a conversion invents no head. "
                 "Leave it out; Bridge.from_pretrained(num_labels=...) adds an untrained head."
             )
+        head = None if self.adapters else self.base.model.arch.head
+        if head and args._given.get("num_labels", head.labels) != head.labels:
+            raise BridgeError(f"num_labels is {args.num_labels}, but {self.base.path} has {head.labels}. Leave it out.")
+        for flag in ("strategy_dir", "file_suffix", "fused_layout"):
+            if getattr(args, flag) and self.base.format != mindspore.FORMAT:
+                raise BridgeError(f"{flag} is for MindSpore, and {self.base.path} is {self.base.format}. Leave it out.")
+        whole_model_only = {
+            "--via model": args.via == "model",
+            "--stop_words": args.stop_words,
+            "--additional_saved_files": args.additional_saved_files,
+            "--skip": args.skip and not self.base.weights.tensors,
+        }
+        for flag, given in whole_model_only.items():
+            if given and self.adapter_alone:
+                raise BridgeError(f"{flag} does not apply to an adapter alone. Drop it, or pass --merge_lora true.")
+        if args.adapter_config and not self.base.adapter:
+            raise BridgeError(f"{self.base.path} holds no LoRA weights for adapter_config to describe. Leave it out.")
         for adapter in (adapter.saved for adapter in self.adapters if isinstance(adapter.saved, PeftTensors)):
             for flag, key in (("lora_alpha", "lora_alpha"), ("lora_rank", "r"), ("use_rslora", "use_rslora")):
                 if (

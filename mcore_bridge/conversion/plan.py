@@ -13,14 +13,14 @@ from mcore_bridge.families.megatron_args import stock_gaps
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
+from mcore_bridge.formats.huggingface.assets import APART
 from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import DTYPES
-from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.rules import never_rounded
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, main_dtype
 from mcore_bridge.sizes import parse_size
-
-_APART = "outside_model/tensors.safetensors"
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,7 @@ def _transformed(args: ExportArguments, inputs: Inputs) -> Checkpoint:
     """A pure copy is spared the imports."""
     source, dtype = inputs.base, DTYPES.get(args.torch_dtype or "")
     if source.format != megatron.FORMAT and (args.to_hf or inputs.adapters):  # No rule has seen these tensors yet.
-        Placement(source.model.rules, Layout(stacked=False)).correspondence().near_view(
-            source.weights, str(source.path)
-        )
+        source.require_fit()
     if inputs.adapters:
         from mcore_bridge.lora.sources import merged
 
@@ -94,15 +92,21 @@ def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tup
         return store, output
     if shared := store.tensors.keys() & source.apart.tensors.keys():
         raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Use --skip.")
-    source.account.notes.append(f"Saved apart, in {_APART}: {some_of(source.apart.tensors)}.")
-    file = safetensors.lay_out(_APART, source.apart.tensors)
+    source.account.notes.append(f"Saved apart, in {APART}: {some_of(source.apart.tensors)}.")
+    file = safetensors.lay_out(APART, source.apart.tensors)
     return JoinedStore(store, source.apart), replace(output, files=[*output.files, file])
 
 
+def _has_own_config(source: Checkpoint) -> bool:
+    """One from elsewhere, or one that a trainer started from, may state another dtype than these tensors have."""
+    folder = source.path if source.path.is_dir() else source.path.parent
+    beside = Path(source.description.origin).parent in (folder, root_of(folder))
+    return beside and source.format in (huggingface.FORMAT, megatron.FORMAT)
+
+
 def _companions(args: ExportArguments, source: Checkpoint) -> list[OutputFile]:
-    # A config that came from another model may state another dtype than these tensors have.
     plain = {name: info for name, info in source.weights.tensors.items() if info.dtype.itemsize > 1}
-    dtype = main_dtype(plain) if args.torch_dtype or args._named_model else None
+    dtype = None if _has_own_config(source) and not args.torch_dtype else main_dtype(plain)
     kept = (INHERITED, RECORDED, PARALLEL)
     settings = {option.name: getattr(args, option.name) for option in fields(args) if option.metadata["group"] in kept}
     # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
@@ -113,7 +117,7 @@ def _companions(args: ExportArguments, source: Checkpoint) -> list[OutputFile]:
         args_file.lay_out(earlier, settings),
     ]
     if args.additional_saved_files or args.stop_words:
-        from mcore_bridge.training.companions import with_extras
+        from mcore_bridge.conversion.extra_files import with_extras
 
         return with_extras(files, source, args.additional_saved_files or (), args.stop_words or ())
     return files
@@ -123,18 +127,21 @@ def _plan_adapter(args: ExportArguments, inputs: Inputs, parallel: Parallel) -> 
     from mcore_bridge.lora import outputs, sources
     from mcore_bridge.lora.adapter import combine
 
-    if args.via == "model":
-        raise BridgeError("An adapter alone converts file to file. Leave out --via model, or pass --merge_lora true.")
     description, sites, adapters = sources.fit_all(inputs.base.description, inputs.adapters, args._given)
     files = [*inputs.base.files, *(file for adapter in adapters for file in adapter.files)]
     source = replace(inputs.base, known_description=description, files=files)
     adapter, dtype = combine(adapters), DTYPES.get(args.torch_dtype or "")
-    settings = {"model": args.model, "mcore_model": args.mcore_model}
+    # The rank, the targets and the like are those of what is written, not those of the training.
+    trained = args_file.read(args._settings_folder) if args._settings_folder else {}
+    settings = {key: value for key, value in trained.items() if key not in args_file.INHERITED}
+    settings |= {"model": args.model, "mcore_model": args.mcore_model}
     source.account.notes.append("The output is the adapter alone. --merge_lora true writes a whole model.")
     if args.to_hf:
         store, output = outputs.lay_out_peft(adapter, sites, settings, dtype)
-        return Plan(sources.PEFT, source, *_with_tensors_apart(store, output, source))
-    adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
-    shape = _stacked(args, source), parallel, parse_size(args.max_shard_size, "max_shard_size")
-    store, output = outputs.lay_out_megatron(adapter, sites, settings, dtype, *shape, source.account)
-    return Plan(sources.MEGATRON, source, *_with_tensors_apart(store, output, source))
+    else:
+        adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
+        shape = _stacked(args, source), parallel, parse_size(args.max_shard_size, "max_shard_size")
+        store, output = outputs.lay_out_megatron(adapter, sites, settings, dtype, *shape, source.account)
+    tokenizer = [OutputFile.copying(*asset) for asset in {}.items()]  # PENDING
+    output = replace(output, files=[*output.files, *tokenizer])
+    return Plan(sources.PEFT if args.to_hf else sources.MEGATRON, source, *_with_tensors_apart(store, output, source))

@@ -28,8 +28,6 @@ class Family:
     model_class: ClassVar[str]
     # transformers' values for what a config.json may leave out.
     defaults: ClassVar[Mapping[str, Any]] = {}
-    # A published model whose real weights passed the logits check.
-    checked_on: ClassVar[str | None] = None
     # Whether stock Megatron can train it, and so whether its saved args can describe it.
     stock: ClassVar[bool] = True
     # For a model_type that transformers lacks, the one whose code computes the same.

@@ -11,7 +11,6 @@ from mcore_bridge.mapping.rules import Rule
 class Gpt2(Family):
     model_type = "gpt2"
     model_class = "GPT2LMHeadModel"
-    checked_on = "openai-community/gpt2"
     aliases = {r"^(h|wte|wpe|ln_f)\.": r"transformer.\1."}
     buffers = ("*.attn.bias", "*.attn.masked_bias")
 

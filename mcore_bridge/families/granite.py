@@ -1,5 +1,4 @@
 from dataclasses import replace
-from typing import ClassVar
 
 from mcore_bridge.families.architecture import Architecture, Multipliers
 from mcore_bridge.families.config import Config
@@ -11,7 +10,6 @@ class Granite(Llama):
 
     model_type = "granite"
     model_class = "GraniteForCausalLM"
-    checked_on: ClassVar[str | None] = None
     stock = False
 
     def read(self, config: Config) -> Architecture:

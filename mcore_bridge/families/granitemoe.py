@@ -14,7 +14,6 @@ class GraniteMoe(Granite):
     model_class = "GraniteMoeForCausalLM"
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
     aliases = {r"\.router\.weight$": ".router.layer.weight"}
-    checked_on = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
     def read(self, config: Config) -> Architecture:
         arch = replace(super().read(config), mlp_bias=False)

@@ -7,7 +7,6 @@ from mcore_bridge.families.towers import idefics3_tower
 class Idefics3(Llama):
     model_type = "idefics3"
     model_class = "Idefics3ForConditionalGeneration"
-    checked_on = "HuggingFaceTB/SmolVLM-256M-Instruct"
     stock = False
     section = "text_config"
     prefix = "model.text_model."

@@ -1,5 +1,5 @@
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.config import Config
@@ -9,7 +9,6 @@ from mcore_bridge.families.family import Family, with_attention_bias
 class Llama(Family):
     model_type = "llama"
     model_class = "LlamaForCausalLM"
-    checked_on: ClassVar[str | None] = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
     def read(self, config: Config) -> Architecture:
         arch = with_attention_bias(super().read(config), config)

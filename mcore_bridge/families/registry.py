@@ -1,5 +1,6 @@
 """The known families, and the model that a config describes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -48,6 +49,13 @@ _BUILT_IN: tuple[type[Family], ...] = (
     Gpt2,
     *(Qwen25VL, Qwen3VL, Qwen3VLMoe, Qwen35, Qwen35Moe, Idefics3),
 )
+# Published models whose real weights passed the logits check.
+_CHECKED_ON: dict[type[Family], str] = {
+    Llama: "HuggingFaceTB/SmolLM2-135M-Instruct",
+    GraniteMoe: "ibm-granite/granite-3.1-1b-a400m-instruct",
+    Gpt2: "openai-community/gpt2",
+    Idefics3: "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
 FAMILIES: dict[str, Family] = {family.model_type: family() for family in _BUILT_IN}
 
 FamilyClass = TypeVar("FamilyClass", bound=type[Family])
@@ -68,6 +76,12 @@ def all_families() -> dict[str, Family]:
     """With those that installed packages add."""
     _register_installed()
     return FAMILIES
+
+
+def how_checked(family: Family) -> str:
+    if type(family) not in _BUILT_IN:
+        return "not checked: from a plugin"
+    return f"real weights ({model})" if (model := _CHECKED_ON.get(type(family))) else "random weights"
 
 
 @cache
@@ -115,10 +129,17 @@ class Model:
         return list(self.family.rules(self.arch))
 
 
+def _built_in_first() -> Iterator[Family]:
+    """Plugins are loaded only if no known family would do."""
+    known = list(FAMILIES.values())
+    yield from known
+    yield from (family for family in all_families().values() if family not in known)
+
+
 def plainest_config(arch: Architecture, origin: str) -> dict[str, Any]:
     """The `config.json` of the plainest family that computes exactly this architecture."""
     misses = {}
-    for family in FAMILIES.values():
+    for family in _built_in_first():
         if family.stock and type(family).write is not Family.write:
             config = family.write(arch)
             try:

@@ -36,6 +36,7 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
             "apply_layernorm_1p",
             "apply_residual_connection_post_layernorm",
             "attention_output_gate",
+            "attn_logit_softcapping",
             "experimental_attention_variant",
             "glu_linear_offset",
             "layernorm_zero_centered_gamma",
@@ -96,7 +97,8 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     if stated.get("experimental_attention_variant") == "gdn":  # its newer name
         stated["experimental_attention_variant"] = "gated_delta_net"
     for key, plain in _EXPRESSIBLE.items():
-        vouched = claimed_args.get(key)
+        # The cap is not among our args, since the model that we build applies it by itself.
+        vouched = claimed.scores.cap if key == "attn_logit_softcapping" else claimed_args.get(key)
         Config(stated, origin).require(key, *(plain if vouched in (None, *plain) else [vouched]))
     expected = _read(Config(claimed_args, origin))
     if stated.get("layernorm_epsilon"):

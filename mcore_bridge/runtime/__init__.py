@@ -1,1 +1,1 @@
-"""All that imports megatron-core: process groups, the real model, and its weights."""
+"""The live side: process groups, the real model, and its weights."""

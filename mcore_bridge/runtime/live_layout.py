@@ -8,6 +8,7 @@ import numpy as np
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.megatron_args import to_args
 from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule
@@ -15,6 +16,12 @@ from mcore_bridge.mapping.store import Store, TensorInfo
 from mcore_bridge.runtime.shards import Shard
 
 _ORIGIN = "The live model"
+# Settings that change the logits and no tensor's shape.
+_SHAPELESS = (
+    *("layernorm_epsilon", "softmax_scale", "window_size", "window_attn_skip_freq", "rotary_interleaved"),
+    *("moe_router_topk", "moe_router_pre_softmax", "moe_router_score_function", "moe_router_topk_scaling_factor"),
+    *("moe_router_num_groups", "moe_router_group_topk"),
+)
 
 
 class _Headers(Store):
@@ -67,3 +74,19 @@ def require_same_heads(arch: Architecture, config: Any) -> None:
             f"{_ORIGIN} has (heads, query groups, head size) = {built}, but the config has "
             f"{(arch.heads, arch.kv_heads, arch.head_dim)}. Build the model from the same config."
         )
+    interleaving = ["moe_mlp_glu_interleave_size"]
+    if getattr(config, "use_grouped_gemm_for_shared_expert", False):
+        interleaving.append("moe_shared_expert_glu_interleave_size")
+    for name in interleaving:
+        if getattr(config, name, None):
+            raise BridgeError(f"{_ORIGIN} sets {name}, which mixes gate and up rows unseen. Build it without.")
+
+
+def changed_settings(arch: Architecture, config: Any) -> list[str]:
+    """Where the live model computes something else than the config that is saved with its weights."""
+    expected = to_args(arch) | {"layernorm_epsilon": arch.norm_eps}
+    return [
+        f"{name} = {getattr(config, name)} in place of {expected[name]}"
+        for name in _SHAPELESS
+        if name in expected and getattr(config, name, expected[name]) != expected[name]
+    ]

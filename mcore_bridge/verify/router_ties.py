@@ -32,7 +32,8 @@ class RouterTies:
         if router := getattr(layer.mlp, "router", None):
             inputs: list[torch.Tensor] = []
             router.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
-            layer.register_forward_hook(partial(self._excuse, router, inputs, first_token))
+            # First, since a streamed layer's own hook gives its weights up.
+            layer.register_forward_hook(partial(self._excuse, router, inputs, first_token), prepend=True)
 
     def _excuse(self, router: Any, inputs: list[torch.Tensor], first: int, layer: Any, _: Any, output: Any) -> None:
         hidden, name = output[0] if isinstance(output, tuple) else output, layer_name(layer.layer_number - 1)

@@ -48,9 +48,7 @@ class Scratch:
 
     def runnable(self, source: Checkpoint) -> Checkpoint:
         """A format that has no loader here is run from a Hugging Face copy, which does not check its reading."""
-        if source.format in (huggingface.FORMAT, megatron.FORMAT):
+        if source.format == megatron.FORMAT or (source.format == huggingface.FORMAT and source.is_safetensors):
             return source
-        source.account.notes.append(
-            f"No library here loads {source.format}, so the check ran a Hugging Face copy of it in its place."
-        )
+        source.account.notes.append(f"The check ran a Hugging Face copy of {source.path} in its place.")
         return self.model(source, to_mcore=False)

@@ -16,7 +16,7 @@ Loader = Callable[[Callable[[str], bool]], None]  # fills the parameters whose n
 
 def _hollow(parameter: torch.nn.Parameter) -> None:
     """It keeps its shape, which is all that building and describing a model need."""
-    parameter.data = torch.empty((), dtype=parameter.dtype, device=device()).expand(parameter.shape)
+    parameter.data = torch.full((), torch.nan, dtype=parameter.dtype, device=device()).expand(parameter.shape)
 
 
 @contextmanager

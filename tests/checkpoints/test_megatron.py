@@ -69,7 +69,13 @@ def test_a_setting_that_is_not_saved_is_named(cli, mcore, setting):
 
 @pytest.mark.parametrize(
     ("setting", "value"),
-    [("rotary_interleaved", True), ("rotary_percent", 0.5), ("apply_layernorm_1p", True), ("swiglu", False)],
+    [
+        ("rotary_interleaved", True),
+        ("rotary_percent", 0.5),
+        ("apply_layernorm_1p", True),
+        ("swiglu", False),
+        ("attn_logit_softcapping", 5.0),
+    ],
 )
 def test_a_saved_setting_that_no_family_has_is_refused_even_with_a_config(cli, mcore, setting, value):
     root = mcore("llama")

@@ -8,6 +8,7 @@ import torch
 
 from mcore_bridge import ExportArguments, export
 from tests.support import torch_dist
+from tests.support.manual import commands
 from tests.support.models import assert_same_bits, logits_of
 from tests.support.torchrun import Cases
 
@@ -134,3 +135,14 @@ def test_without_args_a_suffix_is_not_guessed_at(cli, copy, tiny, tmp_path):
     cli.refuses("verify", tmp_path / "ep2", tiny("qwen3_moe"), saying="no args with the parallel sizes")
     cli.ok("verify", tmp_path / "tp4", tiny("llama-tied"))
     assert "--model" in cli.ok("inspect", tmp_path / "tp4", "--json").json["problem"]
+
+
+def test_the_manuals_commands(cli, saved, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(saved("pp2-uneven"), "checkpoints")
+    shutil.copytree(tiny("qwen3"), "Qwen/Qwen3-8B")
+    for words in commands("docs/deepspeed.md"):
+        if words[2] == "checkpoints":
+            cli.ok(*words[1:])
+    assert_same_bits(tmp_path / "hf", tiny("qwen3"))
+    cli.ok("verify", "upgraded", "hf")

@@ -10,34 +10,19 @@ from safetensors.numpy import load_file
 
 from mcore_bridge.checkpoints.sources import detect_format
 from mcore_bridge.cli.convert_mindspore import main as script
-from tests.support.mindspore import Cut, assert_same_arrays, save_run, save_strategy, save_weights
+from tests.support.mindspore import (
+    Cut,
+    assert_same_arrays,
+    mindformers,
+    parallel,
+    save_run,
+    save_strategy,
+    save_weights,
+)
 from tests.support.models import assert_same_bits, load_model, read_json, read_tensors
 from tests.support.torchrun import ROOT
 
 FIXTURES = ["ms_mixtral_single", "ms_mixtral_ckpt_tp2pp2", "ms_mixtral_st_redundant", "ms_mixtral_st_dedup"]
-RENAMES = {
-    "embed_tokens.weight": "tok_embeddings.embedding_weight",
-    "model.norm.": "model.norm_out.",
-    r"self_attn\.(.)_proj": r"attention.w\1",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "block_sparse_moe.gate": "feed_forward.router.dense",
-    r"block_sparse_moe\.experts\.\d+": "feed_forward.ffn",
-}
-
-
-def mindformers(folder):
-    """A Hugging Face model's weights as MindFormers holds them."""
-    groups = {}
-    by_expert = sorted(load_file(folder / "model.safetensors").items(), key=lambda item: (len(item[0]), item[0]))
-    for name, array in by_expert:
-        for pattern, replacement in RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        groups.setdefault(name, []).append(array)
-    return {name: np.stack(group) if ".ffn." in name else group[0] for name, group in groups.items()}
 
 
 def fuse(arrays, layout, kv_heads=4):
@@ -51,24 +36,6 @@ def fuse(arrays, layout, kv_heads=4):
                 joined = np.concatenate([piece.reshape(groups, -1, *rest) for piece in pieces], axis=1)
                 fused[name.replace(parts[0], target)] = joined.reshape(-1, *rest)
     return fused
-
-
-def parallel(arrays, dp, tp, pp, optimizer=False):
-    """Experts are cut over the data-parallel ranks. Other matrices are optimizer-sharded over them, if asked."""
-    stages = [{} for _ in range(pp)]
-    for name, array in arrays.items():
-        layer = re.search(r"layers\.(\d+)", name)
-        stage = int(layer[1]) * pp // 4 if layer else 0 if "tok_" in name else pp - 1
-        tensor_map = [-1] * array.ndim
-        if "layers" in name and "norm" not in name and "router" not in name:
-            tensor_map[-1 if re.search(r"\.w[o2]\.weight", name) else max(array.ndim - 2, 0)] = 0
-        elif array.ndim == 2:
-            tensor_map[1] = 0
-        if array.ndim == 3:
-            tensor_map[0] = 1
-        sharded = optimizer and array.ndim == 2 and "layers" in name
-        stages[stage][name] = Cut([dp, tp], tensor_map, dp if sharded else 0)
-    return stages
 
 
 @pytest.fixture

@@ -13,7 +13,15 @@ from transformers import AutoModelForSequenceClassification
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.formats.huggingface import hub
-from tests.support.models import BALANCING_BIAS, FAMILY_VARIANTS, assert_same_bits, load_model, read_tensors
+from tests.support.models import (
+    BALANCING_BIAS,
+    FAMILY_VARIANTS,
+    assert_close,
+    assert_same_bits,
+    load_model,
+    read_json,
+    read_tensors,
+)
 
 
 def prefixed(prefix, tensors):
@@ -209,3 +217,46 @@ def test_a_classifier_that_was_trained_from_a_language_model(convert, tiny, tmp_
 def test_every_suffix_of_a_torch_file(cli, tiny, tmp_path, suffix):
     torch.save({"state_dict": prefixed("model.", read_tensors(tiny("llama")))}, tmp_path / f"last{suffix}")
     cli.ok("verify", tmp_path / f"last{suffix}", tiny("llama"))
+
+
+def test_frozen_weights_from_an_fp8_model_are_dequantised(cli, tiny, tmp_path):
+    cli.ok("convert", tiny("llama"), tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
+    original = read_tensors(tiny("llama"))
+    torch.save({name: tensor for name, tensor in original.items() if "mlp" not in name}, tmp_path / "state.pth")
+    cli.ok("convert", tmp_path / "state.pth", tmp_path / "hf", "--model", tmp_path / "fp8")
+    for name, tensor in read_tensors(tmp_path / "hf").items():
+        assert_close(tensor.float(), original[name].float(), 0.07 if "mlp" in name else 0)
+
+
+def test_layers_for_multi_token_prediction_that_transformers_dropped_are_not_frozen_ones(convert, tiny, tmp_path):
+    trained = {n: tensor for n, tensor in read_tensors(tiny("glm4_moe-mtp")).items() if ".layers.4." not in n}
+    assert "It is taken as 0" in convert(trained, model="glm4_moe-mtp")["warnings"][0]
+    assert_same_bits(tmp_path / "hf", trained)
+
+
+def test_tensors_outside_the_model_are_compared_and_carried_on(cli, convert, tiny, tmp_path):
+    tensors, outside = prefixed("llm.", read_tensors(tiny("llama"))), {"projector.weight": torch.rand(3, 2)}
+    convert(tensors | outside)
+    cli.ok("convert", tmp_path / "hf", tmp_path / "mcore")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "back")
+    assert_same_bits(tmp_path / "back/outside_model", outside)
+    cli.ok("verify", tmp_path / "state.pth", tmp_path / "mcore")
+    torch.save(tensors | {"projector.weight": torch.rand(3, 2)}, tmp_path / "other.pth")
+    outcome = cli("verify", tmp_path / "other.pth", tmp_path / "back", "--json")
+    assert (outcome.code, list(outcome.json["differences"])) == (1, ["projector.weight"])
+    skipping = cli.ok("verify", tmp_path / "other.pth", tmp_path / "back", "--skip", "projector.*")
+    assert "Left out (matched by --skip): projector.weight" in skipping.out
+
+
+def test_the_check_runs_a_model_of_bin_files(cli, own, tmp_path):
+    folder = own("llama")
+    torch.save({name: tensor.clone() for name, tensor in read_tensors(folder).items()}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert "The logits agree" in cli.ok("convert", folder, tmp_path / "mcore", "--test_convert_precision").out
+
+
+def test_the_config_states_the_dtype_of_the_trained_weights(cli, own, tmp_path):
+    folder = own("llama", dtype=torch.float16)
+    torch.save({name: tensor.bfloat16() for name, tensor in read_tensors(folder).items()}, folder / "state.pth")
+    cli.ok("convert", folder / "state.pth", tmp_path / "hf")
+    assert read_json(tmp_path / "hf/config.json")["dtype"] == "bfloat16"

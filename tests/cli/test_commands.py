@@ -8,7 +8,7 @@ from mcore_bridge import ExportArguments
 from mcore_bridge.cli.parser import parse
 from mcore_bridge.families.registry import FAMILIES
 from tests.support import torch_dist
-from tests.support.models import assert_same_bits, read_tensors
+from tests.support.models import read_tensors
 from tests.support.torchrun import ROOT
 
 
@@ -34,12 +34,6 @@ def test_every_field_is_a_flag_in_both_spellings():
 def test_a_boolean_is_bare_or_has_a_value(words, value):
     flags = parse(["convert", *words.split()])
     assert (flags.dry_run, flags.source, flags.output) == (value, "A", "B")
-
-
-def test_ms_swifts_spelling(cli, tiny, tmp_path):
-    cli.ok("export", "--model", tiny("qwen2"), "--to_mcore", "true", "--output_dir", tmp_path / "m")
-    cli.ok("export", "--mcore_model", tmp_path / "m", "--to_hf", "true")
-    assert_same_bits(tmp_path / "m-hf", tiny("qwen2"))
 
 
 def test_the_flags_follow_the_parallel_sizes(cli, tiny, tmp_path):

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +11,11 @@ import torch
 from mcore_bridge import BridgeError, Family, register_family
 from mcore_bridge.families.registry import FAMILIES
 from tests.support import torch_dist
+from tests.support.manual import example
 from tests.support.models import assert_same_bits, edit_json, edit_tensors
+from tests.support.torchrun import ROOT
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/adding-a-family.md").read_text(), re.DOTALL)[1]
+EXAMPLE = example("docs/adding-a-family.md", "register_family")
 NAMES = {"^model": "backbone", "self_attn.o_proj": "attn.out", "input_layernorm": "norm_1", r"\.mlp": ".ffn"}
 NAMES |= {"post_attention_layernorm": "norm_2"}
 
@@ -77,7 +77,7 @@ def test_the_command_line_finds_an_entry_point(acme, tiny, tmp_path):
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
     assert run("convert", acme, tmp_path / "out").returncode == 0
-    assert "acme" in run("families").stdout
+    assert re.search("acme +not checked", run("families").stdout)
     (site / "acme_bridge.py").write_text("import absent_package")
     broken = run("convert", acme, "--dry_run")
     assert broken.returncode == 2 and "acme = acme_bridge:Acme" in broken.stderr and "absent_package" in broken.stderr

@@ -13,20 +13,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
-from transformers import AutoTokenizer, BatchEncoding, GenerationConfig, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, BatchEncoding, GenerationConfig
 
 from mcore_bridge import BridgeError, training
 from tests.support.models import assert_same_bits, edit_json, load_model, randomise, read_json, tokens
-
-
-@pytest.fixture
-def tokenizer():
-    words = ["<unk>", "<s>", "</s>", "stop", "here", "<end>"]
-    engine = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
-    engine.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=engine, unk_token="<unk>", eos_token="</s>")
 
 
 def write(folder, files):

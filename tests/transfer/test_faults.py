@@ -150,7 +150,7 @@ def test_killed_at_80_percent_at_most_30_are_written_again(source, tmp_path, mon
 
 def test_ctrl_c(cli, source, tmp_path):
     words = "convert", source, tmp_path / "out", "--threads", 1
-    assert interrupted(lambda: cli(*words), tmp_path, 20, ["pwrite"], signal.SIGINT) == 130
+    assert interrupted(lambda: sys.exit(cli(*words).code), tmp_path, 20, ["pwrite"], signal.SIGINT) == 130
     assert not (tmp_path / "out").exists()
     assert "was already there" in cli.ok(*words).out
     cli.ok("verify", source, tmp_path / "out")

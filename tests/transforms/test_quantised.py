@@ -147,3 +147,9 @@ def test_export_weights_gives_the_bits_of_the_files_with_partial_blocks(cli, tin
     finally:
         parallel_state.destroy_model_parallel()
         torch.distributed.destroy_process_group()
+
+
+def test_a_vision_tower_is_not_quantised(cli, tiny, tmp_path):
+    cli.ok("convert", tiny("qwen3_vl"), tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
+    scales = [name for name in read_tensors(tmp_path / "fp8") if name.endswith("scale_inv")]
+    assert scales and all(".language_model." in name for name in scales)

@@ -72,8 +72,9 @@ def test_a_router_tie_is_no_fault(cli, own, tmp_path, flags):
     assert report["router_ties"] == {"layer 1": [20]}
 
 
-def test_a_wrong_router_is_no_tie(cli, own, tmp_path):
-    outcome = cli("verify", *nudged(cli, own, tmp_path, 1e-3), "--logits", "--json")
+@pytest.mark.parametrize("flags", [["--logits", "--json"], TIGHT])
+def test_a_wrong_router_is_no_tie(cli, own, tmp_path, flags):
+    outcome = cli("verify", *nudged(cli, own, tmp_path, 1e-3), *flags)
     assert (outcome.code, outcome.json["first_departure"], outcome.json["router_ties"]) == (1, "layer 1", {})
 
 

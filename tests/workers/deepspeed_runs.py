@@ -162,4 +162,4 @@ def refuse_hook(folder, saying, plain_runner=False, **settings):
 
 
 if __name__ == "__main__":
-    run_cases(globals())
+    run_cases(globals(), keep_groups=True)  # DeepSpeed caches its own.

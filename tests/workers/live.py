@@ -46,6 +46,11 @@ def assert_same_checkpoint(first, second):
     assert report.passed, report
 
 
+def runs_the_manuals_example(code, hf_dir, out_dir):
+    exec(code, {"hf_dir": hf_dir, "out_dir": out_dir})
+    assert_same_bits(Path(out_dir), Path(hf_dir))
+
+
 def matches_transformers(source, reference, out, options, computes=True):
     bridge, models = loaded(source, **options)
     ids, expected = torch.load(reference)

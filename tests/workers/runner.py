@@ -16,7 +16,7 @@ from megatron.core import parallel_state
 from mcore_bridge.runtime.ranks import world
 
 
-def run_cases(functions):
+def run_cases(functions, keep_groups=False):
     folder = Path(sys.argv[1])
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -39,7 +39,7 @@ def run_cases(functions):
         dist.barrier()
         parallel_state.destroy_model_parallel()
         # Megatron forgets its groups but leaves them open, and their threads would soon crowd the CPU.
-        for group in groups.keys() - lasting:
+        for group in () if keep_groups else groups.keys() - lasting:
             dist.destroy_process_group(group)
         gc.collect()
     dist.destroy_process_group()

@@ -6,6 +6,7 @@ from pathlib import Path
 CONFIG = "config.json"
 ARGS = "args.json"
 MANIFEST = "mcore_bridge_manifest.json"
+APART = "outside_model/tensors.safetensors"
 
 PATTERNS = (
     "*.json",

@@ -65,6 +65,9 @@ def download(repo_id: str, patterns: Sequence[str]) -> Path:
             "for a private model, run `hf auth login` or set HF_TOKEN."
         ) from None
     except Exception as error:  # The hub's HTTP library, and so its errors, differ between versions.
+        # Offline, the cache may lack a file that nobody needed, such as the licence. A missing shard is found later.
+        if partial := getattr(error, "snapshot_path", None):
+            return Path(partial)
         cause = str(error).strip().partition("\n")[0]
         raise BridgeError(
             f"{repo_id} is not a path on this machine, and it could not be fetched from the hub: {cause} "

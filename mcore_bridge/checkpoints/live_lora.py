@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import PeftTensors
+from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import read_json
 from mcore_bridge.mapping.store import RenamedStore, Store
 
 PEFT_PREFIX = "base_model.model."
-ADAPTER_CONFIG = "adapter_config.json"
 
 _FACTOR = re.compile(
     r"(?P<module>.*\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector))"
@@ -18,6 +18,7 @@ _FACTOR = re.compile(
 )
 _TRAINED_WHOLE = re.compile(r"(?P<module>.*)\.modules_to_save\.(?P<adapter>[^.]+)(?P<rest>\..*)")
 _WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_TRAINED_BIASES = {"all": ".bias", "lora_only": ".base_layer.bias"}
 
 
 def is_factor(name: str) -> bool:
@@ -45,8 +46,12 @@ def split_adapter(
             f"{origin} holds several adapters: {some_of(sorted(adapters))}. "
             f"Leave all but one out, as in --skip '*.{max(adapters)}.*'."
         )
-    adapter = PeftTensors(read_json(_find_config(config, folders, origin)), RenamedStore(store, tuned), str(origin))
-    return RenamedStore(store, base), adapter
+    settings = read_json(_find_config(config, folders, origin))
+    # peft trains these in place, so the base has them too, but the model that an adapter alone is put on has not.
+    if ending := _TRAINED_BIASES.get(str(settings.get("bias"))):
+        biases = (name for name in base.values() if name.endswith(ending) and ".original_module." not in name)
+        tuned |= {PEFT_PREFIX + name: name for name in biases}
+    return RenamedStore(store, base), PeftTensors(settings, RenamedStore(store, tuned), str(origin))
 
 
 def _find_config(named: str | None, folders: Sequence[Path], origin: Path) -> Path:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
+from mcore_bridge.checkpoints.live_lora import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.config import Config
 
 CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
-PREFIX = "base_model.model."
+PREFIX = PEFT_PREFIX
 
 # Settings that are followed, or that do not change what a saved adapter computes. Any other must be off.
 _UNDERSTOOD = {

@@ -23,7 +23,7 @@ _UNDERSTOOD = {
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's additions
 }
 # The other initialisations, such as PiSSA's, change the base weights too.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class PeftConfig:
@@ -85,8 +85,10 @@ class PeftConfig:
         except re.error as error:
             raise BridgeError(f"{self.settings.origin}: {pattern!r} is not a regular expression ({error}).") from None
 
-    @property
-    def swaps_expert_factors(self) -> bool:
-        """Before 0.19, peft took a stack of experts for [experts, in, out] whichever way it was stored."""
-        version = re.findall(r"\d+", str(self.settings.get("peft_version", "0.17")))
-        return [int(part) for part in version[:2]] < [0, 19]
+    def swaps_expert_factors(self, transposed: bool) -> bool:
+        """Whether A spans the outputs and B the inputs. `transposed`: the stack is [experts, in, out].
+
+        Before 0.19, peft took every stack for a transposed one. 0.19.0 took each kind for the other.
+        """
+        version = [int(part) for part in re.findall(r"\d+", str(self.settings.get("peft_version", "0.17")))[:3]]
+        return version < [0, 19, 1] and (version >= [0, 19] or not transposed)

@@ -106,7 +106,7 @@ class _Reader:
         """Expert e has the rows e*r to (e+1)*r of A, and every E-th column of B from e on."""
         linears, rank, scale = self._sites.parameters[name], self._config.rank(name), self._config.scale(name)
         count, (rows, columns), first = len(linears), linears[0].rule.shape, linears[0].sites[0]
-        swapped = count > 1 and self._config.swaps_expert_factors and first.axes[0] < first.axes[1]
+        swapped = count > 1 and self._config.swaps_expert_factors(transposed=first.axes[0] > first.axes[1])
         if swapped:
             rows, columns = columns, rows
         self._require_factors(parts, rank, (count * rank, columns), (rows, count * rank))

@@ -42,7 +42,7 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
     whole, saving = _whole_tensors(adapter, modules)
     config = {
         "peft_type": "LORA",
-        "peft_version": "0.19.0",  # the first that reads experts' factors as they are written here
+        "peft_version": "0.19.1",  # the first that reads experts' factors as they are written here
         "task_type": _task(sites),
         "base_model_name_or_path": base_model,
         **_rank_settings(settings),

@@ -12,10 +12,10 @@ from mcore_bridge.families.registry import Model
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, values
 from mcore_bridge.lora.fusion import Group, fused_a, fused_b, fused_rank
 from mcore_bridge.lora.peft_config import PeftConfig
-from mcore_bridge.lora.sites import EMBEDDING_KEY, HEAD_KEY, Linear, Sites, module_of, name_in_memory
+from mcore_bridge.lora.sites import EMBEDDING_KEY, HEAD_KEY, Linear, Sites, module_of
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
 
@@ -74,12 +74,15 @@ class LivePlan:
     def _target(self, linear: Linear, key: str) -> Target | None:
         config, parameter = self._config, linear.parameter_in_memory
         plain = linear.rule.layer is not None and not linear.is_router
-        names = {site: {module_of(site), name_in_memory(module_of(site))} for site in linear.sites}
-        chosen = [site for site in linear.sites if any(config.targets_module(name, plain) for name in names[site])]
-        blocks: list[tuple[tuple[Window, ...], str]] = [((site,), module_of(site)) for site in chosen]
+        names = {site: (self.sites.in_memory(module_of(site)), module_of(site)) for site in linear.sites}
+        blocks: list[tuple[tuple[Window, ...], str]] = [
+            ((site,), module_of(site) if parameter else names[site][0])
+            for site in linear.sites
+            if any(config.targets_module(name, plain) for name in names[site])
+        ]
         if parameter and config.targets_parameter(parameter):
             blocks = [(tuple(linear.sites), parameter)]
-        if blocks and linear.rule.key in (EMBEDDING_KEY, HEAD_KEY):
+        if blocks and (linear.is_embedding or linear.rule.key == HEAD_KEY):
             raise BridgeError(f"A live adapter cannot target {blocks[0][1]}. Put it in modules_to_save instead.")
         groups: list[Group] = []
         for sites, name in blocks:
@@ -87,7 +90,7 @@ class LivePlan:
         return Target(linear, key, groups, [config.scale(name) for _, name in blocks]) if groups else None
 
     def _saves(self, rule: Rule) -> bool:
-        modules = {name_in_memory(link.far.name).rpartition(".")[0] for link in rule.links}
+        modules = {self.sites.in_memory(link.far.name).rpartition(".")[0] for link in rule.links}
         saved = [module for module in modules if self._config.saves(module)]
         tied = self.sites.model.arch.tied_embeddings and rule.key in (EMBEDDING_KEY, HEAD_KEY)
         if saved and (tied or len(saved) < len(modules) or rule.expert is not None):
@@ -100,13 +103,11 @@ class LivePlan:
     @property
     def rules(self) -> list[Rule]:
         """For the factors. Their far side is each whole factor, under `Target.factor_name`."""
-        rules = []
-        for target in self.targets.values():
-            for factor in "AB":
-                shape, rule = target.shape(factor), target.linear.rule
-                link = Link(Window.of("", shape), Window.of(target.factor_name(factor), shape))
-                rules.append(Rule(f"{target.linear.module}{MARK}{factor}", shape, (link,), rule.layer, rule.expert))
-        return rules
+        return [
+            target.linear.factor_rule(MARK + factor, target.factor_name(factor), target.shape(factor))
+            for target in self.targets.values()
+            for factor in "AB"
+        ]
 
     def adapter_of(self, gathered: Store) -> Adapter:
         factors = {}
@@ -120,14 +121,21 @@ class LivePlan:
         replaced = RenamedStore(gathered, {name: name for name in self.saved_names})
         return Adapter("The live adapter", factors, replaced, dropout=self.dropout)
 
+    def left_out(self, adapter: Adapter) -> set[Target]:
+        """The targets in MTP layers, if the adapter has nothing for those layers, as none from peft has."""
+        mtp = {target for target in self.targets.values() if target.linear.in_mtp}
+        return set() if any(site in adapter.factors for target in mtp for site in target.linear.sites) else mtp
+
     def factors_of(self, adapter: Adapter) -> Store:
         """The live factors that compute `adapter`, with the tensors that it trains whole."""
         adapter.require_plain()
-        self._require_same_targets(adapter)
+        left_out = self.left_out(adapter)
+        self._require_same_targets(adapter, left_out)
         makers: dict[str, tuple[TensorInfo, Matrix]] = {}
         for target in self.targets.values():
-            fitted = {site: factor for group in target.groups for site, factor in _fitted(group, adapter).items()}
-            given = target.linear, target.groups, fitted, target.rank
+            groups = [] if target in left_out else target.groups
+            fitted = {site: factor for group in groups for site, factor in _fitted(group, adapter).items()}
+            given = target.linear, groups, fitted, target.rank
             makers[target.factor_name("A")] = TensorInfo(target.shape("A"), FLOAT32), partial(fused_a, *given)
             makers[target.factor_name("B")] = (
                 TensorInfo(target.shape("B"), FLOAT32),
@@ -135,8 +143,10 @@ class LivePlan:
             )
         return JoinedStore(ComputedStore(makers), adapter.replaced)
 
-    def _require_same_targets(self, adapter: Adapter) -> None:
-        live = {site for target in self.targets.values() for group in target.groups for site in group.sites}
+    def _require_same_targets(self, adapter: Adapter, left_out: set[Target]) -> None:
+        live = {
+            site for target in set(self.targets.values()) - left_out for group in target.groups for site in group.sites
+        }
         # A fused adapter has factors for all of q, k and v, with zeros for those that were not trained.
         extra = [site.name for site, factor in adapter.factors.items() if site not in live and factor.b().any()]
         extra += [name for name in adapter.replaced.tensors if name not in self.saved_names]

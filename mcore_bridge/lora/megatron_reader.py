@@ -65,6 +65,9 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
         if names[0] and names[1]:
             used.update(names)
             factors |= _Pair(store, origin, linear, place, names[0], names[1]).factors(settings, swift)
+    mtp = {site for linear in sites.linears if linear.in_mtp for site in linear.sites if site in factors}
+    if not any(factors[site].b().any() for site in mtp):  # Mere filling, and peft would have no place for it.
+        factors = {site: factor for site, factor in factors.items() if site not in mtp}
     replaced = _replaced(store, sites, layout, origin)
     if unused := [name for name in store.tensors if name not in used and not _SAVED.search(name)]:
         raise BridgeError(
@@ -150,6 +153,6 @@ def _replaced(store: Store, sites: Sites, layout: Layout, origin: str) -> Store:
     if not whole_tensors.tensors:
         return whole_tensors
     full = Placement(sites.rules, layout).correspondence(whole_tensors.tensors)
-    links = [link for link in full.links if link.near.name in whole_tensors.tensors]
+    links = [link for link in full.links if link.near.name in whole_tensors.tensors and link.far.name in sites.shapes]
     padding = [window for window in full.padding if window.name in whole_tensors.tensors]
     return Correspondence(links, padding).far_view(whole_tensors, f"{origin} (modules_to_save)")

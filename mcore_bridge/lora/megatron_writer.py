@@ -14,8 +14,8 @@ from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, 
 from mcore_bridge.lora.megatron_names import factor_key, rows_by_rank, saved_key
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.dtypes import FLOAT32
-from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.layout import VISUAL, Layout, Placement
+from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, Store, TensorInfo
 
@@ -32,7 +32,7 @@ class MegatronAdapter:
         """ms-swift's factors are Transformer Engine linears, and each asks for one."""
         keys = []
         for place in self.places:
-            if ".lora_" in place.name and place.name.endswith(".weight"):
+            if ".lora_" in place.name and place.name.endswith(".weight") and not place.name.startswith(VISUAL):
                 index = ".".join(str(axis.start) for axis in place.box[:-2]) or "0"
                 counts = ".".join(map(str, place.shape[:-2])) or "1"
                 keys.append(f"{place.name.removesuffix('weight')}_extra_state/shard_{index}_{counts}")
@@ -42,9 +42,16 @@ class MegatronAdapter:
 def to_megatron(adapter: Adapter, sites: Sites, stacked: bool, parallel: Parallel) -> MegatronAdapter:
     adapter.require_plain()
     factors = adapter.factors
+    if homeless := [x.module for x in sites.without_megatron_module if x.sites[0] in factors]:
+        raise BridgeError(
+            f"{adapter.origin} changes {some_of(homeless)}, for which a Megatron adapter has no place. "
+            "Pass --merge_lora true."
+        )
     # ms-swift names a target by its last part, and then wants factors wherever that name occurs.
     kinds = {_kind(linear) for linear in sites.linears if any(site in factors for site in linear.sites)}
-    groups = {linear: groups_of(linear, factors) for linear in sites.linears if _kind(linear) in kinds}
+    groups = {
+        linear: groups_of(linear, factors) for linear in sites.linears if {linear.module, _last_part(linear)} & kinds
+    }
     rank, scale = max(map(fused_rank, groups.values()), default=1), common_scale(list(factors.values()))
     dtype = common_dtype(factors.values()) if scale else FLOAT32
 
@@ -61,9 +68,7 @@ def to_megatron(adapter: Adapter, sites: Sites, stacked: bool, parallel: Paralle
         for factor, shape, make in _oriented(linear, rank, *pair):
             name = f"{len(makers)}"
             makers[name] = TensorInfo(shape, dtype), make
-            link = Link(Window.of("", shape), Window.of(name, shape))
-            key = linear.module + factor_key(linear, factor)
-            rules.append(Rule(key, shape, (link,), linear.rule.layer, linear.rule.expert))
+            rules.append(linear.factor_rule(factor_key(linear, factor), name, shape))
     placement = Placement(rules, Layout(stacked))
     store = placement.correspondence().near_view(JoinedStore(ComputedStore(makers), adapter.replaced), adapter.origin)
     settings = {
@@ -90,6 +95,11 @@ def to_megatron(adapter: Adapter, sites: Sites, stacked: bool, parallel: Paralle
 
 
 def _kind(linear: Linear) -> str:
+    """A tower's last parts, such as `proj` and `0`, also name modules that are no linears."""
+    return linear.module if linear.in_tower else _last_part(linear)
+
+
+def _last_part(linear: Linear) -> str:
     return linear.module.rpartition(".")[2]
 
 

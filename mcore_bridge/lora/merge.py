@@ -22,12 +22,20 @@ def merge(base: Store, adapters: Sequence[Adapter], sites: Sites, dtype: DType |
     steps = [_Step(adapter, sites) for adapter in adapters]
     changed = {name for step in steps for name in step.changed}
     if not sites.model.arch.tied_embeddings or not changed & {sites.embedding, sites.head}:
-        return _MergedStore(base, steps, changed, dtype), False
+        return _with_copies(_MergedStore(base, steps, changed, dtype), sites, changed), False
     twice = JoinedStore(base, RenamedStore(base, {sites.head: sites.embedding}))
-    merged = _MergedStore(twice, steps, changed | {sites.embedding, sites.head}, dtype)
+    changed |= {sites.embedding, sites.head}
+    merged = _with_copies(_MergedStore(twice, steps, changed, dtype), sites, changed)
     if same_bits(merged, sites.head, sites.embedding):
         return RenamedStore(merged, {name: name for name in base.tensors}), False
     return merged, True
+
+
+def _with_copies(merged: Store, sites: Sites, changed: set[str]) -> Store:
+    """MTP layers store the embedding and the head again, and those copies must change too."""
+    originals = {copy: rule.links[0].far.name for rule in sites.rules for copy in rule.copies}
+    stale = {copy: name for copy, name in originals.items() if name in changed}
+    return RenamedStore(merged, {name: stale.get(name, name) for name in merged.tensors}) if stale else merged
 
 
 class _Step:

@@ -1,7 +1,7 @@
 """Reads an adapter as peft saves it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from mcore_bridge.checkpoints.checkpoint import PeftTensors
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.adapter import Adapter, Factor, Matrix, values
 from mcore_bridge.lora.peft_config import PREFIX, PeftConfig
-from mcore_bridge.lora.sites import Linear, Sites, name_in_memory
+from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.store import RenamedStore
@@ -30,9 +30,7 @@ class _Reader:
         self._store, self._origin, self._sites = saved.tensors, saved.origin, sites
         self._config = PeftConfig(saved.config, f"The config of {saved.origin}")
         self._factors: dict[Window, Factor] = {}
-        self._on_disk = {
-            name_in_memory(name): name for name in sites.shapes if not name_in_memory(name).endswith(".experts")
-        }
+        self._by_memory_name = {sites.in_memory(name): name for name in sites.shapes}
 
     def read(self, files: Sequence[Path]) -> Adapter:
         modules: dict[str, dict[str, str]] = {}
@@ -46,15 +44,17 @@ class _Reader:
                 (saved_base if name.endswith(".base_layer.weight") else replaced)[self._whole(stored)] = stored
         for module, parts in modules.items():
             self._read_module(module, parts)
-        self._require_all_targets()
+        self._require_all_targets(modules)
         whole, base = (RenamedStore(self._store, names) for names in (replaced, saved_base))
         dropout = self._config.settings.number("lora_dropout", 0.0)
         return Adapter(self._origin, self._factors, whole, base, dropout, files)
 
+    def _on_disk(self, name: str) -> str:
+        return self._by_memory_name.get(name) or self._sites.published(name)
+
     def _whole(self, stored: str) -> str:
         """The base tensor that a stored one replaces."""
-        name = stored.removeprefix(PREFIX).replace(".base_layer.", ".")
-        name = self._on_disk.get(name, name)
+        name = self._on_disk(stored.removeprefix(PREFIX).replace(".base_layer.", "."))
         if name not in self._sites.shapes:
             raise BridgeError(f"{self._origin} holds {stored}, which the base model has no place for. {_ANOTHER_BASE}")
         self._require_shape(stored, self._sites.shapes[name])
@@ -72,7 +72,7 @@ class _Reader:
             raise BridgeError(f"{self._origin} holds {parts['magnitude_vector']}, but its config lacks use_dora.")
         if parameter := self._wrapped_parameter(module):
             self._read_parameter(parameter, parts)
-        elif found := self._sites.modules.get(self._on_disk.get(f"{module}.weight", module).removesuffix(".weight")):
+        elif found := self._sites.modules.get(self._on_disk(f"{module}.weight").removesuffix(".weight")):
             self._read_matrix(module, *found, parts)
         else:
             raise BridgeError(f"{self._origin} holds {parts['A']}, but the base model has no {module}. {_ANOTHER_BASE}")
@@ -81,8 +81,12 @@ class _Reader:
         """peft wraps a module once for each targeted parameter, the first one innermost."""
         owner, depth = module.replace(".base_layer", ""), module.count(".base_layer")
         names = (f"{owner}.{name}" for name in ("down_proj", "gate_up_proj", "weight"))
-        targeted = [name for name in names if name in self._sites.parameters and self._config.targets_parameter(name)]
+        targeted = [name for name in names if self._linears_of(name) and self._config.targets_parameter(name)]
         return targeted[depth] if depth < len(targeted) else None
+
+    def _linears_of(self, parameter: str) -> list[Linear]:
+        parameters = self._sites.parameters
+        return parameters.get(parameter) or parameters.get(self._sites.published(parameter), [])
 
     def _read_matrix(self, module: str, linear: Linear, site: Window, parts: dict[str, str]) -> None:
         rank, (rows, columns) = self._config.rank(module), site.size
@@ -104,7 +108,7 @@ class _Reader:
 
     def _read_parameter(self, name: str, parts: dict[str, str]) -> None:
         """Expert e has the rows e*r to (e+1)*r of A, and every E-th column of B from e on."""
-        linears, rank, scale = self._sites.parameters[name], self._config.rank(name), self._config.scale(name)
+        linears, rank, scale = self._linears_of(name), self._config.rank(name), self._config.scale(name)
         count, (rows, columns), first = len(linears), linears[0].rule.shape, linears[0].sites[0]
         swapped = count > 1 and self._config.swaps_expert_factors(transposed=first.axes[0] > first.axes[1])
         if swapped:
@@ -132,17 +136,19 @@ class _Reader:
         if (found := self._store.tensors[stored].shape) != shape:
             raise BridgeError(f"{self._origin}: {stored} has shape {list(found)}, not {list(shape)}. {hint}")
 
-    def _require_all_targets(self) -> None:
+    def _require_all_targets(self, saved: Iterable[str]) -> None:
         """peft itself would only warn, and leave such a module as it was."""
         per_module = any(
             ".experts." in f.name and ".experts.lora" not in f.name.replace(".base_layer", "")
             for f in self._factors.values()
         )
+        # The config spells names as the tensors do, and an older transformers had the files' names in memory too.
+        older = any(module in self._sites.modules and module != self._sites.in_memory(module) for module in saved)
         targets = [
             (module, site)
             for module, (linear, site) in self._sites.modules.items()
             if linear.rule.layer is not None and not linear.is_router and (per_module or linear.rule.expert is None)
-            if self._config.targets_module(module, is_plain_linear=True)
+            if self._config.targets_module(module if older else self._sites.in_memory(module), is_plain_linear=True)
         ]
         parameters = self._sites.parameters.items()
         targets += [

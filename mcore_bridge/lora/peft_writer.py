@@ -11,7 +11,7 @@ import numpy as np
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, common_dtype
 from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
 from mcore_bridge.lora.peft_config import PREFIX
-from mcore_bridge.lora.sites import Linear, Sites, name_in_memory
+from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
@@ -24,8 +24,9 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
     adapter.require_plain()
     makers: _Makers = {}
     settings: dict[str, tuple[int, float]] = {}  # the rank and the scale of each target
-    for module, (linear, site) in sites.modules.items():
+    for on_disk, (linear, site) in sites.modules.items():
         if (factor := adapter.factors.get(site)) and not linear.parameter_in_memory:
+            module = sites.in_memory(on_disk)
             makers |= _module_tensors(module, linear, site, factor)
             settings[module] = factor.rank, factor.scale
     modules = list(settings)
@@ -39,7 +40,7 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
             owner + ".base_layer" * inner, sites.parameters[name], adapter.factors
         )
         makers |= tensors
-    whole, saving = _whole_tensors(adapter, modules)
+    whole, saving = _whole_tensors(adapter, sites, modules)
     config = {
         "peft_type": "LORA",
         "peft_version": "0.19.1",  # the first that reads experts' factors as they are written here
@@ -47,10 +48,10 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
         "base_model_name_or_path": base_model,
         **_rank_settings(settings),
         "lora_dropout": 0.0 if parameters else adapter.dropout,  # peft has no dropout for parameters.
-        "target_modules": _shortest(modules, sites.modules),
+        "target_modules": _shortest(modules, _all_modules(sites)),
         **({"target_parameters": _shortest(parameters, sites.parameters, parts=2)} if parameters else {}),
         **saving,
-        "fan_in_fan_out": any(sites.modules[module][1].axes == (1, 0) for module in modules),
+        "fan_in_fan_out": any(site.axes == (1, 0) for site in adapter.factors),
         "inference_mode": True,
     }
     return JoinedStore(ComputedStore(makers), whole), config
@@ -93,20 +94,20 @@ def _parameter_tensors(
     return makers, (rank, scale or 1.0)
 
 
-def _whole_tensors(adapter: Adapter, targets: Collection[str]) -> tuple[Store, dict[str, Any]]:
+def _whole_tensors(adapter: Adapter, sites: Sites, targets: Collection[str]) -> tuple[Store, dict[str, Any]]:
     replaced = adapter.replaced.tensors
     saved = {name.rpartition(".")[0] for name in replaced if not name.endswith(".bias")}
     lone_biases = [name for name in replaced if name.rpartition(".")[0] not in saved]
 
     def stored(name: str) -> str:
-        module, _, kind = name_in_memory(name).rpartition(".")
+        module, _, kind = sites.in_memory(name).rpartition(".")
         return f"{PREFIX}{module}{'.base_layer' * (module in targets)}.{kind}"
 
     stores = (
         RenamedStore(store, {stored(n): n for n in store.tensors}) for store in (adapter.saved_base, adapter.replaced)
     )
     # With bias="all", peft loads whichever biases it finds.
-    config = {"modules_to_save": sorted(map(name_in_memory, saved)) or None, "bias": "all" if lone_biases else "none"}
+    config = {"modules_to_save": sorted(map(sites.in_memory, saved)) or None, "bias": "all" if lone_biases else "none"}
     return JoinedStore(*stores), config
 
 
@@ -120,6 +121,14 @@ def _rank_settings(settings: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
         "rank_pattern": {re.escape(name): own for name, own in ranks.items() if own != rank},
         "alpha_pattern": {re.escape(name): own for name, own in alphas.items() if own != alpha},
     }
+
+
+def _all_modules(sites: Sites) -> set[str]:
+    """What peft matches a target against: also convolutions and containers, and experts by their names on disk."""
+    names = {module for module, (linear, _) in sites.modules.items() if linear.parameter_in_memory}
+    for parts in (name.split(".") for name in set(map(sites.in_memory, sites.shapes))):
+        names.update(".".join(parts[:count]) for count in range(1, len(parts)))
+    return names
 
 
 def _shortest(chosen: list[str], everything: Iterable[str], parts: int = 1) -> list[str]:

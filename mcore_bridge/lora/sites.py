@@ -1,13 +1,16 @@
 """The matrices of a model that can take an adapter, derived from its rules."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from mcore_bridge.families.registry import Model
-from mcore_bridge.mapping.links import Window
+from mcore_bridge.mapping.boxes import Shape
+from mcore_bridge.mapping.layout import VISUAL
+from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule
 
 EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
@@ -18,10 +21,13 @@ _IN_MEMORY = (
     (r"\.router\.layer\b", ".router"),
     (r"\.(input|output)_linear\.weight$|\.experts\..*", ".experts"),
 )
+# The families whose files also have other prefixes than their modules.
+_MOVED = {"qwen2_5_vl": ((r"^model\.", "model.language_model."), (r"^visual\.", "model.visual."))}
+_POSITION_TABLES = (".position_embeddings", ".position_embedding", ".pos_embed")
 
 
-def name_in_memory(name: str) -> str:
-    for pattern, replacement in _IN_MEMORY:
+def _renamed(name: str, changes: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in changes:
         name = re.sub(pattern, replacement, name)
     return name
 
@@ -49,13 +55,27 @@ class Linear:
                 rows[span.start : span.stop : span.step] = near.box[0]
         return rows
 
+    def factor_rule(self, suffix: str, name: str, shape: Shape) -> Rule:
+        """A factor that lies beside this matrix in Megatron, and is the whole tensor `name` on the far side."""
+        link, rule = Link(Window.of("", shape), Window.of(name, shape)), self.rule
+        return Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, home=rule.home)
+
     @property
     def module(self) -> str:
         return self.rule.key.removesuffix(".weight")
 
     @property
     def is_embedding(self) -> bool:
-        return self.rule.key == EMBEDDING_KEY
+        return self.rule.key == EMBEDDING_KEY or self.module.endswith(_POSITION_TABLES)
+
+    @property
+    def in_tower(self) -> bool:
+        return self.rule.home == VISUAL
+
+    @property
+    def in_mtp(self) -> bool:
+        """transformers has no such layers, so peft neither makes nor loads their factors."""
+        return "mtp" in self.rule.home.split(".")
 
     @property
     def is_router(self) -> bool:
@@ -65,8 +85,8 @@ class Linear:
     def parameter_in_memory(self) -> str | None:
         """For experts and routers, which transformers 5 holds as bare parameters: peft's name for it."""
         if self.rule.expert is not None:
-            return name_in_memory(self.sites[0].name) + (".gate_up_proj" if self.rule.gated else ".down_proj")
-        return name_in_memory(self.sites[0].name) if self.is_router else None
+            return _renamed(self.sites[0].name, _IN_MEMORY) + (".gate_up_proj" if self.rule.gated else ".down_proj")
+        return _renamed(self.sites[0].name, _IN_MEMORY) if self.is_router else None
 
 
 def _site(window: Window) -> Window:
@@ -86,10 +106,30 @@ class Sites:
         names = {rule.key: rule.links[0].far.name for rule in self.rules if rule.key in (EMBEDDING_KEY, HEAD_KEY)}
         self.embedding, self.head = names[EMBEDDING_KEY], names[HEAD_KEY]
 
+    def in_memory(self, name: str) -> str:
+        """transformers 5's name for a tensor or a module of the files."""
+        return _renamed(name, (*_MOVED.get(self.model.family.model_type, ()), *_IN_MEMORY))
+
+    def published(self, name: str) -> str:
+        """The files' spelling of a tensor's name."""
+        return _renamed(name, self.model.family.aliases.items())
+
     @cached_property
     def modules(self) -> dict[str, tuple[Linear, Window]]:
         """The sites that are a module's weight on disk, by the module's name."""
-        return {module_of(s): (linear, s) for linear in self.linears for s in linear.sites if len(s.shape) == 2}
+        linears = (*self.linears, *self.without_megatron_module)
+        return {module_of(s): (linear, s) for linear in linears for s in linear.sites if len(s.shape) == 2}
+
+    @cached_property
+    def without_megatron_module(self) -> list[Linear]:
+        """Hugging Face linears that Megatron keeps in parts or as a bare parameter. Each stands for itself."""
+        taken, found = {link.far.name for linear in self.linears for link in linear.rule.links}, {}
+        for rule in self.rules:
+            for name, shape in ((link.far.name, link.far.shape) for link in rule.links):
+                if name not in taken and len(shape) == 2 and name.endswith(".weight"):
+                    link = Link(Window.of("", shape), Window.of(name, shape))
+                    found[name] = Linear(Rule(name, shape, (link,), rule.layer, home=rule.home))
+        return list(found.values())
 
     @cached_property
     def parameters(self) -> dict[str, list[Linear]]:

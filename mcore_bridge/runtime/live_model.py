@@ -142,10 +142,12 @@ class LiveModel:
             adapter = read(plan.sites)
             values = plan.factors_of(adapter)
             own = RenamedStore(values, {name: name for name in factors.exported})
-            loading.fill(factors.local, self._tensors, factors.correspondence.near_view(own, adapter.origin))
+            kept = {target.factor_key("A") for target in plan.left_out(adapter)}  # Two zero factors would never train.
+            local = [shard for shard in factors.local if shard.key not in kept]
+            loading.fill(local, self._tensors, factors.correspondence.near_view(own, adapter.origin))
             if plan.saved_names:
                 whole = self.layout.correspondence
-                links = [link for link in whole.links if link.near.name in plan.trained_whole]
+                links = [link for link in whole.links if link.far.name in plan.saved_names]
                 padding = [window for window in whole.padding if window.name in plan.trained_whole]
                 source = Correspondence(links, padding).near_view(adapter.replaced, adapter.origin)
                 loading.fill([s for s in self.layout.local if s.key in plan.trained_whole], self._tensors, source)

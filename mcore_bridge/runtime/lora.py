@@ -44,7 +44,8 @@ class Factors(torch.nn.Module):
         self.hosts, self.dropout = hosts, dropout
         target, rule = hosts[0].target, hosts[0].target.linear.rule
         self.expert, self.split_axis = rule.expert is not None, rule.tp_axis
-        self.sequence_parallel = config.sequence_parallel and not self.expert
+        # Every rank's copy of a tower sees all of the images, and gets the whole gradient.
+        self.sequence_parallel = config.sequence_parallel and not (self.expert or target.linear.in_tower)
         a = torch.stack([self._initial_a(host, seed) for host in hosts]).to(like.device, like.dtype)
         self.lora_A = torch.nn.Parameter(a)
         self.lora_B = torch.nn.Parameter(a.new_zeros(len(hosts), len(hosts[0].rows), target.rank))

@@ -36,7 +36,8 @@ class VisionLanguageModel(GPTModel):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         for entry in nested_values(state):
-            if not entry.key.startswith(prefix + VISUAL):
+            # An adapter's keys are whole already.
+            if not entry.key.startswith((prefix + VISUAL, prefix + LANGUAGE_MODEL)):
                 entry.key = prefix + LANGUAGE_MODEL + entry.key.removeprefix(prefix)
         return state
 

@@ -128,6 +128,7 @@ class LiveModel:
         if self.lora:
             raise BridgeError("The model already has an adapter. Build another model for another one.")
         plan = LivePlan(self._model, settings, Layout.detect(self._model.rules, self.layout.tensors).local)
+        self._ranks.own(lambda: lora.require_supported(self.chunks, plan))
         lora.attach(self.chunks, self.layout.local, plan, self._ranks.first(torch.initial_seed) % (1 << 62))
 
     def _adapter_parts(self) -> tuple[LivePlan, LiveLayout]:

@@ -17,6 +17,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.live_plan import LivePlan, Target
 from mcore_bridge.runtime.experts import grouped_linear
 from mcore_bridge.runtime.shards import Shard
@@ -171,6 +172,25 @@ class AllFactors(torch.nn.ModuleList):
             part = merged.view(-1)[first.start : first.start + change.numel()].view_as(change)
             part.copy_(change.add_(part))
         return merged
+
+
+def require_supported(chunks: Sequence[Any], plan: LivePlan) -> None:
+    """Refuses the settings under which a hook would not run, or would repeat the layer's communication."""
+    config = chunks[0].config
+    mlps = [t.key for t in plan.targets.values() if "linear_fc" in t.linear.module and not t.linear.in_tower]
+    # In version 0.16 the layer spec alone chooses the fused MLP.
+    fused = any(type(module).__name__ == "TEFusedMLP" for chunk in chunks for module in chunk.modules())
+    if mlps and (fused or getattr(config, "use_transformer_engine_op_fuser", False)):
+        raise BridgeError(
+            f"With use_transformer_engine_op_fuser, an adapter on {mlps[0]} would never run. "
+            "Build the model without it, or target no MLP and no expert."
+        )
+    shared = [key for key in mlps if ".shared_experts." in key]
+    if shared and config.moe_shared_expert_overlap and config.tensor_model_parallel_size > 1:
+        raise BridgeError(
+            f"With moe_shared_expert_overlap and tensor parallelism, an adapter on {shared[0]} would gather its "
+            "input twice. Build the model without the overlap, or target no shared expert."
+        )
 
 
 def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: int) -> None:

@@ -28,6 +28,7 @@ from mcore_bridge.runtime.live_layout import LiveLayout, require_same_heads
 from mcore_bridge.runtime.model import torch_dtype
 from mcore_bridge.runtime.ranks import world
 from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.file_writer import FileWriter
 from mcore_bridge.transfer.foreign import publish_megatron_save
 from mcore_bridge.transfer.staging import require_vacant
 
@@ -184,7 +185,25 @@ class LiveModel:
         job = Job(output, to.folder, to.provenance, None, to.exist_ok, ranks=self._ranks)
         wanted = [saving.tensors_in(files) for files in job.shares()]
         arrivals = self.gather(wanted, torch.device("cpu"), dtype, BUCKET_BYTES)
-        job.run(lambda writer: saving.write_arriving(writer, tensors, arrivals))
+
+        def write(writer: FileWriter) -> None:
+            overflowed: list[str] = []  # Raised at the end, since the other ranks need our shards until then.
+            saving.write_arriving(writer, tensors, self._noting_overflows(arrivals, overflowed))
+            if overflowed:
+                raise BridgeError(f"{overflowed[0]} holds a value that is too large for {dtype}. Choose a wider dtype.")
+
+        job.run(write)
+
+    def _noting_overflows(
+        self, arrivals: Iterator[tuple[str, torch.Tensor]], overflowed: list[str]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in arrivals:
+            own = torch_dtype(self.layout.exported[name].dtype.name)
+            narrowed = tensor.dtype != own and torch.finfo(tensor.dtype).max < torch.finfo(own).max
+            # The extremes take no copy of the tensor, but a NaN hides them.
+            if narrowed and not torch.stack(tensor.aminmax()).isfinite().all() and tensor.isinf().any():
+                overflowed.append(name)
+            yield name, tensor
 
     def own_layout(self) -> Layout:
         """The names under which this very model would ask for a checkpoint."""

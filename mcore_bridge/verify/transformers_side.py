@@ -13,7 +13,9 @@ from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
+from mcore_bridge.checkpoints.live_lora import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.files import is_plain_utf8, json_bytes, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
@@ -52,7 +54,9 @@ def trace_transformers(subject: Subject, run: Run) -> Trace:
         if run.streamed and not (subject.adapters or remote or arch.tower):
             model = load_in_stages(auto_class, folder, checkpoint.files, arch.layers, load)
         else:
-            model = _with_adapters(load(auto_class, folder, trust_remote_code=remote), subject.adapters)
+            model = _with_adapters(
+                load(auto_class, folder, trust_remote_code=remote), subject.adapters, checkpoint.model
+            )
         layers = layers_of(model, arch.layers)
         layers[0].register_forward_pre_hook(lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])))
         for index, layer in enumerate(layers):
@@ -66,18 +70,32 @@ def trace_transformers(subject: Subject, run: Run) -> Trace:
     return trace
 
 
-def _with_adapters(model: Any, adapters: Sequence[Path]) -> Any:
+def _with_adapters(model: Any, adapters: Sequence[Path], described: Model) -> Any:
     """The last adapter stays unmerged. peft itself merges those that it was trained on top of."""
     if not adapters:
         return model
-    from peft import PeftModel
-
     if adapters[:-1] and (head := model.get_output_embeddings()) is not None:
         head.weight = torch.nn.Parameter(head.weight.clone())  # A merge into a tied weight would change both sides.
         model.config.tie_word_embeddings = False
     for folder in adapters[:-1]:
-        model = PeftModel.from_pretrained(model, folder).merge_and_unload()
-    return PeftModel.from_pretrained(model, adapters[-1]).eval().get_base_model()
+        model = _with_adapter(model, folder, described).merge_and_unload()
+    return _with_adapter(model, adapters[-1], described).eval().get_base_model()
+
+
+def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
+    """peft at most warns of a factor that it has no place for. Only a second load returns their names."""
+    import peft
+
+    adapted = peft.PeftModel.from_pretrained(model, folder)
+    mtp = described.family.mtp  # transformers has no such layers.
+    absent = ("mtp.", *(layer.prefix for layer in mtp.layers(described.arch))) if mtp else ()
+    unused = (key.removeprefix(PEFT_PREFIX) for key in adapted.load_adapter(str(folder), "default").unexpected_keys)
+    if dropped := sorted(key for key in unused if ".lora_" in key and not key.startswith(absent)):
+        raise BridgeError(
+            f"peft {peft.__version__} does not load {some_of(dropped)} from {folder}, so it cannot be the check's "
+            "reference. Use peft 0.22 or later, and see that the adapter's config targets those modules."
+        )
+    return adapted
 
 
 @contextmanager

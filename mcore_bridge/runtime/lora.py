@@ -202,11 +202,13 @@ def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: 
             layers[shard.parameter[0], shard.parameter[1].rpartition(".")[0]][target].append(shard)
     for chunk in chunks:
         chunk.requires_grad_(False)
+        if not any(key.endswith(".expert_bias") for key in plan.trained_whole):
+            chunk.config.moe_router_bias_update_rate = 0.0  # It moves without a gradient, and no adapter would hold it.
         chunk.add_module(ATTRIBUTE, AllFactors(plan))
         if chunk.config.recompute_granularity == "full":  # Recomputation needs an input that has a gradient.
             chunk.decoder.register_forward_pre_hook(_with_gradient, with_kwargs=True)
     for shard in local:
-        if shard.key in plan.trained_whole:
+        if shard.key in plan.trained_whole and not shard.key.endswith(".expert_bias"):
             chunks[shard.parameter[0]].get_parameter(shard.parameter[1]).requires_grad_(True)
     for (number, name), matrices in layers.items():
         _attach_to_layer(chunks[number], name, matrices, plan.dropout, seed)

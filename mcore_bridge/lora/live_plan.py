@@ -60,6 +60,9 @@ class LivePlan:
         config.settings.require("bias", "none")
         config.settings.require("init_lora_weights", True)
         self.dropout = config.settings.number("lora_dropout", 0.0)
+        for module in (self.sites.in_memory(linear.module) for linear in self.sites.without_megatron_module):
+            if config.targets_module(module, is_plain_linear=False):
+                raise BridgeError(f"A live adapter cannot target {module}, which is no module of its own in Megatron.")
         placement = Placement(self.sites.rules, Layout(stacked=False, local=local_names))
         self.targets: dict[tuple[str, int | None], Target] = {}
         for linear in self.sites.linears:

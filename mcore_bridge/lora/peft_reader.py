@@ -18,6 +18,7 @@ from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.store import RenamedStore
 
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+_SPARE_BIAS = re.compile(r"\.(modules_to_save|original_module)\.bias$")
 _ANOTHER_BASE = "The adapter was made for another base model; pass the right one with --model."
 
 
@@ -40,7 +41,7 @@ class _Reader:
             name = stored.removeprefix(PREFIX)
             if match := _FACTOR.fullmatch(name):
                 modules.setdefault(match[1], {})[match[2]] = stored
-            else:
+            elif not self._is_spare(stored):
                 (saved_base if name.endswith(".base_layer.weight") else replaced)[self._whole(stored)] = stored
         for module, parts in modules.items():
             self._read_module(module, parts)
@@ -48,6 +49,11 @@ class _Reader:
         whole, base = (RenamedStore(self._store, names) for names in (replaced, saved_base))
         dropout = self._config.settings.number("lora_dropout", 0.0)
         return Adapter(self._origin, self._factors, whole, base, dropout, files)
+
+    def _is_spare(self, stored: str) -> bool:
+        """With bias="all", peft saves the bias of a module that is trained whole thrice, and loads the plain one."""
+        plain = _SPARE_BIAS.sub(".bias", stored)
+        return plain != stored and plain in self._store.tensors
 
     def _on_disk(self, name: str) -> str:
         return self._by_memory_name.get(name) or self._sites.published(name)

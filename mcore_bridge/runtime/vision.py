@@ -53,9 +53,7 @@ class VisionLanguageModel(GPTModel):
         import transformers
 
         if transformers.__version__.startswith("4."):
-            raise BridgeError(
-                f"Images need transformers 5, and {transformers.__version__} is installed. Upgrade it, or pass text only."
-            )
+            raise BridgeError(f"Images need transformers 5, and {transformers.__version__} is installed. Upgrade it.")
         if "pixel_values" not in images or "pixel_values_videos" in images:
             raise BridgeError("`images` must hold pixel_values. Videos are not supported.")
         if self.config.context_parallel_size > 1 or inputs.get("packed_seq_params") is not None:

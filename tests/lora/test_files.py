@@ -8,6 +8,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from mcore_bridge import BridgeError
+from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.lora.live_plan import LivePlan
 from tests.support import torch_dist
 from tests.support.adapters import ATTENTION, EXPERTS, edit_adapter, peft_logits, save_adapter, with_adapter
 from tests.support.models import (
@@ -46,6 +49,8 @@ FEATURES = {
     "mixtral": ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate", "k_proj"]}),
     "saved-router": ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
     "granite": ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": [*EXPERTS, "router.weight"]}),
+    "mica": (DENSE, {"target_modules": ["q_proj", "embed_tokens"], "init_lora_weights": "mica"}),
+    "nora": (DENSE, {"target_modules": ["q_proj"], "init_lora_weights": "nora"}),
     "mixed-layers": ("qwen3_moe-mixed", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
 }
 
@@ -94,6 +99,97 @@ def test_peft_to_megatron_to_peft_keeps_the_logits(cli, made, tmp_path, feature)
     assert ranks <= {read_json(tmp_path / "mcore/args.json")["lora_rank"]}
 
 
+OTHER_NAMES = {
+    "glm4_moe-mtp": {
+        "target_modules": ["o_proj", "embed_tokens"],
+        "target_parameters": EXPERTS,
+        "modules_to_save": ["lm_head"],
+    },
+    "qwen2_5_vl": {
+        "target_modules": "all-linear",
+        "rank_pattern": {r"language_model\.layers\.1\..*o_proj": 2},
+        "modules_to_save": ["ln_q"],
+    },
+    "qwen3_vl": {"target_modules": ["o_proj", "up_proj", "qkv"]},
+    "qwen3_vl_moe": {"target_modules": ["q_proj"], "target_parameters": [*EXPERTS, "gate.weight"]},
+    "qwen3_5_moe": {"target_modules": r".*(o_proj|out_proj|shared_expert\.down_proj)", "target_parameters": EXPERTS},
+    "idefics3": {"target_modules": ["q_proj", "proj", "position_embedding"]},
+    "gpt2": {"target_modules": ["c_attn", "c_proj", "wpe"], "fan_in_fan_out": True},
+    "minimax_m2": {"target_modules": ["q_proj"], "target_parameters": [*EXPERTS, "gate.weight"]},
+}
+
+
+def assert_same_weights(model, expected):
+    """Unlike the logits of a text, these show a tower too."""
+    assert_equal_within(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("variant", OTHER_NAMES)
+def test_families_whose_names_differ(cli, made, tmp_path, variant):
+    base, adapter = made(variant, **OTHER_NAMES[variant])
+    expected = with_adapter(base, adapter).merge_and_unload()
+    cli.ok("convert", adapter, tmp_path / "merged", "--to_hf")
+    assert_same_weights(load_model(tmp_path / "merged"), expected)
+    cli.ok("convert", tmp_path / "merged", tmp_path / "merged-mcore")  # An MTP layer's copies must still be equal.
+    cli.ok("convert", adapter, tmp_path / "mcore")
+    hosts = {
+        key.partition(".lora_")[0] + ".weight" for key in torch_dist.read_tensors(tmp_path / "mcore") if ".lora_" in key
+    }
+    assert hosts <= torch_dist.read_metadata(tmp_path / "merged-mcore").state_dict_metadata.keys()
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "back", "--merge_lora", "false")
+    assert_same_weights(with_adapter(base, tmp_path / "back").merge_and_unload(), expected)
+
+
+def test_a_delta_nets_inputs_are_merged_but_are_no_megatron_adapter(cli, made, tmp_path):
+    base, adapter = made("qwen3_5", target_modules="all-linear")
+    expected = with_adapter(base, adapter).merge_and_unload()
+    cli.ok("convert", adapter, tmp_path / "merged", "--to_hf")
+    assert_same_weights(load_model(tmp_path / "merged"), expected)
+    cli.ok("convert", adapter, tmp_path / "again", "--to_hf", "--merge_lora", "false")
+    assert_same_weights(with_adapter(base, tmp_path / "again").merge_and_unload(), expected)
+    cli.refuses("convert", adapter, tmp_path / "mcore", saying=["in_proj_qkv", "--merge_lora true"])
+    with pytest.raises(BridgeError, match=r"cannot target .*in_proj_z"):
+        LivePlan(Description.of_folder(base).model, {"peft_type": "LORA", "target_modules": ["in_proj_z"]}, False)
+
+
+@pytest.mark.parametrize(
+    ("variant", "own", "other"),
+    [
+        ("qwen2_5_vl", "model.language_model.", "model."),
+        ("qwen3_5_text", "model.", "model.language_model."),
+        ("gpt2", "transformer.", ""),
+    ],
+)
+def test_an_adapter_with_a_familys_other_spelling(cli, made, tmp_path, variant, own, other):
+    base, adapter = made(variant, target_modules=["c_fc" if variant == "gpt2" else "o_proj"])
+    expected, prefix = peft_logits(base, adapter), "base_model.model."
+    edit_adapter(adapter, lambda ts: ts.update({n.replace(prefix + own, prefix + other): ts.pop(n) for n in list(ts)}))
+    cli.ok("convert", adapter, tmp_path / "merged", "--to_hf")
+    assert_close(logits_of(tmp_path / "merged"), expected, 1e-5)
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_a_state_dicts_adapter_has_its_trained_biases(cli, made, tmp_path, bias):
+    base, adapter = made(DENSE, target_modules=["q_proj"], bias=bias, modules_to_save=["o_proj"])
+    peft = PeftModel.from_pretrained(load_model(base), adapter).eval()
+    expected = peft(tokens()).logits.detach()
+    torch.save(peft.state_dict(), tmp_path / "state.pt")
+    flags = "--model", base, "--adapter_config", adapter, "--to_hf"
+    cli.ok("convert", tmp_path / "state.pt", tmp_path / "alone", *flags, "--merge_lora", "false")
+    assert_close(peft_logits(base, tmp_path / "alone"), expected, 1e-5)
+    cli.ok("convert", tmp_path / "state.pt", tmp_path / "merged", *flags)
+    cli.ok("convert", adapter, tmp_path / "from-peft", "--to_hf")
+    for merged in ("merged", "from-peft"):
+        assert_close(logits_of(tmp_path / merged), expected, 1e-5)
+
+
+def test_the_check_refuses_a_peft_that_drops_factors(cli, made, tmp_path):
+    _, adapter = made("llama", target_modules=["q_proj", "up_proj"])
+    edit_json(adapter / "adapter_config.json", target_modules=["q_proj"])
+    flags = "--to_hf", "--test_convert_precision"
+    cli.refuses("convert", adapter, tmp_path / "out", *flags, saying=["does not load", "up_proj.lora_A"])
+
+
 @pytest.mark.parametrize("side", ["embed_tokens", "lm_head"])
 @pytest.mark.parametrize("how", ["target_modules", "modules_to_save"])
 def test_a_tied_model_is_untied_when_one_side_changes(cli, made, tmp_path, side, how):
@@ -128,9 +224,10 @@ def test_experts_saved_one_module_each(cli, made, tmp_path):
     assert_close(peft_logits(base, tmp_path / "back"), expected, 1e-5)
 
 
-def test_an_older_pefts_expert_factors_are_the_other_way_round(cli, made, tmp_path):
+@pytest.mark.parametrize("version", ["0.18.1", "0.19.0"])
+def test_an_older_pefts_expert_factors_are_the_other_way_round(cli, made, tmp_path, version):
     base, adapter = made(MOE, target_modules=[], target_parameters=EXPERTS[1:])
-    edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
+    edit_json(adapter / "adapter_config.json", peft_version=version)
     a, b = (torch.randn(shape, generator=torch.Generator().manual_seed(1)) for shape in ((48, 32), (24, 48)))
     edit_adapter(adapter, lambda tensors: tensors.update({k: (a if "lora_A" in k else b).clone() for k in tensors}))
     cli.ok("convert", base, tmp_path / "out", "--to_hf", "--adapters", adapter)

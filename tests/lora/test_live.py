@@ -19,6 +19,13 @@ ADAPTERS = {
     ),
     "moe": ("qwen3_moe", {"target_modules": ATTENTION, "target_parameters": [*EXPERTS, "gate.weight"]}),
 }
+OUTSIDE_THE_DECODER = {
+    "mtp": (
+        "glm4_moe-mtp",
+        {"target_modules": ["o_proj"], "target_parameters": EXPERTS, "modules_to_save": ["lm_head"]},
+    ),
+    "vision": ("qwen2_5_vl", {"target_modules": ["o_proj", "up_proj", "qkv"]}),
+}
 # The number of ranks, the adapter and the options.
 RUNS = {
     "dense": (1, "dense", {}),
@@ -50,6 +57,16 @@ def runs(tiny, tmp_path_factory):
             adapter = save_adapter(folder / "linear", source, target_modules="all-linear")
             arguments = {"source": source, "adapter": adapter, "out": folder / "fresh", "options": TP2}
             cases["fresh"] = "starts_fresh_and_takes_a_megatron_adapter", arguments
+            for name, (variant, settings) in OUTSIDE_THE_DECODER.items():
+                source = tiny(variant, dtype=torch.float32)
+                adapter = save_adapter(folder / f"{name}-start", source, **settings)
+                arguments = {"source": source, "adapter": adapter, "out": folder / name}
+                cases[name] = (
+                    "adapts_layers_outside_the_decoder",
+                    arguments | {"options": TP2 | {"sequence_parallel": True}},
+                )
+            source = tiny("glm4_moe-mtp", dtype=torch.float32)
+            cases["refusals"] = "refuses", {"source": source, "out": folder / "refusals", "options": TP2}
         launches[ranks] = Cases("live_lora", ranks, cases, tmp_path_factory.mktemp("launch"))
     return folder, launches
 
@@ -65,3 +82,8 @@ def test_every_step_has_the_gradients_of_the_run_on_one_rank(runs, name):
 
 def test_a_fresh_adapter_and_one_from_megatron_files(runs):
     runs[1][2].check("fresh")
+
+
+@pytest.mark.parametrize("name", [*OUTSIDE_THE_DECODER, "refusals"])
+def test_on_two_ranks(runs, name):
+    runs[1][2].check(name)

@@ -9,9 +9,10 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from mcore_bridge import BridgeError, ExportArguments, cpu_support, export
+from mcore_bridge.runtime.vision import transformers_inputs, with_sample_image
 from tests.support import training
 from tests.support.adapters import peft_logits, with_adapter
-from tests.support.models import assert_close, assert_same_bits, logits_of, tokens
+from tests.support.models import BALANCING_BIAS, assert_close, assert_same_bits, logits_of, tokens
 from tests.workers.live import loaded
 from tests.workers.runner import run_cases
 
@@ -96,6 +97,62 @@ def starts_fresh_and_takes_a_megatron_adapter(source, adapter, out, options):
     bridge.add_lora(models, LoraConfig(r=2, target_modules="all-linear"))
     with pytest.raises(BridgeError, match="needs rank 4"):
         bridge.load_weights(models, adapter, peft_format=True)
+
+
+def adapts_layers_outside_the_decoder(source, adapter, out, options):
+    """An MTP layer or a tower."""
+    bridge, models = loaded(source, moe_aux_loss_coeff=0.0, **options)
+    bridge.add_lora(models, LoraConfig.from_pretrained(adapter))
+    bridge.load_weights(models, adapter, peft_format=True)
+    exported, saved = (
+        dict(bridge.export_weights(models, peft_format=True)),
+        load_file(f"{adapter}/adapter_model.safetensors"),
+    )
+    assert_same_bits({name: exported[name] for name in saved}, saved)
+    peft, tower = with_adapter(source, adapter).requires_grad_(True), getattr(models[0], "_tower", None)
+    with cpu_support():
+        assert_close(training.forward(models, tokens())[..., :203], peft_logits(source, adapter))
+        if tower:
+            text, images = with_sample_image(tower, tokens()[0, :10].tolist())
+            ids, wrapped = torch.tensor([text]), training.wrap(models)
+            labels = training.next_tokens(ids)
+            wrapped[0](ids, torch.arange(16)[None], None, labels=labels, images=images).mean().backward()
+            logits = peft(ids, **transformers_inputs(tower, ids, images)).logits
+            torch.nn.functional.cross_entropy(logits.mT, labels).backward()
+            expected = {name.replace(".default", ""): p.grad for name, p in peft.named_parameters() if "lora_" in name}
+            torch.testing.assert_close(exported_gradients(bridge, models), expected, rtol=1e-3, atol=1e-5)
+        else:  # peft had nothing for the MTP layer, whose factors are still fresh, and learn.
+            assert {"lora_A" in name for name in exported.keys() - saved.keys() if exported[name].any()} == {True}
+            training.backward(training.wrap(models), tokens())
+            assert exported_gradients(bridge, models)[
+                "base_model.model.model.layers.4.self_attn.o_proj.lora_B.weight"
+            ].any()
+    bridge.save_weights(models, f"{out}/adapter", peft_format=True)
+    bridge.load_weights(models, f"{out}/adapter", peft_format=True)
+    bridge.save_weights(models, f"{out}/merged")
+    assert_close(logits_of(f"{out}/merged"), peft_logits(source, adapter))
+
+
+def refuses(source, out, options):
+    bridge, models = loaded(source, **options)
+    with torch.no_grad():
+        models[0].decoder.final_layernorm.weight[3] = 7e4
+        models[0].output_layer.weight[0, 0] = -7e4
+    with pytest.raises(BridgeError, match="too large for float16"):
+        bridge.save_weights(models, f"{out}/half", dtype="float16")
+    dist.barrier()
+    assert not list(Path(out).glob("*"))
+    for setting, targets in (
+        ("use_transformer_engine_op_fuser", {"target_parameters": ["experts.down_proj"]}),
+        ("moe_shared_expert_overlap", {"target_modules": ["shared_experts.up_proj"]}),
+    ):
+        setattr(models[0].config, setting, True)  # Building with either takes a GPU.
+        with pytest.raises(BridgeError, match=setting):
+            bridge.add_lora(models, LoraConfig(**targets))
+        setattr(models[0].config, setting, False)
+    bridge.add_lora(models, LoraConfig(target_modules=["o_proj"], modules_to_save=["mlp.gate"]))
+    assert models[0].config.moe_router_bias_update_rate > 0
+    assert any(name.endswith(BALANCING_BIAS) for name, _ in list(bridge.export_weights(models, peft_format=True)))
 
 
 if __name__ == "__main__":

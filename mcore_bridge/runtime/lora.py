@@ -17,6 +17,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.live_plan import LivePlan, Target
 from mcore_bridge.runtime.experts import grouped_linear
 from mcore_bridge.runtime.shards import Shard
@@ -44,7 +45,8 @@ class Factors(torch.nn.Module):
         self.hosts, self.dropout = hosts, dropout
         target, rule = hosts[0].target, hosts[0].target.linear.rule
         self.expert, self.split_axis = rule.expert is not None, rule.tp_axis
-        self.sequence_parallel = config.sequence_parallel and not self.expert
+        # Every rank's copy of a tower sees all of the images, and gets the whole gradient.
+        self.sequence_parallel = config.sequence_parallel and not (self.expert or target.linear.in_tower)
         a = torch.stack([self._initial_a(host, seed) for host in hosts]).to(like.device, like.dtype)
         self.lora_A = torch.nn.Parameter(a)
         self.lora_B = torch.nn.Parameter(a.new_zeros(len(hosts), len(hosts[0].rows), target.rank))
@@ -172,6 +174,25 @@ class AllFactors(torch.nn.ModuleList):
         return merged
 
 
+def require_supported(chunks: Sequence[Any], plan: LivePlan) -> None:
+    """Refuses the settings under which a hook would not run, or would repeat the layer's communication."""
+    config = chunks[0].config
+    mlps = [t.key for t in plan.targets.values() if "linear_fc" in t.linear.module and not t.linear.in_tower]
+    # In version 0.16 the layer spec alone chooses the fused MLP.
+    fused = any(type(module).__name__ == "TEFusedMLP" for chunk in chunks for module in chunk.modules())
+    if mlps and (fused or getattr(config, "use_transformer_engine_op_fuser", False)):
+        raise BridgeError(
+            f"With use_transformer_engine_op_fuser, an adapter on {mlps[0]} would never run. "
+            "Build the model without it, or target no MLP and no expert."
+        )
+    shared = [key for key in mlps if ".shared_experts." in key]
+    if shared and config.moe_shared_expert_overlap and config.tensor_model_parallel_size > 1:
+        raise BridgeError(
+            f"With moe_shared_expert_overlap and tensor parallelism, an adapter on {shared[0]} would gather its "
+            "input twice. Build the model without the overlap, or target no shared expert."
+        )
+
+
 def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: int) -> None:
     """Freeze the model, and add the plan's factors to the layers that this rank has."""
     layers: dict[tuple[int, str], dict[Target, list[Shard]]] = defaultdict(lambda: defaultdict(list))
@@ -181,11 +202,13 @@ def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: 
             layers[shard.parameter[0], shard.parameter[1].rpartition(".")[0]][target].append(shard)
     for chunk in chunks:
         chunk.requires_grad_(False)
+        if not any(key.endswith(".expert_bias") for key in plan.trained_whole):
+            chunk.config.moe_router_bias_update_rate = 0.0  # It moves without a gradient, and no adapter would hold it.
         chunk.add_module(ATTRIBUTE, AllFactors(plan))
         if chunk.config.recompute_granularity == "full":  # Recomputation needs an input that has a gradient.
             chunk.decoder.register_forward_pre_hook(_with_gradient, with_kwargs=True)
     for shard in local:
-        if shard.key in plan.trained_whole:
+        if shard.key in plan.trained_whole and not shard.key.endswith(".expert_bias"):
             chunks[shard.parameter[0]].get_parameter(shard.parameter[1]).requires_grad_(True)
     for (number, name), matrices in layers.items():
         _attach_to_layer(chunks[number], name, matrices, plan.dropout, seed)

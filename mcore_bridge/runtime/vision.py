@@ -36,7 +36,8 @@ class VisionLanguageModel(GPTModel):
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         for entry in nested_values(state):
-            if not entry.key.startswith(prefix + VISUAL):
+            # An adapter's keys are whole already.
+            if not entry.key.startswith((prefix + VISUAL, prefix + LANGUAGE_MODEL)):
                 entry.key = prefix + LANGUAGE_MODEL + entry.key.removeprefix(prefix)
         return state
 
@@ -49,6 +50,10 @@ class VisionLanguageModel(GPTModel):
             return super().forward(input_ids, *args, **kwargs)
 
     def _require_supported(self, images: Images, inputs: Mapping[str, Any]) -> None:
+        import transformers
+
+        if transformers.__version__.startswith("4."):
+            raise BridgeError(f"Images need transformers 5, and {transformers.__version__} is installed. Upgrade it.")
         if "pixel_values" not in images or "pixel_values_videos" in images:
             raise BridgeError("`images` must hold pixel_values. Videos are not supported.")
         if self.config.context_parallel_size > 1 or inputs.get("packed_seq_params") is not None:

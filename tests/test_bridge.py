@@ -33,6 +33,7 @@ BOTH_ON_TWO = {
 LAYOUTS = {
     **{f"{model}-{name}": (2, model, sizes) for model in (DENSE, MOE) for name, sizes in BOTH_ON_TWO.items()},
     "dense-tp2-sequence-parallel": (2, "granite", TP2 | {"sequence_parallel": True}),
+    "tp2-one-query-group": (2, "qwen3-one-group", TP2),
     "zero-biases-tp2": (2, "llama-attention-bias", TP2),
     "ep2": (2, MOE, EP2),
     "ep2-float64-router": (2, "mixtral", EP2 | {"moe_router_dtype": "fp64"}),
@@ -49,7 +50,7 @@ EVERYTHING = TP2 | PP2 | VPP2 | EP2
 CLASSIFIERS = {False: AutoModelForSequenceClassification, True: AutoModelForTokenClassification}
 OTHERS = [
     *("context-parallel", "save-checkpoint", "stock-loader", "callers-model", "errors", "own-slices", "buckets"),
-    *("fresh-dense", "fresh-moe", "gradients-dense", "gradients-moe", "gradients-ep"),
+    *("fresh-dense", "fresh-moe", "gradients-dense", "gradients-moe", "gradients-ep", "gradients-one-group"),
     *("reward-head", "value-head", "new-head"),
 ]
 
@@ -87,6 +88,7 @@ def on_two(tiny, reference, tmp_path_factory):
         "gradients-dense": ("has_transformers_gradients", {"source": tiny("granite"), "options": TP2}),
         "gradients-moe": ("has_transformers_gradients", {"source": tiny(MOE), "options": TP2}),
         "gradients-ep": ("has_transformers_gradients", {"source": tiny("granitemoe"), "options": EP2}),
+        "gradients-one-group": ("has_transformers_gradients", {"source": tiny("qwen3-one-group"), "options": TP2}),
         "reward-head": ("carries_a_head", {"source": heads[False], "options": TP2}),
         "value-head": ("carries_a_head", {"source": heads[True], "options": PP2, "per_token": True}),
         "new-head": ("carries_a_head", {"source": tiny(DENSE), "options": TP2, "num_labels": 1}),

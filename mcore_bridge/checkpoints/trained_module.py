@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mcore_bridge.checkpoints import live_lora, stacked_experts
+from mcore_bridge.checkpoints import peft_state, stacked_experts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.conform import conform, with_mtp_layers, with_published_names
 from mcore_bridge.checkpoints.huggingface import open_huggingface, tidy
@@ -47,7 +47,7 @@ def open_trained(
         return replace(checkpoint, weights=stored, known_description=description)
     weights, apart = _remove_prefix(stored, prefix, account)
     weights = account.skip_matching(weights, options.skip)
-    weights, adapter = live_lora.split_adapter(weights, options.adapter_config, folders, origin)
+    weights, adapter = peft_state.split_adapter(weights, options.adapter_config, folders, origin)
     if any(map(stacked_experts.is_shard, weights.tensors)):
         weights = stacked_experts.split_shards(weights, origin)
         account.notes.append("Split XTuner's shards into separate experts.")
@@ -65,7 +65,7 @@ def open_trained(
                 f"Took what the checkpoint left out from {frozen_files[0].parent}: {some_of(missing)}."
             )
     if adapter:  # A resumed merge must notice a corrected alpha.
-        files.append(live_lora._find_config(options.adapter_config, folders, origin))
+        files.append(peft_state.find_config(options.adapter_config, folders, origin))
     return replace(
         checkpoint, weights=weights, files=files, known_description=description, adapter=adapter, apart=apart
     )
@@ -97,7 +97,7 @@ def _choose_prefix(names: Collection[str], origin: Path) -> str | None:
 
     # An encoder may name its layers as a language model does, but it has no token embedding.
     if len(prefixes) > 1 and having(lambda name: ".embed_tokens." in name):
-        prefixes = having(lambda name: ".embed_tokens." in name or live_lora.is_factor(name))
+        prefixes = having(lambda name: ".embed_tokens." in name or peft_state.is_factor(name))
     if len(prefixes) > 1:
         raise BridgeError(
             f"{origin} holds several language models, under {some_of(map(repr, prefixes))}. "
@@ -111,7 +111,7 @@ def _remove_prefix(stored: Store, prefix: str, account: Account) -> tuple[Store,
     own = tuple(prefix + module for module in _OWN_MODULES)
     inside = {name.removeprefix(prefix): name for name in stored.tensors if name.startswith(own)}
     outside = {name: name for name in stored.tensors if not name.startswith(own)}
-    if wrapper := prefix.removesuffix(live_lora.PEFT_PREFIX):
+    if wrapper := prefix.removesuffix(peft_state.PEFT_PREFIX):
         account.notes.append(f"Removed the prefix `{wrapper}` from the tensor names.")
     return RenamedStore(stored, inside), RenamedStore(stored, outside) if outside else None
 
@@ -139,7 +139,7 @@ def _frozen_weights(
         raise BridgeError(f"{problem}, and {path} has no weights. {way_out}")
     base = conform(start).weights
     if adapter:  # A new head is in no base model, and the adapter replaces it whole anyway.
-        tuned = {name.removeprefix(live_lora.PEFT_PREFIX): name for name in adapter.tensors.tensors}
+        tuned = {name.removeprefix(peft_state.PEFT_PREFIX): name for name in adapter.tensors.tensors}
         base = JoinedStore(RenamedStore(adapter.tensors, tuned), base)
     if absent := [name for name in missing if name not in base.tensors]:
         raise BridgeError(f"Neither {origin} nor {path} has {some_of(absent)}. {way_out}")

@@ -142,6 +142,6 @@ def _plan_adapter(args: ExportArguments, inputs: Inputs, parallel: Parallel) -> 
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
         shape = _stacked(args, source), parallel, parse_size(args.max_shard_size, "max_shard_size")
         store, output = outputs.lay_out_megatron(adapter, sites, settings, dtype, *shape, source.account)
-    tokenizer = [OutputFile.copying(*asset) for asset in {}.items()]  # PENDING
+    tokenizer = [OutputFile.copying(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
     output = replace(output, files=[*output.files, *tokenizer])
     return Plan(sources.PEFT if args.to_hf else sources.MEGATRON, source, *_with_tensors_apart(store, output, source))

@@ -63,7 +63,12 @@ class Parallel:
 
     def check_model(self, arch: Architecture, *, custom_pipeline: bool = False) -> None:
         """`custom_pipeline`: other options place the layers, and Megatron checks those itself."""
-        split = {"query groups": arch.kv_heads, "MLP channels": arch.ffn_size or 0}
+        split = {"MLP channels": arch.ffn_size or 0}
+        # Ranks may share a query group, which then gather its rows. That has run only with plain attention.
+        if self.tensor % arch.kv_heads or arch.scores.output_gate or arch.norms.qk_across_heads:
+            split = {"query groups": arch.kv_heads} | split
+        else:
+            split |= {"heads": arch.heads, "rows of q, k and v": (arch.heads + 2 * arch.kv_heads) * arch.head_dim}
         if arch.moe and arch.moe.shared:
             split["shared expert's channels"] = arch.moe.shared.ffn_size
         if latent := arch.latent:

@@ -51,7 +51,7 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
             module = re.sub(r"\.mlp\.experts\.linear", ".mlp.experts.experts.linear", match[1])
             stored[module, match[2] or {"in": "A", "out": "B"}[match[3]]] = name
     swift = not any(".adapter." in name for name in stored.values())
-    settings = _settings(saved, given, swift)
+    settings, sites = _settings(saved, given, swift), sites.in_swift_dialect() if swift else sites
     layout = Layout(Layout.detect([], store.tensors).stacked)
     placement, used = Placement(sites.rules, layout), set()
     factors: dict[Window, Factor] = {}

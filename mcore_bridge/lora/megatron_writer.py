@@ -14,7 +14,7 @@ from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, 
 from mcore_bridge.lora.megatron_names import factor_key, rows_by_rank, saved_key
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.dtypes import FLOAT32
-from mcore_bridge.mapping.layout import VISUAL, Layout, Placement
+from mcore_bridge.mapping.layout import VISUAL, Layout, Placement, extra_state_key
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, Store, TensorInfo
@@ -30,18 +30,13 @@ class MegatronAdapter:
     @property
     def extra_state_keys(self) -> list[str]:
         """ms-swift's factors are Transformer Engine linears, and each asks for one."""
-        keys = []
-        for place in self.places:
-            if ".lora_" in place.name and place.name.endswith(".weight") and not place.name.startswith(VISUAL):
-                index = ".".join(str(axis.start) for axis in place.box[:-2]) or "0"
-                counts = ".".join(map(str, place.shape[:-2])) or "1"
-                keys.append(f"{place.name.removesuffix('weight')}_extra_state/shard_{index}_{counts}")
-        return keys
+        factors = (p for p in self.places if ".lora_" in p.name and not p.name.startswith(VISUAL))
+        return [extra_state_key(p.name.removesuffix(".weight"), p) for p in factors if p.name.endswith(".weight")]
 
 
 def to_megatron(adapter: Adapter, sites: Sites, stacked: bool, parallel: Parallel) -> MegatronAdapter:
     adapter.require_plain()
-    factors = adapter.factors
+    factors, sites = adapter.factors, sites.in_swift_dialect()
     if homeless := [x.module for x in sites.without_megatron_module if x.sites[0] in factors]:
         raise BridgeError(
             f"{adapter.origin} changes {some_of(homeless)}, for which a Megatron adapter has no place. "

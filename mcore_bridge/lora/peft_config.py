@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
-from mcore_bridge.checkpoints.live_lora import PEFT_PREFIX
+from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.config import Config
 

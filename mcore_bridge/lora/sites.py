@@ -106,6 +106,11 @@ class Sites:
         names = {rule.key: rule.links[0].far.name for rule in self.rules if rule.key in (EMBEDDING_KEY, HEAD_KEY)}
         self.embedding, self.head = names[EMBEDDING_KEY], names[HEAD_KEY]
 
+    def in_swift_dialect(self) -> "Sites":
+        """An adapter under ms-swift's names has the rows of ms-swift's modules. The sites themselves are the same."""
+        model = self.model.in_dialect("swift")
+        return self if model is self.model else Sites(model)
+
     def in_memory(self, name: str) -> str:
         """transformers 5's name for a tensor or a module of the files."""
         return _renamed(name, (*_MOVED.get(self.model.family.model_type, ()), *_IN_MEMORY))

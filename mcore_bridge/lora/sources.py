@@ -27,7 +27,7 @@ from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import Store
 
 PEFT, MEGATRON = "peft", "torch_dist adapter"
-_PICKLED_WEIGHTS = "adapter_model.bin"
+_PICKLED_WEIGHTS, _TOKENIZER_CONFIG = "adapter_model.bin", "tokenizer_config.json"
 # Left from the base model, these would override a part of another tokenizer's settings.
 _OVERRIDING = ("chat_template", "additional_chat_templates", "special_tokens_map", "added_tokens")
 
@@ -142,12 +142,18 @@ def merged(
     return replace(base, weights=weights, known_description=description, files=files, adapter=None)
 
 
-def _with_adapters_tokenizer(description: Description, saved: Sequence[SavedAdapter], account: Account) -> Description:
+def own_tokenizer(saved: Sequence[SavedAdapter]) -> dict[str, Path]:
     """A trainer saves the tokenizer beside the adapter, with the tokens and the chat template that it added."""
     for folder in (folders.root_of(adapter.folder) for adapter in reversed(saved) if adapter.folder):
         own = {name: path for name, path in assets.find_assets(folder).items() if name != assets.CONFIG}
-        if "tokenizer_config.json" in own:
-            account.notes.append(f"The tokenizer and the chat template are those of {folder}.")
-            kept = {name: path for name, path in description.assets.items() if not name.startswith(_OVERRIDING)}
-            return replace(description, assets=kept | own)
-    return description
+        if _TOKENIZER_CONFIG in own:
+            return own
+    return {}
+
+
+def _with_adapters_tokenizer(description: Description, saved: Sequence[SavedAdapter], account: Account) -> Description:
+    if not (own := own_tokenizer(saved)):
+        return description
+    account.notes.append(f"The tokenizer and the chat template are those of {own[_TOKENIZER_CONFIG].parent}.")
+    kept = {name: path for name, path in description.assets.items() if not name.startswith(_OVERRIDING)}
+    return replace(description, assets=kept | own)

@@ -139,9 +139,14 @@ def extra_state_keys(placement: Placement) -> list[str]:
         if not placement.layout.local:
             modules += [module] if kind.endswith("norm") else []
             modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []
-        if parameter == "weight" and modules:
-            leading = len(place.box) - len(place.axes)
-            index = ".".join(str(axis.start) for axis in place.box[:leading]) or "0"
-            counts = ".".join(map(str, place.shape[:leading])) or "1"
-            keys += (f"{name}._extra_state/shard_{index}_{counts}" for name in modules)
+        if parameter == "weight":
+            keys += (extra_state_key(name, place) for name in modules)
     return keys
+
+
+def extra_state_key(module: str, place: Window) -> str:
+    """A stacked module has one object for each layer and expert."""
+    leading = len(place.box) - len(place.axes)
+    index = ".".join(str(axis.start) for axis in place.box[:leading]) or "0"
+    counts = ".".join(map(str, place.shape[:leading])) or "1"
+    return f"{module}._extra_state/shard_{index}_{counts}"

@@ -66,7 +66,7 @@ class LiveLayout:
         return [shard for shard in self.local if shard.key in keys]
 
 
-def require_same_heads(arch: Architecture, config: Any) -> None:
+def require_same_rows(arch: Architecture, config: Any) -> None:
     """Other head counts can give the same shapes, with the rows in another order."""
     built = (config.num_attention_heads, config.num_query_groups, config.kv_channels)
     if built != (arch.heads, arch.kv_heads, arch.head_dim):

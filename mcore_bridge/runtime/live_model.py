@@ -24,7 +24,7 @@ from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype
 from mcore_bridge.runtime import loading, lora, saving, shards
 from mcore_bridge.runtime.exchange import Exchange, Parameters
-from mcore_bridge.runtime.live_layout import LiveLayout, require_same_heads
+from mcore_bridge.runtime.live_layout import LiveLayout, require_same_rows
 from mcore_bridge.runtime.model import torch_dtype
 from mcore_bridge.runtime.ranks import world
 from mcore_bridge.transfer.executor import Job
@@ -88,7 +88,7 @@ class LiveModel:
 
     def _look(self) -> bool:
         """Take hold of the parameters, and tell whether the plans for them still hold."""
-        require_same_heads(self._model.arch, self.chunks[0].config)
+        require_same_rows(self._model.arch, self.chunks[0].config)
         self._tensors = shards.tensors_of(self.chunks)
         plans = _plans.get(self.chunks[0])
         return plans is not None and plans.model is self._model and plans.signature == self._signature()

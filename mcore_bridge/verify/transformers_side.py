@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
-from mcore_bridge.checkpoints.live_lora import PEFT_PREFIX
+from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.files import is_plain_utf8, json_bytes, read_json

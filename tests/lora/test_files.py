@@ -140,14 +140,20 @@ def test_families_whose_names_differ(cli, made, tmp_path, variant):
     assert_same_weights(with_adapter(base, tmp_path / "back").merge_and_unload(), expected)
 
 
-def test_a_delta_nets_inputs_are_merged_but_are_no_megatron_adapter(cli, made, tmp_path):
+def test_a_delta_nets_inputs_convert_but_are_no_live_targets(cli, made, tmp_path):
     base, adapter = made("qwen3_5", target_modules="all-linear")
     expected = with_adapter(base, adapter).merge_and_unload()
     cli.ok("convert", adapter, tmp_path / "merged", "--to_hf")
     assert_same_weights(load_model(tmp_path / "merged"), expected)
     cli.ok("convert", adapter, tmp_path / "again", "--to_hf", "--merge_lora", "false")
     assert_same_weights(with_adapter(base, tmp_path / "again").merge_and_unload(), expected)
-    cli.refuses("convert", adapter, tmp_path / "mcore", saying=["in_proj_qkv", "--merge_lora true"])
+    cli.ok("convert", adapter, tmp_path / "mcore")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "from-mcore")
+    assert_same_weights(load_model(tmp_path / "from-mcore"), expected)
+    gate = save_adapter(
+        tmp_path / "gate", made("qwen2_moe", target_modules=["o_proj"])[0], target_modules=["shared_expert_gate"]
+    )
+    cli.refuses("convert", gate, saying=["shared_expert_gate", "--merge_lora true"])
     with pytest.raises(BridgeError, match=r"cannot target .*in_proj_z"):
         LivePlan(Description.of_folder(base).model, {"peft_type": "LORA", "target_modules": ["in_proj_z"]}, False)
 

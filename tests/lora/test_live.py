@@ -17,6 +17,7 @@ ADAPTERS = {
             "modules_to_save": ["lm_head"],
         },
     ),
+    "one-group": ("qwen3-one-group", {"target_modules": ATTENTION}),
     "moe": ("qwen3_moe", {"target_modules": ATTENTION, "target_parameters": [*EXPERTS, "gate.weight"]}),
 }
 OUTSIDE_THE_DECODER = {
@@ -30,6 +31,8 @@ OUTSIDE_THE_DECODER = {
 RUNS = {
     "dense": (1, "dense", {}),
     "moe": (1, "moe", {}),
+    "one-group": (1, "one-group", {}),
+    "one-group-tp2": (2, "one-group", TP2),
     "dense-tp2": (2, "dense", TP2),
     "dense-tp2-sequence-parallel": (2, "dense", TP2 | {"sequence_parallel": True}),
     "dense-pp2": (2, "dense", PP2),

@@ -7,8 +7,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.support import torch_dist
-from tests.support.adapters import save_adapter
-from tests.support.models import read_json, read_tensors
+from tests.support.adapters import peft_logits, save_adapter
+from tests.support.models import assert_close, read_json, read_tensors
 
 EXPERT_FC1 = "decoder.layers.mlp.experts.experts.linear_fc1"
 
@@ -111,3 +111,34 @@ def test_what_we_write_has_ms_swifts_names_and_one_rank(cli, tiny, tmp_path):
     )
     args = read_json(tmp_path / "out/args.json")
     assert (args["tuner_type"], args["lora_rank"], args["lora_alpha"]) == ("lora", 8, 12)
+
+
+def test_an_adapter_alone_keeps_its_tokenizer_and_its_template(cli, tiny, tmp_path):
+    lora = save_adapter(tmp_path / "lora", tiny("llama"), target_modules=["o_proj"])
+    (lora / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    (lora / "args.json").write_text('{"template": "qwen", "lora_rank": 99}')
+    cli.ok("convert", lora, tmp_path / "megatron")
+    cli.ok("convert", tmp_path / "megatron", tmp_path / "back", "--merge_lora", "false")
+    assert read_json(tmp_path / "back/tokenizer_config.json") == {"eos_token": "<end>"}
+    settings = read_json(tmp_path / "back/args.json")
+    assert (settings["template"], settings["lora_rank"]) == ("qwen", 4)
+    for flags in (["--stop_words", "x"], ["--additional_saved_files", "x"], ["--skip", "x"], ["--via", "model"]):
+        cli.refuses("convert", lora, *flags, saying=[flags[0], "an adapter alone"])
+
+
+@pytest.mark.parametrize("variant", ["qwen3_next", "qwen3_5_text"])
+def test_a_hybrids_adapter_has_the_rows_of_the_swift_dialect(cli, tiny, tmp_path, variant):
+    base = tiny(variant, dtype=torch.float32)
+    delta_net = ["in_proj_qkvz", "in_proj_ba"] if variant == "qwen3_next" else ["in_proj_qkv", "in_proj_z", "in_proj_a"]
+    lora = save_adapter(tmp_path / "lora", base, target_modules=["q_proj", "v_proj", *delta_net])
+    cli.ok("convert", lora, tmp_path / "alone")
+    for name, flags in (("before", []), ("after", ["--adapters", lora, "--merge_lora"])):
+        cli.ok("convert", base, tmp_path / name, "--to_mcore", "--dialect", "swift", *flags)
+    alone, before, after = (torch_dist.read_tensors(tmp_path / name) for name in ("alone", "before", "after"))
+    settings = read_json(tmp_path / "alone/args.json")
+    for module in ("decoder.layers.0.self_attention.in_proj", "decoder.layers.1.self_attention.linear_qkv"):
+        change = alone[f"{module}.lora_B.default.weight"] @ alone[f"{module}.lora_A.default.weight"]
+        expected = after[f"{module}.weight"] - before[f"{module}.weight"]
+        assert_close(change * settings["lora_alpha"] / settings["lora_rank"], expected)
+    cli.ok("convert", tmp_path / "alone", tmp_path / "back", "--merge_lora", "false")
+    assert_close(peft_logits(base, tmp_path / "back"), peft_logits(base, lora))

@@ -85,6 +85,7 @@ VARIANTS = {
     "qwen2-yarn": rope(**YARN),
     "qwen2-yarn-tuned": rope(**YARN, attention_factor=1.3, beta_fast=2.0, beta_slow=0.1, truncate=False),
     "qwen3": {},
+    "qwen3-one-group": {"num_key_value_heads": 1, "attention_bias": True},
     "qwen3-yarn-mscale": rope(**YARN, mscale=2.0, mscale_all_dim=0.7),
     "mixtral": EXPERTS | {"intermediate_size": 24, "sliding_window": 9},
     "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True},

@@ -46,7 +46,7 @@ def split_adapter(
             f"{origin} holds several adapters: {some_of(sorted(adapters))}. "
             f"Leave all but one out, as in --skip '*.{max(adapters)}.*'."
         )
-    settings = read_json(_find_config(config, folders, origin))
+    settings = read_json(find_config(config, folders, origin))
     # peft trains these in place, so the base has them too, but the model that an adapter alone is put on has not.
     if ending := _TRAINED_BIASES.get(str(settings.get("bias"))):
         biases = (name for name in base.values() if name.endswith(ending) and ".original_module." not in name)
@@ -54,7 +54,7 @@ def split_adapter(
     return RenamedStore(store, base), PeftTensors(settings, RenamedStore(store, tuned), str(origin))
 
 
-def _find_config(named: str | None, folders: Sequence[Path], origin: Path) -> Path:
+def find_config(named: str | None, folders: Sequence[Path], origin: Path) -> Path:
     if named:
         path = Path(named) / ADAPTER_CONFIG if Path(named).is_dir() else Path(named)
         if not path.exists():

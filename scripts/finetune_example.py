@@ -6,7 +6,10 @@ Each rank is a pipeline stage. It runs on GPUs if there are any, and on the CPU 
 """
 
 import argparse
+import warnings
 from typing import Any
+
+warnings.filterwarnings("ignore", module="megatron")  # On import, it warns of each optional package that it lacks.
 
 import torch
 import torch.distributed as dist

@@ -149,7 +149,9 @@ def _open_options(flags: Namespace, fallback: Description | None = None) -> Open
 
 
 def inspect(flags: Namespace, ranks: Ranks) -> int:
-    summary = summarise(flags.path, _open_options(flags))
+    with show_progress() as progress:
+        progress.begin("Reading the checkpoint")
+        summary = summarise(flags.path, _open_options(flags))
     if flags.json:
         render.show_json({"ok": True, **summary})
     else:

@@ -45,7 +45,9 @@ def _finite(value: Any) -> Any:
 
 def export_lines(result: ExportResult) -> list[str]:
     kind = "adapter" if result.output_format in ("peft", "torch_dist adapter") else "model"
-    what = f"{result.tensors:,} tensors ({format_size(result.bytes)}) of a {result.family} {kind}"
+    # Megatron stacks the layers, so its count of tensors would look like a loss beside the source's.
+    count = "" if result.output_format.startswith("torch_dist") else f"{result.tensors:,} tensors, "
+    what = f"a {result.family} {kind} ({count}{format_size(result.bytes)})"
     lines = [f"{'Would write' if result.dry_run else 'Wrote'} {what} to {result.output_dir}"]
     if result.dry_run:
         free = "unknown" if result.free_bytes is None else format_size(result.free_bytes)

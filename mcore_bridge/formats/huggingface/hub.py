@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,9 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface import assets
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, read_index
+
+# Told, from any thread, the model's id, the bytes that just came, and the total that is known so far.
+download_watcher: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("download_watcher", default=None)
 
 
 def is_hub_id(name: str) -> bool:
@@ -45,16 +49,9 @@ def locate(name: str, *, weights: bool) -> Path:
 
 def download(repo_id: str, patterns: Sequence[str]) -> Path:
     from huggingface_hub import errors, snapshot_download  # Its import costs more than a small conversion.
-    from huggingface_hub.utils import tqdm
-
-    class LateBar(tqdm):
-        """Files that are in the cache need no bar."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"delay": 2, "leave": False})
 
     try:
-        return Path(snapshot_download(repo_id, allow_patterns=list(patterns), tqdm_class=LateBar))
+        return Path(snapshot_download(repo_id, allow_patterns=list(patterns), tqdm_class=_bar_class(repo_id)))
     except errors.GatedRepoError:
         raise BridgeError(
             f"{repo_id} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
@@ -73,3 +70,24 @@ def download(repo_id: str, patterns: Sequence[str]) -> Path:
             f"{repo_id} is not a path on this machine, and it could not be fetched from the hub: {cause} "
             "Check the name and the connection, or pass a local folder."
         ) from error
+
+
+def _bar_class(repo_id: str) -> type[Any]:
+    from huggingface_hub.utils import tqdm
+
+    watcher = download_watcher.get()
+
+    class Bar(tqdm):
+        """The hub's own, late enough to stay away from cached files. With a watcher it only passes the bytes on."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            # Another bar counts what crosses the network, which compression makes less.
+            self._counts_bytes = kwargs.get("unit") == "B" and not str(kwargs.get("name")).endswith("transfer")
+            super().__init__(*args, **kwargs | ({"disable": True} if watcher else {"delay": 2, "leave": False}))
+
+        def update(self, n: float | None = 1) -> Any:
+            if watcher and self._counts_bytes and n:
+                watcher(repo_id, int(n), int(self.total or 0))
+            return super().update(n)
+
+    return Bar

@@ -4,7 +4,6 @@ import contextvars
 
 import pytest
 import torch
-from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from mcore_bridge import Bridge, cpu_support
@@ -59,6 +58,8 @@ def test_gpt2_there_and_back(cli, scratch):
 
 
 def test_the_manuals_example_gives_smolvlms_logits_for_a_picture(one_rank):
+    from PIL import Image
+
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     bridge = Bridge.from_pretrained(name, torch_dtype="float32")
     (model,) = bridge.build_model(perform_initialization=False)

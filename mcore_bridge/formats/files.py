@@ -12,6 +12,7 @@ from mcore_bridge.errors import BridgeError
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
 MAX_JSON_VALUES = 4_000_000
+_CONTAINERS = (tuple, dict, list, set, frozenset)
 MAX_DEPTH = 64
 COPY_AGAIN = "Copy or download it again."
 
@@ -56,7 +57,7 @@ def require_modest(values: Sequence[Any], max_items: int) -> None:
     """So that hashing, comparing or printing them ends. A container counts each time that it is referred to."""
     left = max_items
     for _ in range(MAX_DEPTH + 1):
-        containers = [value for value in values if isinstance(value, (tuple, dict, list, set, frozenset))]
+        containers = [value for value in values if isinstance(value, _CONTAINERS)]
         if not containers:
             return
         left -= sum(map(len, containers))

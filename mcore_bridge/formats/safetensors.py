@@ -17,7 +17,7 @@ from mcore_bridge.formats.files import (
     require_size,
 )
 from mcore_bridge.formats.output import SEGMENT_BYTES, OutputFile, Segment, Values
-from mcore_bridge.mapping.boxes import flat_range, volume, whole
+from mcore_bridge.mapping.boxes import flat_range, whole
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.store import TensorInfo
 
@@ -75,13 +75,15 @@ def lay_out(file_name: str, tensors: Mapping[str, TensorInfo], metadata: Mapping
     text += b" " * (-len(text) % 8)
     header = _LENGTH.pack(len(text)) + text
     segments = [Segment(0, len(header), [header])]
+    end = len(header)
     for name, info in ordered:
-        done, itemsize = 0, info.dtype.itemsize
-        while done < info.nbytes:
-            if segments[-1].end % SEGMENT_BYTES == 0:
-                segments.append(Segment(segments[-1].end))
-            size = min(info.nbytes - done, SEGMENT_BYTES - segments[-1].end % SEGMENT_BYTES)
-            for box in flat_range(info.shape, done // itemsize, (done + size) // itemsize):
-                segments[-1].add(Values(name, box), volume(box) * itemsize)
-            done += size
+        done, nbytes, itemsize = 0, info.nbytes, info.dtype.itemsize
+        while done < nbytes:
+            if end % SEGMENT_BYTES == 0:
+                segments.append(Segment(end))
+            size = min(nbytes - done, SEGMENT_BYTES - end % SEGMENT_BYTES)
+            boxes = flat_range(info.shape, done // itemsize, (done + size) // itemsize)
+            segments[-1].pieces += [Values(name, box) for box in boxes]
+            segments[-1].size += size
+            done, end = done + size, end + size
     return OutputFile.of_segments(file_name, segments)

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 Shape = tuple[int, ...]
@@ -126,6 +127,21 @@ def find_tiling_fault(boxes: Sequence[Box], shape: Shape) -> tuple[Box, int] | N
     return _find_fault([(box, None) for box in boxes if all(box)], shape, ())
 
 
+def _as_grid(
+    entries: Sequence[tuple[Box, Item]], axis: int, size: int
+) -> list[tuple[range, list[tuple[Box, Item]]]] | None:
+    """The usual case, which needs no cutting: along `axis`, the boxes' distinct ranges lie end to end."""
+    cells: dict[range, list[tuple[Box, Item]]] = {}
+    for entry in entries:
+        cells.setdefault(entry[0][axis], []).append(entry)
+    end, spans = 0, sorted(cells, key=attrgetter("start"))
+    for span in spans:
+        if span.start != end or span.step != 1:
+            return None
+        end = span.stop
+    return [(span, cells[span]) for span in spans] if end == size else None
+
+
 def _find_fault(entries: Sequence[tuple[Box, None]], shape: Shape, fixed: Box) -> tuple[Box, int] | None:
     axis = len(fixed)
     rest = whole(shape[axis:])
@@ -133,6 +149,8 @@ def _find_fault(entries: Sequence[tuple[Box, None]], shape: Shape, fixed: Box) -
         return None
     if not entries or not rest:
         return (*fixed, *rest), len(entries)
+    if grid := _as_grid(entries, axis, shape[axis]):
+        return next(filter(None, (_find_fault(cell, shape, (*fixed, span)) for span, cell in grid)), None)
     cuts, slabs = _slabs(entries, axis, 0, shape[axis])
     for (start, stop), slab in zip(itertools.pairwise(cuts), slabs, strict=True):
         # Within a slab, which boxes hold an index depends only on its remainder.

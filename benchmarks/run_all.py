@@ -1,9 +1,10 @@
-"""Runs every benchmark, keeps the scores in docs/benchmarks.json, and draws docs/speed.svg from them.
+"""Runs every benchmark, puts its scores into its table in docs/benchmarks.md, and draws docs/speed.svg from those.
 
 Usage: run_all.py [NAME ...] [flags of the benchmarks]. With names, only those are run again.
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,26 +12,34 @@ from html import escape
 from pathlib import Path
 
 HERE = Path(__file__).parent
-SCORES, CHART = HERE.parent / "docs/benchmarks.json", HERE.parent / "docs/speed.svg"
+PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/speed.svg"
 NAMES = ("convert", "merge", "dequantise", "live", "zero", "mindspore_unify", "scale", "streamed_check")
-# The chart's rows: a benchmark, how the names of its speed-ups begin, and a label.
-BARS = (
-    ("convert", "to_mcore, speed", "To Megatron, against building the model"),
-    ("convert", "to_hf, speed", "To Hugging Face, against building the model"),
-    ("merge", "merge, speed", "LoRA merge, against peft"),
-    ("mindspore_unify", "", "MindSpore ranks, against unified_safetensors"),
-    ("zero", "", "ZeRO-3, against zero_to_fp32"),
-    ("live", "export_weights, speed", "Live export, against a gather per tensor"),
-)
+# The chart's rows: a score's name, and its label.
+BARS = {
+    "to_mcore, speed against the conventional route": "To Megatron, against building the model",
+    "to_hf, speed against the conventional route": "To Hugging Face, against building the model",
+    "export_weights, speed against a gather per tensor": "Live export, against a gather per tensor",
+    "unify, speed against unified_safetensors": "MindSpore ranks, against unified_safetensors",
+    "merge, speed against peft": "LoRA merge, against peft",
+    "speed against zero_to_fp32": "ZeRO-3, against zero_to_fp32",
+}
 
 
-def draw(scores: dict[str, list[dict]]) -> str:
-    rows = [
-        (label, row["value"])
-        for name, start, label in BARS
-        for row in scores.get(name, ())
-        if row["name"].startswith(start) and row["target"].startswith("at least")
-    ]
+def with_table(page: str, name: str, scores: list[dict]) -> str:
+    """A benchmark's table is the first one after its command."""
+    lines = ["| Figure | Measured | Target |", "|---|---|---|"]
+    for row in scores:
+        missed = "" if row["met"] else ": **missed**"
+        value = f"{row['value']:,.0f}" if row["unit"] == "MiB" else f"{row['value']:.2f}"
+        unit = "x" if row["unit"] == "x" else f" {row['unit']}"
+        lines.append(f"| {row['name']} | {value}{unit} | {row['target']}{missed} |")
+    old = re.compile(r"(^\|.*\n)+", re.MULTILINE).search(page, page.index(f"`python benchmarks/{name}.py`"))
+    return page[: old.start()] + "\n".join(lines) + "\n" + page[old.end() :]
+
+
+def draw(page: str) -> str:
+    ratios = dict(re.findall(r"^\| (.*?) \| ([\d.]+)x", page, re.MULTILINE))
+    rows = [(label, float(ratios[name])) for name, label in BARS.items()]
     scale, parts = 330 / max(value for _, value in rows), []
     for number, (label, value) in enumerate(rows):
         top, width = 38 + 28 * number, round(value * scale)
@@ -53,7 +62,6 @@ def main() -> None:
         [word for word in sys.argv[1:] if word in NAMES],
         [word for word in sys.argv[1:] if word not in NAMES],
     )
-    scores = json.loads(SCORES.read_text()) if SCORES.exists() else {}
     failed = []
     for name in chosen or NAMES:
         print(f"== {name}", flush=True)
@@ -61,9 +69,8 @@ def main() -> None:
             if subprocess.run([sys.executable, HERE / f"{name}.py", "--json", result.name, *flags]).returncode:
                 failed.append(name)
                 continue
-            scores[name] = json.load(result)
-        SCORES.write_text(json.dumps(scores, indent=1) + "\n")
-    CHART.write_text(draw(scores))
+            PAGE.write_text(with_table(PAGE.read_text(), name, json.load(result)))
+    CHART.write_text(draw(PAGE.read_text()))
     if failed:
         raise SystemExit(f"These did not run to their end, and keep their earlier scores: {', '.join(failed)}")
 

@@ -28,7 +28,12 @@ def narrowed(box: Box, axis: int, start: int, count: int, step: int) -> Box:
 
 
 def box_at(offsets: Sequence[int], sizes: Sequence[int]) -> Box:
-    return tuple(range(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+    return tuple(span_at(offset, size) for offset, size in zip(offsets, sizes, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def span_at(offset: int, size: int) -> range:
+    return range(offset, offset + size)
 
 
 def shape_of(box: Box) -> Shape:
@@ -95,12 +100,12 @@ def flat_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     while start < stop:
         index, within = divmod(start, row)
         if rows := 0 if within else (stop - start) // row:
-            yield (range(index, index + rows), *whole(shape[1:]))
+            yield (span_at(index, rows), *whole(shape[1:]))
             start += rows * row
         else:
             count = min(row - within, stop - start)
             for rest in flat_range(shape[1:], within, within + count):
-                yield (range(index, index + 1), *rest)
+                yield (span_at(index, 1), *rest)
             start += count
 
 

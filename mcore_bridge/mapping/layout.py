@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.boxes import Shape, intersect
+from mcore_bridge.mapping.boxes import Shape, intersect, span_at, whole
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rules import Rule, never_rounded
@@ -57,8 +58,8 @@ class Placement:
                 index.append(rule.expert)
                 counts.append(self._experts)
         name += (self.layout.local and rule.local_key) or rule.key
-        box = (*(range(at, at + 1) for at in index), *map(range, rule.shape))
-        return Window(name, (*counts, *rule.shape), box, tuple(range(len(index), len(box))))
+        box = (*(span_at(at, 1) for at in index), *whole(rule.shape))
+        return Window(_shared(name), _shared((*counts, *rule.shape)), box, _shared(tuple(range(len(index), len(box)))))
 
     @cached_property
     def places(self) -> list[Window]:
@@ -109,10 +110,16 @@ class Placement:
         return Correspondence(links, padding, zeros, copies, offsets, never_rounded(self.rules))
 
 
+@lru_cache(maxsize=256)
+def _shared(value: Any) -> Any:
+    """One object for equal values, which layers and experts repeat by the thousand."""
+    return value
+
+
 def _relocate(link: Link, place: Window) -> Link:
     leading = len(place.box) - len(place.axes)
     box = (*place.box[:leading], *link.near.box)
-    return Link(Window(place.name, place.shape, box, tuple(leading + a for a in link.near.axes)), link.far)
+    return Link(Window(place.name, place.shape, box, _shared(tuple(leading + a for a in link.near.axes))), link.far)
 
 
 def _links_of_rows(rule: Rule, tensor: Window, start: int) -> Iterable[Link]:

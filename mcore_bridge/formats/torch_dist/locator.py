@@ -1,6 +1,7 @@
 """Finds a chunk's values inside its archive, when the chunk is first read."""
 
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,3 +66,16 @@ class Locator:
             if b"/data.pkl" in header:  # Then these bytes alone tell the layout.
                 self._headers[info, span.length] = header, tensor.location.strides
         return tensor.location
+
+
+@dataclass(frozen=True, slots=True)
+class Unlocated:
+    """Stands for a chunk's location. There is one for each chunk, and a `partial` is much larger."""
+
+    locator: Locator
+    name: str
+    info: TensorInfo
+    span: Span
+
+    def __call__(self) -> Location:
+        return self.locator.locate(self.name, self.info, self.span)

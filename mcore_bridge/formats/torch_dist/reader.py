@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from mcore_bridge.formats.files import (
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.pickles.inert import attributes
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA
-from mcore_bridge.formats.torch_dist.locator import Locator, Span
+from mcore_bridge.formats.torch_dist.locator import Locator, Span, Unlocated
 from mcore_bridge.mapping.boxes import box_at
 from mcore_bridge.mapping.store import Store, TensorInfo
 
@@ -95,11 +95,12 @@ def _describe(
     properties = entry["properties"].state
     dtype = archive_reader.dtype_named(properties["dtype"] if isinstance(properties, dict) else properties[0])
     chunks: dict[Any, Chunk] = {}
+    info_of = cache(lambda sizes: TensorInfo(sizes, dtype))
     for chunk in entry["chunks"]:
         offsets, sizes = checked_shape(chunk.state["offsets"]), checked_shape(chunk.state["sizes"])
         # A chunk that was never stored is left out, so that it is reported as the gap that it is.
         if all(sizes) and (span := spans.get((name, offsets))):
-            chunks[offsets] = box_at(offsets, sizes), partial(locator.locate, name, TensorInfo(sizes, dtype), span)
+            chunks[offsets] = box_at(offsets, sizes), Unlocated(locator, name, info_of(sizes), span)
     return TensorInfo(checked_shape(entry["size"]), dtype), list(chunks.values())
 
 

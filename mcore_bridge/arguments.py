@@ -11,6 +11,7 @@ from mcore_bridge.checkpoints.sources import detect_format
 from mcore_bridge.checkpoints.summary import has_experts
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import absolute, is_hub_id
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
@@ -232,7 +233,7 @@ class ExportArguments:
             Path(name) for name in (self._source, self._named_model, *self._adapters) if name and not is_hub_id(name)
         ]
         for path in inputs:
-            folder = path if path.is_dir() else path.parent
+            folder = folder_of(path)
             if output.resolve() in (folder.resolve(), root_of(folder).resolve()):
                 raise BridgeError(f"{output} holds the input {path}, which is never written to. Choose another output.")
 

@@ -16,3 +16,8 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     listed = list(names)
     shown = ", ".join(listed[:limit])
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, to be quoted in one of ours."""
+    return str(error).strip().partition("\n")[0]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.files import json_bytes, read_json
+from mcore_bridge.formats.files import folder_of, json_bytes, read_json
 from mcore_bridge.formats.huggingface.assets import ARGS
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.torch_dist.folders import root_of
@@ -35,7 +35,7 @@ _OF_ONE_RUN = ("to_mcore", "to_hf", "output_dir", "exist_ok", "mcore_model", "ad
 
 
 def path_for(checkpoint: Path) -> Path | None:
-    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    folder = folder_of(checkpoint)
     return next((place / ARGS for place in (folder, root_of(folder)) if (place / ARGS).is_file()), None)
 
 

@@ -12,7 +12,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.registry import Model
-from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.mapping.layout import Layout, Placement
@@ -43,11 +43,18 @@ class Description:
     def of_model(cls, name: str) -> "Description":
         """`name` is a folder, a file in it, or a hub id."""
         path = locate(name, weights=False)
-        return cls.of_folder(path if path.is_dir() else path.parent)
+        return cls.of_folder(folder_of(path))
 
     @cached_property
     def model(self) -> Model:
         return Model.from_config(Config(self.config, self.origin))
+
+    def stated_dtype(self, default: str) -> str:
+        return self.config.get("dtype") or self.config.get("torch_dtype") or default
+
+    def with_config(self, config: dict[str, Any]) -> "Description":
+        """It is written in the place of the config.json that would have been copied."""
+        return Description(config, self.origin, {name: path for name, path in self.assets.items() if name != CONFIG})
 
     def with_head(self, labels: int, per_token: bool = False) -> "Description":
         """The same model with a classification head, unless it has such a one."""
@@ -62,7 +69,7 @@ class Description:
             "id2label": names,
             "label2id": {name: int(label) for label, name in names.items()},
         }
-        return Description(config, self.origin, {name: path for name, path in self.assets.items() if name != CONFIG})
+        return self.with_config(config)
 
     @property
     def tokenizer_folder(self) -> Path | None:

@@ -12,9 +12,8 @@ from mcore_bridge.checkpoints.huggingface import EMBEDDING, HEAD
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families import blocks
 from mcore_bridge.families.registry import Model
-from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.rules import Rule, copies_in
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
 # transformers 5 fuses all experts in memory, and so in a trainer's state dict.
@@ -54,17 +53,17 @@ def with_mtp_layers(description: Description, held: int, origin: Path, account: 
     family, counted = description.model.family, description.model.arch.mtp_layers
     if family.mtp is None or held == counted or description.model.arch.head:
         return description
-    key, config, assets = family.mtp.count_key, description.config, description.assets
+    key, config = family.mtp.count_key, description.config
     section = family.section if config.get(family.section or "") else None
     table = config[section] if section else config
     config = config | ({section: table | {key: held}} if section else {key: held})
-    if key in table:
-        assets = {name: path for name, path in assets.items() if name != CONFIG}
-        account.warnings.append(
-            f"{description.origin} gives {key} = {counted}, but {origin} holds {held} layer(s) for multi-token "
-            f"prediction. It is taken as {held}."
-        )
-    return Description(config, description.origin, assets)
+    if key not in table:
+        return Description(config, description.origin, description.assets)
+    account.warnings.append(
+        f"{description.origin} gives {key} = {counted}, but {origin} holds {held} layer(s) for multi-token "
+        f"prediction. It is taken as {held}."
+    )
+    return description.with_config(config)
 
 
 def with_published_names(model: Model, weights: Store, account: Account) -> Store:
@@ -79,7 +78,7 @@ def with_published_names(model: Model, weights: Store, account: Account) -> Stor
 
 
 def _with_copies(model: Model, weights: Store, account: Account) -> Store:
-    copies = {copy: rule.links[0].far.name for rule in model.rules for copy in rule.copies}
+    copies = copies_in(model.rules)
     absent = {copy: name for copy, name in copies.items() if copy not in weights.tensors and name in weights.tensors}
     if not absent:
         return weights

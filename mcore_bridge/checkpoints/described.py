@@ -16,7 +16,7 @@ def describe(name: str) -> tuple[str, Description, DType]:
             checkpoint = open_checkpoint(name)
             return name, checkpoint.description, main_dtype(checkpoint.weights.tensors)
     description = Description.of_model(name)
-    stated = description.config.get("dtype") or description.config.get("torch_dtype") or "float32"
+    stated = description.stated_dtype("float32")
     return name, description, parse_float_dtype(stated, f"dtype in {description.origin}")
 
 

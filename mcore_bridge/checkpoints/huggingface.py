@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.families.transformers4 import with_older_spellings
-from mcore_bridge.formats.files import is_plain_utf8, json_bytes
+from mcore_bridge.formats.files import folder_of, is_plain_utf8, json_bytes
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import open_weights
 from mcore_bridge.formats.output import OutputFile
@@ -22,7 +22,7 @@ _RECOMPUTED = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.si
 
 def open_huggingface(path: Path, options: OpenOptions) -> Checkpoint:
     stored, files = open_weights(path)
-    description = options.find_description(path if path.is_dir() else path.parent)
+    description = options.find_description(folder_of(path))
     account = Account()
     weights = tidy(stored, description, options.skip, account, path)
     checkpoint = Checkpoint(FORMAT, path, weights, files, description, account)

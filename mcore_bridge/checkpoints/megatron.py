@@ -18,12 +18,11 @@ from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
-from mcore_bridge.mapping.layout import Layout, Placement, extra_state_keys
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, Layout, Placement, extra_state_keys
 from mcore_bridge.mapping.offsets import rounded_by_offset
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
 
 FORMAT = "torch_dist"
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 
 # If the config is wrong about these, tensors of the right shape are cut in the wrong places.
 STRUCTURAL = ("heads", "kv_heads", "head_dim")
@@ -93,7 +92,7 @@ def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
 
 def without_prefix(store: Store) -> Store:
     """NeMo saves under `module.`, and verl under a prefix of the user's choice."""
-    prefixes = [name.removesuffix(EMBEDDING) for name in store.tensors if name.endswith(EMBEDDING)]
+    prefixes = [name.removesuffix(EMBEDDING_KEY) for name in store.tensors if name.endswith(EMBEDDING_KEY)]
     if len(prefixes) != 1 or not prefixes[0] or not all(name.startswith(prefixes[0]) for name in store.tensors):
         return store
     return RenamedStore(store, {name.removeprefix(prefixes[0]): name for name in store.tensors})
@@ -104,7 +103,7 @@ def huggingface_view(
 ) -> Store:
     if model.arch.tied_embeddings:
         home = model.rules[0].home
-        stored = account.skip_tied_copy(stored, home + HEAD, home + EMBEDDING, origin)
+        stored = account.skip_tied_copy(stored, home + HEAD_KEY, home + EMBEDDING_KEY, origin)
     layout = Layout.detect(model.rules, stored.tensors)
     correspondence = Placement(model.rules, layout).correspondence(stored.tensors).less_absent_zeros(stored.tensors)
     weights, zeros = correspondence.far_view(stored, origin, dtypes), correspondence.zeros

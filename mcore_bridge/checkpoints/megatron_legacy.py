@@ -14,7 +14,7 @@ from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
 from mcore_bridge.formats.megatron_legacy import Legacy, Shard, open_legacy
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.boxes import Box, whole
-from mcore_bridge.mapping.layout import EXPERTS, Layout, Placement
+from mcore_bridge.mapping.layout import EXPERTS, HEAD_KEY, Layout, Placement
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import Store, TensorInfo
 
@@ -60,7 +60,7 @@ def survey(path: Path, options: OpenOptions) -> Survey:
 def _join(saved: Legacy, model: Model) -> Store:
     placement = Placement(model.rules, Layout(stacked=False))
     rules = {placement.place(rule).name: rule for rule in model.rules if not rule.expert}
-    rules.setdefault(megatron.HEAD, model.rules[0])  # The last stage keeps a copy of a tied embedding.
+    rules.setdefault(HEAD_KEY, model.rules[0])  # The last stage keeps a copy of a tied embedding.
     tensors: dict[str, TensorInfo] = {}
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     sizes = saved.sizes

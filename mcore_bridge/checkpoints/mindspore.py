@@ -10,6 +10,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.formats.huggingface.reader import INDEX, read_index
 from mcore_bridge.formats.mindspore import folders
@@ -53,7 +54,7 @@ def open_mindspore(path: Path, options: OpenOptions) -> Checkpoint:
 
     account = Account()
     stored, files = _open_stored(path, options, reason_to_skip, account)
-    description = options.find_description(path if path.is_dir() else path.parent)
+    description = options.find_description(folder_of(path))
     weights = mindspore_names.huggingface_view(stored, description, options.fused_layout, str(path))
     return Checkpoint(
         FORMAT, path, tidy(weights, description, options.skip, account, path), files, description, account

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.config import Config
 from mcore_bridge.families.registry import Model
-from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.mapping.store import Store
@@ -18,7 +17,7 @@ def dequantised(checkpoint: Checkpoint, wanted: str | None) -> Checkpoint:
     """In the dtype that is `wanted`, so that it is rounded once, or else in that of the config."""
     description = checkpoint.description
     settings = Config(description.quantization or {}, f"{description.origin} (quantization_config)")
-    stated = description.config.get("dtype") or description.config.get("torch_dtype") or "bfloat16"
+    stated = description.stated_dtype("bfloat16")
     dtype, method = parse_float_dtype(wanted or stated, f"dtype in {description.origin}"), settings.get("quant_method")
     weights: Store
     if method == "mxfp4":
@@ -63,6 +62,5 @@ def in_fp8(checkpoint: Checkpoint) -> Checkpoint:
     }
     checkpoint.account.notes.append(f"Quantised {len(chosen):,} matrices to FP8, but not {some_of(others, 3)}.")
     description = checkpoint.description
-    assets = {name: path for name, path in description.assets.items() if name != CONFIG}
-    quantised = Description(description.config, description.origin, assets, settings)
+    quantised = replace(description.with_config(description.config), quantization=settings)
     return replace(checkpoint, weights=fp8.Fp8Target(checkpoint.weights, chosen), known_description=quantised)

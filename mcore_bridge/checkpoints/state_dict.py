@@ -11,7 +11,7 @@ from mcore_bridge.checkpoints.trained_module import open_trained, prefixes_of
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.deepspeed import folders
-from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface import reader
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.safetensors import store_of
@@ -36,7 +36,7 @@ def is_state_dict(path: Path) -> bool:
 
 
 def open_state_dict(path: Path, options: OpenOptions) -> Checkpoint:
-    return open_trained(_as_saved(FORMAT, path), options, [_folder_of(path)], complete=False)
+    return open_trained(_as_saved(FORMAT, path), options, [folder_of(path)], complete=False)
 
 
 def open_huggingface_bin(path: Path, options: OpenOptions) -> Checkpoint:
@@ -66,9 +66,5 @@ def _is_wrapped(path: Path, index: str) -> bool:
         return True
     if not any(prefix.replace("_orig_mod.", "") for prefix in prefixes_of(names)):
         return False
-    config = _folder_of(path) / CONFIG
+    config = folder_of(path) / CONFIG
     return not (config.exists() and "text_config" in read_json(config))
-
-
-def _folder_of(path: Path) -> Path:
-    return path if path.is_dir() else path.parent

@@ -13,7 +13,6 @@ from mcore_bridge.checkpoints.huggingface import open_huggingface, tidy
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.registry import Model
 from mcore_bridge.formats import state_dict
-from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.huggingface.reader import holds_weights
 from mcore_bridge.formats.safetensors import store_of
@@ -78,8 +77,7 @@ def _find_description(options: OpenOptions, folders: Sequence[Path]) -> Descript
     if description is None or description.config.get("moe_implementation") != "shard":
         return description
     config = {key: value for key, value in description.config.items() if key not in stacked_experts.SHARD_SETTINGS}
-    assets = {name: path for name, path in description.assets.items() if name != CONFIG}
-    return Description(config, description.origin, assets)
+    return description.with_config(config)
 
 
 def _supported_model(description: Description) -> Model | None:

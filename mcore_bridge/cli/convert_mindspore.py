@@ -13,6 +13,7 @@ from mcore_bridge.cli import main as cli
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.mapping.dtypes import parse_float_dtype
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if not source.exists():
             raise BridgeError(f"{source} does not exist. Give a checkpoint's file or folder.")
-        folder = source if source.is_dir() else source.parent
+        folder = folder_of(source)
         if target.resolve().is_relative_to(source.resolve()) or target.resolve() == folder.resolve():
             raise BridgeError(f"{target} would change the input {source}. Choose another output.")
         if target.suffix != ".safetensors" and (flags.model or (folder / CONFIG).exists()):

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.files import json_bytes, read_json, size_of
+from mcore_bridge.errors import BridgeError, first_line
+from mcore_bridge.formats.files import folder_of, json_bytes, read_json, size_of
 from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG, MANIFEST
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.formats.output import OutputFile
@@ -37,7 +37,7 @@ def with_extras(
 
 
 def _find(name: str, source: Checkpoint) -> dict[str, Path]:
-    own = source.path if source.path.is_dir() else source.path.parent
+    own = folder_of(source.path)
     config = source.description.assets.get(CONFIG)
     folders = list(dict.fromkeys([own, root_of(own), *([config.parent] if config else [])]))
     folder = first_with(name, folders)
@@ -60,7 +60,7 @@ def _generation_config(present: OutputFile | None, source: Checkpoint, stop_word
     try:
         tokenizer = AutoTokenizer.from_pretrained(description.tokenizer_folder, trust_remote_code=False)
     except Exception as error:  # Each tokenizer's class fails in its own way.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise BridgeError(f"stop_words needs the tokenizer in {description.tokenizer_folder}: {cause}") from error
     special = {key: description.config[key] for key in _SPECIAL_TOKENS if description.config.get(key) is not None}
     settings = read_json(present.copy_of) if present and present.copy_of else dict(special)

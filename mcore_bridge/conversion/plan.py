@@ -12,6 +12,7 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.megatron_args import stock_gaps
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats import safetensors
+from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.huggingface.assets import APART
 from mcore_bridge.formats.output import Output, OutputFile
@@ -99,7 +100,7 @@ def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tup
 
 def _has_own_config(source: Checkpoint) -> bool:
     """One from elsewhere, or one that a trainer started from, may state another dtype than these tensors have."""
-    folder = source.path if source.path.is_dir() else source.path.parent
+    folder = folder_of(source.path)
     beside = Path(source.description.origin).parent in (folder, root_of(folder))
     return beside and source.format in (huggingface.FORMAT, megatron.FORMAT)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.mapping.boxes import Shape
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule, stack_rows
 
@@ -89,7 +90,7 @@ class Scope:
 
 def embedding(model: Scope, name: str = "model.embed_tokens") -> Iterator[Rule]:
     weight = model.tensor(f"{name}.weight", model.arch.vocab_size, model.arch.hidden_size)
-    yield model.rule("embedding.word_embeddings.weight", weight, tp_axis=0, vocabulary=True)
+    yield model.rule(EMBEDDING_KEY, weight, tp_axis=0, vocabulary=True)
 
 
 def positions(model: Scope, name: str) -> Iterator[Rule]:
@@ -101,12 +102,12 @@ def output(model: Scope, norm: str = "model.norm", head: str = "lm_head") -> Ite
     arch = model.arch
     yield from model.norm("decoder.final_layernorm.", norm)
     if arch.head:
-        yield model.rule("output_layer.weight", model.tensor("score.weight", arch.head.labels, arch.hidden_size))
+        yield model.rule(HEAD_KEY, model.tensor("score.weight", arch.head.labels, arch.hidden_size))
         if arch.head.per_token:
             yield model.rule("output_layer.bias", model.tensor("score.bias", arch.head.labels))
     elif not arch.tied_embeddings:
         weight = model.tensor(f"{head}.weight", arch.vocab_size, arch.hidden_size)
-        yield model.rule("output_layer.weight", weight, tp_axis=0, vocabulary=True)
+        yield model.rule(HEAD_KEY, weight, tp_axis=0, vocabulary=True)
 
 
 def with_copies(rules: Iterable[Rule], copies: Mapping[str, Sequence[str]]) -> Iterator[Rule]:

@@ -6,6 +6,7 @@ from itertools import count
 
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.blocks import Scope
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
 from mcore_bridge.mapping.rules import Rule
 
 
@@ -45,7 +46,7 @@ class MtpNames:
         )
         if arch.tied_embeddings:
             embeddings += heads
-        return {"embedding.word_embeddings.weight": embeddings, "output_layer.weight": heads}
+        return {EMBEDDING_KEY: embeddings, HEAD_KEY: heads}
 
     def count_in(self, names: Container[str], arch: Architecture) -> int:
         """How many of these layers a Hugging Face checkpoint holds."""

@@ -126,3 +126,8 @@ def checked_shape(values: Any) -> tuple[int, ...]:
     if len(shape) > 32 or not all(type(size) is int and 0 <= size < 1 << 62 for size in shape):
         raise ValueError("impossible tensor dimensions")
     return shape
+
+
+def folder_of(path: Path) -> Path:
+    """A checkpoint may be named by its folder or by a file in it."""
+    return path if path.is_dir() else path.parent

@@ -12,9 +12,9 @@ from mcore_bridge.families.registry import Model
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, values
 from mcore_bridge.lora.fusion import Group, fused_a, fused_b, fused_rank
 from mcore_bridge.lora.peft_config import PeftConfig
-from mcore_bridge.lora.sites import EMBEDDING_KEY, HEAD_KEY, Linear, Sites, module_of
+from mcore_bridge.lora.sites import Linear, Sites, module_of
 from mcore_bridge.mapping.dtypes import FLOAT32
-from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, Layout, Placement
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo

@@ -11,6 +11,7 @@ from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, split, whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.rules import copies_in
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, part_of, same_bits
 from mcore_bridge.transforms.floats import encode
 
@@ -33,7 +34,7 @@ def merge(base: Store, adapters: Sequence[Adapter], sites: Sites, dtype: DType |
 
 def _with_copies(merged: Store, sites: Sites, changed: set[str]) -> Store:
     """MTP layers store the embedding and the head again, and those copies must change too."""
-    originals = {copy: rule.links[0].far.name for rule in sites.rules for copy in rule.copies}
+    originals = copies_in(sites.rules)
     stale = {copy: name for copy, name in originals.items() if name in changed}
     return RenamedStore(merged, {name: stale.get(name, name) for name in merged.tensors}) if stale else merged
 

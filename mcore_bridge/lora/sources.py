@@ -10,7 +10,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.chunks import ChunkStore
-from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface import assets
 from mcore_bridge.formats.huggingface.hub import download, is_hub_id, locate
 from mcore_bridge.formats.pickles import archive_reader, inert
@@ -56,7 +56,7 @@ class SavedAdapter:
 def adapter_folder(name: str, *, weights: bool) -> Path:
     if not is_hub_id(name):
         path = locate(name, weights=False)
-        return path if path.is_dir() else path.parent
+        return folder_of(path)
     folder = download(name, [*assets.PATTERNS, *([peft_config.WEIGHTS] if weights else [])])
     return download(name, [_PICKLED_WEIGHTS]) if weights and not (folder / peft_config.WEIGHTS).exists() else folder
 
@@ -133,8 +133,7 @@ def merged(
         weights = account.skip(weights, old_head, "replaced by the adapter's classification head")
     weights, untied = merge(weights, adapters, sites, dtype)
     if untied:
-        others = {name: path for name, path in description.assets.items() if name != assets.CONFIG}
-        description = Description(description.config | {"tie_word_embeddings": False}, description.origin, others)
+        description = description.with_config(description.config | {"tie_word_embeddings": False})
         account.notes.append("The adapter changes the embedding and the head differently, so they are no longer tied.")
     description = _with_adapters_tokenizer(description, saved, account)
     account.notes += (f"Merged {adapter.origin} into {len(adapter.factors):,} matrices." for adapter in adapters)

@@ -11,9 +11,10 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape, intersect, span_at, whole
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.plan import Correspondence
-from mcore_bridge.mapping.rules import Rule, never_rounded
+from mcore_bridge.mapping.rules import Rule, copies_in, never_rounded
 from mcore_bridge.mapping.store import TensorInfo
 
+EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts.experts."
 VISUAL = "visual."  # transformers' own modules
@@ -103,7 +104,7 @@ class Placement:
             else:
                 links += (_relocate(link, place) for link in rule.links)
                 zeros += [] if rule.links else [place]
-        copies = {copy: rule.links[0].far.name for rule in self.rules for copy in rule.copies}
+        copies = copies_in(self.rules)
         for link in [link for link in links if link.far.name in copies.values()] if copies else ():
             links += (Link(link.near, link.far._replace(name=c)) for c, name in copies.items() if name == link.far.name)
         offsets = {link.far.name: rule.offset for rule in self.rules if rule.offset for link in rule.links}

@@ -47,3 +47,8 @@ def stack_rows(pieces: Iterable[Window]) -> tuple[Shape, tuple[Link, ...]]:
         links.append(Link(parameter.rows(row, piece.size[0]), piece))
         row += piece.size[0]
     return shape, tuple(links)
+
+
+def copies_in(rules: Iterable[Rule]) -> dict[str, str]:
+    """The Hugging Face tensors that repeat another, each with that one's name."""
+    return {copy: rule.links[0].far.name for rule in rules for copy in rule.copies}

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, first_line
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface import assets
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, read_index
@@ -65,7 +65,7 @@ def download(repo_id: str, patterns: Sequence[str]) -> Path:
         # Offline, the cache may lack a file that nobody needed, such as the licence. A missing shard is found later.
         if partial := getattr(error, "snapshot_path", None):
             return Path(partial)
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise BridgeError(
             f"{repo_id} is not a path on this machine, and it could not be fetched from the hub: {cause} "
             "Check the name and the connection, or pass a local folder."

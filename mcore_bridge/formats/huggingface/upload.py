@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, first_line
 from mcore_bridge.formats.huggingface.assets import ARGS, MANIFEST
 
 
@@ -19,7 +19,7 @@ def push_to_hub(folder: Path, files: list[str], repo_id: str) -> str:
         stale = ["model.safetensors", "model-*-of-*.safetensors"]
         api.upload_folder(repo_id=repository.repo_id, folder_path=folder, allow_patterns=public, delete_patterns=stale)
     except Exception as error:  # The hub's HTTP library, and so its errors, differ between versions.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise BridgeError(
             f"{folder} is complete, but it could not be uploaded to {repo_id}: {cause} Check the name and your "
             f"token (`hf auth login`), then run `hf upload {repo_id} {folder}`."

@@ -36,6 +36,15 @@ def show_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(_finite(value), indent=2), flush=True)
 
 
+def finish(as_json: bool, passed: bool, report: Mapping[str, Any], lines: Iterable[str]) -> int:
+    """Shows a command's outcome, and returns its exit code."""
+    if as_json:
+        show_json({"ok": passed, **report})
+    else:
+        show(lines)
+    return 0 if passed else 1
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):

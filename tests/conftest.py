@@ -1,6 +1,8 @@
+import gc
 import json
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +15,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.gpus", "tests.support.launches", "tests.support.skips"]
 
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
 
 
-def pytest_configure(config):
-    if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine has GPUs.
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def pytest_runtest_logstart():
+    """Hides what is alive from the collector. Each logits check runs it, and would walk all of the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -54,11 +58,12 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
-    """`reference(folder)` is a file with some tokens and transformers' logits for them."""
+    """`reference(folder)` is a file with some tokens and transformers' logits for them. It is made once."""
     import torch
 
     from tests.support.models import logits_of, tokens
 
+    @cache
     def get(folder):
         path = tmp_path_factory.mktemp("reference") / "logits.pt"
         torch.save((tokens(), logits_of(folder)), path)

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 from megatron.core import parallel_state
@@ -12,14 +10,12 @@ from mcore_bridge.families.registry import Model
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.experts import GroupedExperts
 from mcore_bridge.runtime.live_layout import changed_settings
+from tests.support.cases import EP2, ETP1, PP2, TP2, VPP2, Case, Tiny, against_transformers, out
 from tests.support.manual import example
 from tests.support.models import VARIANTS, assert_same_bits, rope, tiny_config
-from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.oracle
 
-TP2, PP2, EP2 = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
-ETP1, VPP2 = {"expert_tensor_parallel_size": 1}, {"virtual_pipeline_model_parallel_size": 2}
 DENSE, MOE = "qwen2", "qwen3_moe"
 BOTH_ON_TWO = {
     "tp2": TP2,
@@ -47,95 +43,53 @@ LAYOUTS = {
     "dense-tp2-replicas": (4, "llama", TP2),
 }
 EVERYTHING = TP2 | PP2 | VPP2 | EP2
+ON_EIGHT = {
+    "tp2-pp2-vpp2-ep2": (MOE, EVERYTHING),
+    "tp2-pp2-vpp2-ep2-etp1-replicas": (MOE, EVERYTHING | ETP1),
+    "tp2-uneven-pp2-ep2": ("granitemoe", TP2 | PP2 | EP2 | {"num_layers_in_last_pipeline_stage": 1}),
+    "dense-tp2-pp2-vpp2-replicas": (DENSE, TP2 | PP2 | VPP2),
+}
 CLASSIFIERS = {False: AutoModelForSequenceClassification, True: AutoModelForTokenClassification}
-OTHERS = [
-    *("context-parallel", "save-checkpoint", "stock-loader", "callers-model", "errors", "own-slices", "buckets"),
-    *("fresh-dense", "fresh-moe", "gradients-dense", "gradients-moe", "gradients-ep", "gradients-one-group"),
-    *("reward-head", "value-head", "new-head"),
+LLAMA, REWARD, VALUE = Tiny("llama"), *(Tiny(MOE, auto_class=kind, num_labels=3) for kind in CLASSIFIERS.values())
+OTHER_DEPTHS = {"deeper": Tiny("llama", num_hidden_layers=5), "shallower": Tiny("llama", num_hidden_layers=3)}
+TRAINED = {"dense": ("llama-attention-bias", {}, "float32"), "moe": (MOE, EP2, "bfloat16")}
+GRADIENTS = {
+    "dense": ("granite", TP2),
+    "moe": (MOE, TP2),
+    "ep": ("granitemoe", EP2),
+    "one-group": ("qwen3-one-group", TP2),
+}
+MANUAL = example("docs/training.md", "Bridge.from_pretrained")
+CASES = [
+    *(against_transformers(name, *layout) for name, layout in LAYOUTS.items()),
+    *(against_transformers(name, 8, *layout, exhaustive=True) for name, layout in ON_EIGHT.items()),
+    against_transformers("last-stage-uneven", 2, "granitemoe", PP2 | {"num_layers_in_last_pipeline_stage": 1}),
+    against_transformers("context-parallel", 2, "llama", {"context_parallel_size": 2}, computes=False),
+    against_transformers("save-checkpoint", 2, MOE, TP2, "live.saves_what_stock_experts_load"),
+    against_transformers("stock-loader", 2, MOE, EP2, "live.loads_a_conversion_with_the_stock_loader"),
+    Case("callers-model", "live.takes_the_callers_groups_and_model", 2, source=LLAMA, reference=LLAMA.reference),
+    Case("errors", "live.an_error_on_one_rank_is_raised_on_all", 2, source=LLAMA, out=out, **OTHER_DEPTHS),
+    Case("own-slices", "live.reads_only_its_slices", 2, source=Tiny(MOE)),
+    Case("buckets", "live.gathers_in_buckets_and_follows_moved_parameters", 2, source=Tiny(MOE)),
+    *(
+        Case(f"fresh-{name}", "live.is_never_stale", 2, source=Tiny(variant), out=out, options=sizes, dtype=dtype)
+        for name, (variant, sizes, dtype) in TRAINED.items()
+    ),
+    *(
+        Case(f"gradients-{name}", "live.has_transformers_gradients", 2, source=Tiny(variant), options=sizes)
+        for name, (variant, sizes) in GRADIENTS.items()
+    ),
+    Case("reward-head", "live.carries_a_head", 2, source=REWARD, out=out, options=TP2),
+    Case("value-head", "live.carries_a_head", 2, source=VALUE, out=out, options=PP2, per_token=True),
+    Case("value-head-tp2", "live.carries_a_head", 2, source=VALUE, out=out, options=TP2, per_token=True),
+    Case("new-head", "live.carries_a_head", 2, source=Tiny(DENSE), out=out, options=TP2, num_labels=1),
+    Case("manual", "live.runs_the_manuals_example", 4, code=MANUAL, hf_dir=Tiny(MOE), out_dir=out),
 ]
 
 
-def layout_cases(ranks, tiny, reference, folder):
-    return {
-        name: (
-            "matches_transformers",
-            {"source": tiny(model), "reference": reference(tiny(model)), "out": folder / name, "options": sizes},
-        )
-        for name, (size, model, sizes) in LAYOUTS.items()
-        if size == ranks
-    }
-
-
-@pytest.fixture(scope="module")
-def on_two(tiny, reference, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("two")
-    dense, moe = ({"source": tiny(name), "reference": reference(tiny(name))} for name in ("llama", MOE))
-    other_depths = {"deeper": tiny("llama", num_hidden_layers=5), "shallower": tiny("llama", num_hidden_layers=3)}
-    heads = {per_token: tiny(MOE, auto_class=auto_class, num_labels=3) for per_token, auto_class in CLASSIFIERS.items()}
-    others = {
-        "context-parallel": (
-            "matches_transformers",
-            dense | {"options": {"context_parallel_size": 2}, "computes": False},
-        ),
-        "save-checkpoint": ("saves_what_stock_experts_load", moe | {"options": TP2}),
-        "stock-loader": ("loads_a_conversion_with_the_stock_loader", moe | {"options": EP2}),
-        "callers-model": ("takes_the_callers_groups_and_model", dense),
-        "errors": ("an_error_on_one_rank_is_raised_on_all", {"source": tiny("llama"), **other_depths}),
-        "own-slices": ("reads_only_its_slices", {"source": tiny(MOE)}),
-        "buckets": ("gathers_in_buckets_and_follows_moved_parameters", {"source": tiny(MOE)}),
-        "fresh-dense": ("is_never_stale", {"source": tiny("llama-attention-bias"), "options": {}, "dtype": "float32"}),
-        "fresh-moe": ("is_never_stale", {"source": tiny(MOE), "options": EP2, "dtype": "bfloat16"}),
-        "gradients-dense": ("has_transformers_gradients", {"source": tiny("granite"), "options": TP2}),
-        "gradients-moe": ("has_transformers_gradients", {"source": tiny(MOE), "options": TP2}),
-        "gradients-ep": ("has_transformers_gradients", {"source": tiny("granitemoe"), "options": EP2}),
-        "gradients-one-group": ("has_transformers_gradients", {"source": tiny("qwen3-one-group"), "options": TP2}),
-        "reward-head": ("carries_a_head", {"source": heads[False], "options": TP2}),
-        "value-head": ("carries_a_head", {"source": heads[True], "options": PP2, "per_token": True}),
-        "new-head": ("carries_a_head", {"source": tiny(DENSE), "options": TP2, "num_labels": 1}),
-    }
-    assert list(others) == OTHERS
-    for name, (_, arguments) in others.items():
-        if not name.startswith(("callers", "own", "buckets", "gradients")):
-            arguments["out"] = folder / f"out-{name}"
-    return Cases("live", 2, layout_cases(2, tiny, reference, folder) | others, folder)
-
-
-@pytest.fixture(scope="module")
-def on_four(tiny, reference, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("four")
-    code = example("docs/training.md", "Bridge.from_pretrained")
-    manual = "runs_the_manuals_example", {"code": code, "hf_dir": tiny(MOE), "out_dir": folder / "manual"}
-    return Cases("live", 4, layout_cases(4, tiny, reference, folder) | {"manual": manual}, folder)
-
-
-@pytest.mark.parametrize("case", [*(name for name, layout in LAYOUTS.items() if layout[0] == 2), *OTHERS])
-def test_on_two_ranks(on_two, case):
-    on_two.check(case)
-
-
-@pytest.mark.parametrize("case", [*(name for name, layout in LAYOUTS.items() if layout[0] == 4), "manual"])
-def test_on_four_ranks(on_four, case):
-    on_four.check(case)
-
-
-@pytest.mark.skipif(not os.environ.get("MCORE_BRIDGE_EIGHT_RANKS"), reason="slow; set MCORE_BRIDGE_EIGHT_RANKS=1")
-def test_all_sizes_together_on_eight_ranks(tiny, reference, tmp_path):
-    options = {
-        "etp2": (MOE, EVERYTHING),
-        "etp1-replicas": (MOE, EVERYTHING | ETP1),
-        "uneven": ("granitemoe", TP2 | PP2 | EP2 | {"num_layers_in_last_pipeline_stage": 1}),
-        "dense-replicas": (DENSE, TP2 | PP2 | VPP2),
-    }
-    cases = {
-        name: (
-            "matches_transformers",
-            {"source": tiny(model), "reference": reference(tiny(model)), "out": tmp_path / name, "options": sizes},
-        )
-        for name, (model, sizes) in options.items()
-    }
-    run = Cases("live", 8, cases, tmp_path)
-    for name in cases:
-        run.check(name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.ranks}-ranks-{case.name}")
+def test_under_torchrun(launched, case):
+    launched(case)
 
 
 def test_the_model_trains_by_its_config_and_not_by_megatrons_defaults(tiny, one_rank):

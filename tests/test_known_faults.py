@@ -2,27 +2,19 @@
 
 import pytest
 
-from tests.support.models import read_tensors
-from tests.support.torchrun import Cases
+from tests.support.cases import Case, Tiny, out
 
 pytestmark = pytest.mark.oracle
 
-CASES = ["indexes_every_stage", "saves_each_expert_once", "splits_fused_experts"]
+FUSED = Tiny("granitemoe")
+CASES = {
+    "indexes_every_stage": {"source": Tiny("llama")},
+    # The experts are large against the archives around them.
+    "saves_each_expert_once": {"source": Tiny("qwen3_moe", moe_intermediate_size=1024)},
+    "splits_fused_experts": {"source": FUSED, "reference": FUSED.reference},
+}
 
 
-@pytest.fixture(scope="module")
-def on_two(tiny, reference, tmp_path_factory):
-    folder, fused = tmp_path_factory.mktemp("known"), tiny("granitemoe")
-    assert any(tensor.dim() == 3 for tensor in read_tensors(fused).values())
-    arguments = (
-        {"source": tiny("llama")},
-        {"source": tiny("qwen3_moe", moe_intermediate_size=1024)},  # Large against the archives around them.
-        {"source": fused, "reference": reference(fused)},
-    )
-    cases = {name: (name, given | {"out": folder / name}) for name, given in zip(CASES, arguments, strict=True)}
-    return Cases("known_faults", 2, cases, folder)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_two_ranks(on_two, case):
-    on_two.check(case)
+@pytest.mark.parametrize("case", [Case(name, f"known_faults.{name}", 2, out=out, **CASES[name]) for name in CASES])
+def test_on_two_ranks(launched, case):
+    launched(case)

@@ -6,11 +6,10 @@ import shutil
 import pytest
 import torch
 
-from mcore_bridge import ExportArguments, export
 from tests.support import torch_dist
+from tests.support.cases import Case, Tiny, by_name, out
 from tests.support.manual import commands
 from tests.support.models import assert_same_bits, logits_of
-from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.oracle
 
@@ -25,21 +24,23 @@ SAVES = {
     "tp2-ep2": ("mixtral", {TP: 2, EP: 2}),
     "tp2-ep4-whole-experts": ("mixtral", {TP: 2, EP: 4, "expert_tensor_parallel_size": 1}),
 }
+CASES = {
+    name: Case(
+        name,
+        "legacy_save.save_legacy",
+        4,
+        checkpoint=Tiny(variant).converted(transformer_impl="local"),
+        output=out,
+        options=sizes,
+    )
+    for name, (variant, sizes) in SAVES.items()
+}
+needs, on = by_name(CASES)
 
 
-@pytest.fixture(scope="module")
-def saved(tiny, tmp_path_factory):
-    root, cases = tmp_path_factory.mktemp("legacy"), {}
-    for name, (variant, sizes) in SAVES.items():
-        export(ExportArguments(model=tiny(variant), output_dir=root / f"{name}-dist", transformer_impl="local"))
-        cases[name] = "save_legacy", {"checkpoint": root / f"{name}-dist", "output": root / name, "sizes": sizes}
-    launch = Cases("legacy_save", 4, cases, root)
-
-    def get(name):
-        launch.check(name)
-        return root / name
-
-    return get
+@pytest.fixture
+def saved(launched):
+    return lambda name: launched(CASES[name])
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def edit_ranks(root, edit, pattern="*"):
         torch.save(state, path)
 
 
-@pytest.mark.parametrize("name", SAVES)
+@pytest.mark.parametrize("name", [on(name) for name in SAVES])
 def test_converts_exactly(cli, saved, tiny, tmp_path, name):
     model = tiny(SAVES[name][0])
     result = cli.ok("convert", saved(name), tmp_path / "hf", "--model", model, "--json").json
@@ -62,19 +63,20 @@ def test_converts_exactly(cli, saved, tiny, tmp_path, name):
     assert_same_bits(tmp_path / "hf", model)
 
 
+@needs("ep2")
 def test_without_a_model_the_args_give_the_config(cli, saved, tiny, tmp_path):
     cli.ok("convert", saved("ep2"), tmp_path / "hf")
     assert torch.equal(logits_of(tmp_path / "hf"), logits_of(tiny("qwen3_moe")))
 
 
+@needs("pp2-ep2-mixed")
 def test_upgrades_to_torch_dist(cli, saved, tmp_path):
     source = saved("pp2-ep2-mixed")
     cli.ok("export", "--mcore_model", source, "--to_mcore", "--output_dir", tmp_path, "--transformer_impl", "local")
-    assert_same_bits(
-        torch_dist.read_tensors(tmp_path), torch_dist.read_tensors(source.with_name(f"{source.name}-dist"))
-    )
+    assert_same_bits(torch_dist.read_tensors(tmp_path), torch_dist.read_tensors(source.with_name("mcore")))
 
 
+@needs("tp2-pp2-virtual-tied")
 def test_inspect(cli, saved):
     summary = cli.ok("inspect", saved("tp2-pp2-virtual-tied") / "iter_0000007", "--json").json
     assert (summary["format"], summary["family"], summary["problem"]) == ("megatron_legacy", "qwen2", None)
@@ -98,7 +100,7 @@ def as_grouped_mlp(model):
             model[f"{prefix}weight{number}"] = torch.stack(experts).reshape(shape)
 
 
-@pytest.mark.parametrize("name", ["tp2-ep2", "pp2-ep2-mixed"])
+@pytest.mark.parametrize("name", [on("tp2-ep2"), on("pp2-ep2-mixed")])
 @pytest.mark.parametrize("rewrite", [as_transformer_engine, as_grouped_mlp])
 def test_other_layer_specs(cli, copy, tiny, name, rewrite):
     root = copy(name)
@@ -106,7 +108,9 @@ def test_other_layer_specs(cli, copy, tiny, name, rewrite):
     cli.ok("verify", root, tiny(SAVES[name][0]))
 
 
-@pytest.mark.parametrize("name, rank", [("tp2-pp2", "00_000"), ("tp2-pp2", "01_001"), ("ep2", "00_001"), ("tp4", "03")])
+@pytest.mark.parametrize(
+    "name, rank", [on("tp2-pp2", "00_000"), on("tp2-pp2", "01_001"), on("ep2", "00_001"), on("tp4", "03")]
+)
 def test_a_rank_of_another_iteration_or_none_is_named(cli, copy, tmp_path, name, rank):
     root = copy(name)
     file = root / f"iter_0000007/mp_rank_{rank}/model_optim_rng.pt"
@@ -116,12 +120,14 @@ def test_a_rank_of_another_iteration_or_none_is_named(cli, copy, tmp_path, name,
     cli.refuses("convert", root, tmp_path / "hf", saying=f"{file} is missing")
 
 
+@needs("tp2-pp2")
 def test_a_tensor_that_one_rank_lacks_is_named(cli, copy, tmp_path):
     root = copy("tp2-pp2")
     edit_ranks(root, lambda state: state["model"].pop("decoder.layers.1.mlp.linear_fc2.weight"), "01_001")
     cli.refuses("convert", root, tmp_path / "hf", saying=["mp_rank_01_001", "decoder.layers.3.mlp.linear_fc2.weight"])
 
 
+@needs("tp4")
 def test_an_unknown_tensor_is_refused_until_it_is_skipped(cli, copy, tiny, tmp_path):
     root = copy("tp4")
     edit_ranks(root, lambda state: state["model"].update({"value_head.weight": torch.ones(2, 3)}))
@@ -129,6 +135,7 @@ def test_an_unknown_tensor_is_refused_until_it_is_skipped(cli, copy, tiny, tmp_p
     cli.ok("verify", root, tiny("llama-tied"), "--skip", "value_head.*")
 
 
+@needs("ep2", "tp4")
 def test_without_args_a_suffix_is_not_guessed_at(cli, copy, tiny, tmp_path):
     for name in ("ep2", "tp4"):
         edit_ranks(copy(name), lambda state: state.pop("args"))
@@ -137,6 +144,7 @@ def test_without_args_a_suffix_is_not_guessed_at(cli, copy, tiny, tmp_path):
     assert "--model" in cli.ok("inspect", tmp_path / "tp4", "--json").json["problem"]
 
 
+@needs("pp2-uneven")
 def test_the_manuals_commands(cli, saved, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(saved("pp2-uneven"), "checkpoints")

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
+from tests.support.cases import Case, by_name, out
 from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_json, read_tensors, tokens
-from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.skipif(
     not (find_spec("deepspeed") and find_spec("mmengine") and find_library("GL")),
@@ -50,49 +50,46 @@ OTHERS = {
 }
 HOOKED = {
     "hook2": ("qwen2", WHOLE, {"zero": {"stage": 2}}),
-    "hook3": ("qwen2", WHOLE, {"zero": GATHER}),
+    "hook3": ("qwen2", WHOLE, {"zero": GATHER, "hook": lambda stage: {"out_dir": out(stage) / "saves/elsewhere"}}),
     "hook3-one-file": ("llama", WHOLE, {"zero": GATHER, "save_optimizer": False}),
     "hook-shard": ("mixtral", {"shard": 3}, {"zero": {"stage": 2}}),
     "hook-lora": ("llama", {"lora": LORA}, {"zero": GATHER}),
 }
-PLAIN_OPTIMIZER = {"optim_wrapper": {"optimizer": {"type": "AdamW"}}}
+PLAIN = {"optim_wrapper": {"optimizer": {"type": "AdamW"}}, "launcher": "none"}
 REFUSED = {
     "no-gather": ("llama", {}, {"zero": {"stage": 3}, "saying": "stage3_gather_16bit_weights_on_model_save"}),
     "other-strategy": (
         "llama",
         {},
-        {"strategy": {"type": "SingleDeviceStrategy"}, "saying": "not a SingleDeviceStrategy"},
+        {"strategy": {"type": "SingleDeviceStrategy"}, "saying": "not a SingleDeviceStrategy", **PLAIN},
     ),
-    "other-runner": ("llama", {}, {"plain_runner": True, "saying": "needs a FlexibleRunner"}),
+    "other-runner": ("llama", {}, {"plain_runner": True, "saying": "needs a FlexibleRunner", **PLAIN}),
 }
 
 
-class Runs:
-    def __init__(self, tiny, root):
-        self._root, self._models, cases = root, {}, {}
-        for function, table in (("train", TRAINED | OTHERS), ("run_hook", HOOKED), ("refuse_hook", REFUSED)):
-            for name, (variant, changes, settings) in table.items():
-                model = self._models[name] = root / "models" / variant
-                if not model.exists():
-                    shutil.copytree(tiny(variant, num_hidden_layers=2), model)
-                    words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
-                    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model)
-                (root / name).mkdir()
-                cases[name] = function, {"folder": root / name, "wrapper": {"model": model, **changes}, **settings}
-        cases["hook3"][1]["hook"] = {"out_dir": root / "hook3/saves/elsewhere"}
-        for name in ("other-strategy", "other-runner"):
-            cases[name][1].update(PLAIN_OPTIMIZER, launcher="none")
-        self._cases = Cases("deepspeed_runs", 2, cases, root)
+def deepspeed_case(name, function, variant, changes, settings):
+    def wrapper(stage):
+        out(stage).mkdir()
+        model = shutil.copytree(stage.tiny(variant, num_hidden_layers=2), stage.folder / "model")
+        words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model)
+        return {"model": model, **changes}
 
-    def __call__(self, name):
-        """The run's folder, and the model that it started from."""
-        self._cases.check(name)
-        return self._root / name, self._models[name]
+    return Case(name, f"deepspeed_runs.{function}", 2, folder=out, wrapper=wrapper, **settings)
 
 
-@pytest.fixture(scope="module")
-def runs(tiny, tmp_path_factory):
-    return Runs(tiny, tmp_path_factory.mktemp("deepspeed"))
+CASES = {
+    name: deepspeed_case(name, function, *run)
+    for function, table in (("train", TRAINED | OTHERS), ("run_hook", HOOKED), ("refuse_hook", REFUSED))
+    for name, run in table.items()
+}
+needs, on = by_name(CASES)
+
+
+@pytest.fixture
+def runs(launched):
+    """`runs(name)` is the run's folder, and the model that it started from."""
+    return lambda name: (folder := launched(CASES[name]), folder.with_name("model"))
 
 
 def truth(folder, kind, prefix="llm."):
@@ -100,7 +97,7 @@ def truth(folder, kind, prefix="llm."):
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", [on(name) for name in TRAINED])
 def test_every_stage_gives_the_engines_weights(cli, runs, tmp_path, name):
     folder, model = runs(name)
     result = cli.ok("convert", folder / "saves", tmp_path / "live", "--model", model, "--json").json
@@ -120,7 +117,7 @@ def test_every_stage_gives_the_engines_weights(cli, runs, tmp_path, name):
     assert torch.equal(query, query.bfloat16().float()) == (name == "stage0")
 
 
-@pytest.mark.parametrize("name", ["stage2-excluded", "stage3-excluded-embedding"])
+@pytest.mark.parametrize("name", [on("stage2-excluded"), on("stage3-excluded-embedding")])
 def test_frozen_weights_that_were_left_out_need_a_model_with_weights(cli, runs, tmp_path, name):
     folder, model = runs(name)
     bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -130,10 +127,10 @@ def test_frozen_weights_that_were_left_out_need_a_model_with_weights(cli, runs, 
 @pytest.mark.parametrize(
     "name, file",
     [
-        ("stage1", "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
-        ("stage2", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"),
-        ("stage3", "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
-        ("stage3", "zero_pp_rank_1_mp_rank_00_model_states.pt"),
+        on("stage1", "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
+        on("stage2", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"),
+        on("stage3", "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"),
+        on("stage3", "zero_pp_rank_1_mp_rank_00_model_states.pt"),
     ],
 )
 def test_a_rank_of_another_step_or_none_is_named(cli, runs, tmp_path, name, file):
@@ -147,6 +144,7 @@ def test_a_rank_of_another_step_or_none_is_named(cli, runs, tmp_path, name, file
     assert not (tmp_path / "hf").exists()
 
 
+@needs("mixtral")
 def test_experts_as_transformers_holds_them(cli, runs, tmp_path):
     folder, model = runs("mixtral")
     cli.ok("convert", folder / "saves", tmp_path / "hf", "--model", model, "--torch_dtype", "float32")
@@ -164,6 +162,7 @@ def as_tensors(store):
     return {name: torch.from_numpy(store.read(name)).view(torch.bfloat16) for name in store.tensors}
 
 
+@needs("lora")
 def test_lora_is_taken_apart_as_peft_does(runs, tmp_path):
     folder, model = runs("lora")
     opened = open_checkpoint(str(folder / "saves"), OpenOptions(str(model), adapter_config=str(folder / "peft")))
@@ -172,6 +171,7 @@ def test_lora_is_taken_apart_as_peft_does(runs, tmp_path):
     assert opened.adapter.config["lora_alpha"] == 5
 
 
+@needs("lora")
 def test_lora_merges_into_the_model_that_was_trained(cli, runs, tmp_path):
     folder, model = runs("lora")
     flags = ("--model", model, "--adapter_config", folder / "peft", "--torch_dtype", "float32")
@@ -182,7 +182,7 @@ def test_lora_merges_into_the_model_that_was_trained(cli, runs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, output", [("hook2", "hf_model"), ("hook3", "elsewhere"), ("hook3-one-file", "hf_model")]
+    "name, output", [on("hook2", "hf_model"), on("hook3", "elsewhere"), on("hook3-one-file", "hf_model")]
 )
 def test_hook_saves_a_complete_model_and_the_checkpoint_agrees(cli, runs, tmp_path, name, output):
     folder, model = runs(name)
@@ -197,6 +197,7 @@ def test_hook_saves_a_complete_model_and_the_checkpoint_agrees(cli, runs, tmp_pa
     assert_same_bits(tmp_path / "hf", saved)
 
 
+@needs("hook-shard")
 def test_hook_restores_sharded_experts(runs):
     folder, model = runs("hook-shard")
     trained = {name: value for name, value in truth(folder, "live").items() if ".experts." not in name}
@@ -205,12 +206,13 @@ def test_hook_restores_sharded_experts(runs):
     load_model(folder / "saves/hf_model")
 
 
+@needs("hook-lora")
 def test_hook_saves_a_peft_model_as_its_adapter(runs, tmp_path):
     folder, model = runs("hook-lora")
     assert_same_bits(folder / "saves/hf_model", as_peft_saves(folder, model, tmp_path)[1])
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", [on(name) for name in REFUSED])
 def test_hook_refuses_before_the_first_step(runs, name):
     folder, _ = runs(name)
     assert not list(folder.glob("saves/iter_*"))

@@ -3,61 +3,62 @@ import shutil
 import pytest
 
 from tests.support import torch_dist
+from tests.support.cases import Case, Tiny, out
 from tests.support.models import assert_same_bits, edit_tensors
-from tests.support.torchrun import Cases, torchrun
+from tests.support.torchrun import torchrun
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, pytest.mark.slow]
 
 TP2, PP2, EP2 = ([f"--{kind}_model_parallel_size", 2] for kind in ("tensor", "pipeline", "expert"))
 CHECK, VIA_MODEL = ["--test_convert_precision"], ["--via", "model"]
+MOE = Tiny("qwen3_moe")
 
 
-@pytest.fixture(scope="module")
-def job(tiny, tmp_path_factory):
-    folder, moe, dense = tmp_path_factory.mktemp("job"), tiny("qwen3_moe"), tiny("qwen2")
-    mixed = shutil.copytree(dense, folder / "mixed-dtypes")
+def mixed_dtypes(stage):
+    mixed = shutil.copytree(stage.tiny("qwen2"), stage.folder / "mixed-dtypes")
     edit_tensors(mixed, lambda tensors: tensors.update({k: v.float() for k, v in tensors.items() if "norm" in k}))
-    commands = {
-        "files": [moe, *TP2, *EP2, "--expert_tensor_parallel_size", 1, *CHECK],
-        "files-back": [folder / "files", *PP2, "--virtual_pipeline_model_parallel_size", 2, *CHECK],
-        "model": [moe, *EP2, *VIA_MODEL, *CHECK],
-        "model-back": [folder / "model", *TP2, *VIA_MODEL],
-        "mixed": [mixed, *PP2, *VIA_MODEL, "--layer_keys", "numbered"],
-        "mixed-back": [folder / "mixed", *TP2, *VIA_MODEL],
-    }
-    cases = {
-        name: ("command", {"words": ["convert", *words, "--output_dir", folder / name], "saying": "Wrote"})
-        for name, words in commands.items()
-    }
-    too_many = ["convert", moe, folder / "never", *TP2, *PP2, *CHECK]
-    cases |= {
-        "too-few-ranks": ("command", {"words": too_many, "code": 2, "saying": "Start 4"}),
-        "even": ("shares_are_even", {"source": moe, "out": folder / "even"}),
-        "failure": ("fails_on_one_rank", {"source": moe, "out": folder / "failure"}),
-    }
-    return folder, Cases("command_line", 2, cases, folder)
+    return mixed
 
 
-@pytest.mark.parametrize("case", ["too-few-ranks", "even", "failure"])
-def test_ranks_share_the_job_and_its_errors(job, case):
-    job[1].check(case)
+def route(name, source, there, back):
+    return Case(name, "command_line.converts_there_and_back", 2, source=source, out=out, there=there, back=back)
 
 
-@pytest.mark.parametrize("route", ["files", "model", "mixed"])
-def test_each_route_gives_back_the_source(job, tiny, route):
-    folder, cases = job
-    cases.check(f"{route}-back")
-    assert_same_bits(folder / f"{route}-back", folder / "mixed-dtypes" if route == "mixed" else tiny("qwen3_moe"))
+ETP1, VPP2 = ["--expert_tensor_parallel_size", 1], ["--virtual_pipeline_model_parallel_size", 2]
+FILES = route("files", MOE, [*TP2, *EP2, *ETP1, *CHECK], [*PP2, *VPP2, *CHECK])
+MODEL = route("model", MOE, [*EP2, *VIA_MODEL, *CHECK], [*TP2, *VIA_MODEL])
+MIXED = route("mixed", mixed_dtypes, [*PP2, *VIA_MODEL, "--layer_keys", "numbered"], [*TP2, *VIA_MODEL])
 
 
-def test_both_routes_write_the_same_keys_and_tensors(job, cli):
-    folder, cases = job
-    cases.check("model")
-    keys = [set(torch_dist.read_metadata(folder / route).state_dict_metadata) for route in ("files", "model")]
+def too_many_ranks(stage):
+    return ["convert", MOE(stage), out(stage), *TP2, *PP2, *CHECK]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("too-few-ranks", "command_line.command", 2, words=too_many_ranks, code=2, saying="Start 4"),
+        Case("even", "command_line.shares_are_even", 2, source=MOE, out=out),
+        Case("failure", "command_line.fails_on_one_rank", 2, source=MOE, out=out),
+    ],
+)
+def test_ranks_share_the_job_and_its_errors(launched, case):
+    launched(case)
+
+
+@pytest.mark.parametrize("case", [FILES, MODEL, MIXED])
+def test_each_route_gives_back_the_source(launched, case):
+    launched(case)
+
+
+@pytest.mark.launches(FILES, MODEL)
+def test_both_routes_write_the_same_keys_and_tensors(launched, cli):
+    roots = [launched(case) / "there" for case in (FILES, MODEL)]
+    keys = [set(torch_dist.read_metadata(root).state_dict_metadata) for root in roots]
     assert keys[0] == keys[1] - {"common_state/shard_0_1"}
-    files, model = (torch_dist.read_tensors(folder / route) for route in ("files", "model"))
+    files, model = map(torch_dist.read_tensors, roots)
     assert_same_bits({name: tensor[:203] for name, tensor in model.items()}, files)  # Megatron's saver pads.
-    cli.ok("verify", folder / "model")
+    cli.ok("verify", roots[1])
 
 
 def test_the_script_ends_all_ranks_with_one_message(tiny, tmp_path):

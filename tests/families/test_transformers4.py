@@ -46,6 +46,8 @@ def served(tiny, tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("transformers4")
 @pytest.mark.parametrize(("variant", "config"), CASES)
 def test_transformers_4_gives_the_logits_that_5_gives_for_the_source(served, tiny, variant, config):
     logits = torch.load(served / f"{variant}-{config}.pt")

@@ -2,12 +2,10 @@ import pytest
 import torch
 
 from tests.support.adapters import ATTENTION, EXPERTS, save_adapter
-from tests.support.torchrun import Cases
+from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out
 
 pytestmark = pytest.mark.oracle
 
-TP2, PP2, EP2 = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
-ETP1 = {"expert_tensor_parallel_size": 1}
 ADAPTERS = {
     "dense": (
         "llama-biases",
@@ -43,50 +41,40 @@ RUNS = {
 }
 
 
-@pytest.fixture(scope="module")
-def runs(tiny, tmp_path_factory):
-    folder, given, launches = tmp_path_factory.mktemp("lora"), {}, {}
-    for name, (variant, settings) in ADAPTERS.items():
-        source = tiny(variant, dtype=torch.float32)
-        given[name] = {"source": source, "adapter": save_adapter(folder / f"{name}-start", source, **settings)}
-    for ranks in (1, 2, 4):
-        cases = {
-            name: ("trains", given[adapter] | {"out": folder / name, "options": options})
-            for name, (size, adapter, options) in RUNS.items()
-            if size == ranks
-        }
-        if ranks == 2:
-            source = given["dense"]["source"]
-            adapter = save_adapter(folder / "linear", source, target_modules="all-linear")
-            arguments = {"source": source, "adapter": adapter, "out": folder / "fresh", "options": TP2}
-            cases["fresh"] = "starts_fresh_and_takes_a_megatron_adapter", arguments
-            for name, (variant, settings) in OUTSIDE_THE_DECODER.items():
-                source = tiny(variant, dtype=torch.float32)
-                adapter = save_adapter(folder / f"{name}-start", source, **settings)
-                arguments = {"source": source, "adapter": adapter, "out": folder / name}
-                cases[name] = (
-                    "adapts_layers_outside_the_decoder",
-                    arguments | {"options": TP2 | {"sequence_parallel": True}},
-                )
-            source = tiny("glm4_moe-mtp", dtype=torch.float32)
-            cases["refusals"] = "refuses", {"source": source, "out": folder / "refusals", "options": TP2}
-        launches[ranks] = Cases("live_lora", ranks, cases, tmp_path_factory.mktemp("launch"))
-    return folder, launches
+def adapted(name, function, ranks, variant, settings, options):
+    """A case that starts from a model and an adapter that peft made for it."""
+    source = Tiny(variant, dtype=torch.float32)
+
+    def adapter(stage):
+        return save_adapter(stage.folder / "start", source(stage), **settings)
+
+    return Case(name, f"live_lora.{function}", ranks, source=source, adapter=adapter, out=out, options=options)
 
 
-@pytest.mark.parametrize("name", [name for name, run in RUNS.items() if run[0] > 1])
-def test_every_step_has_the_gradients_of_the_run_on_one_rank(runs, name):
-    (folder, launches), (ranks, adapter, _) = runs, RUNS[name]
-    launches[1].check(adapter)
-    launches[ranks].check(name)
-    sharded, alone = (torch.load(folder / run / "steps.pt") for run in (name, adapter))
-    torch.testing.assert_close(sharded, alone, rtol=1e-3, atol=1e-5)
+TRAINED = {
+    name: adapted(name, "trains", ranks, *ADAPTERS[adapter], options)
+    for name, (ranks, adapter, options) in RUNS.items()
+}
+ALL_LINEAR = "llama-biases", {"target_modules": "all-linear"}
+OTHERS = [
+    adapted("fresh", "starts_fresh_and_takes_a_megatron_adapter", 2, *ALL_LINEAR, TP2),
+    *(
+        adapted(name, "adapts_layers_outside_the_decoder", 2, *adapter, TP2 | {"sequence_parallel": True})
+        for name, adapter in OUTSIDE_THE_DECODER.items()
+    ),
+    Case("refusals", "live_lora.refuses", 2, source=Tiny("glm4_moe-mtp", dtype=torch.float32), out=out, options=TP2),
+]
 
 
-def test_a_fresh_adapter_and_one_from_megatron_files(runs):
-    runs[1][2].check("fresh")
+@pytest.mark.parametrize(
+    ("sharded", "alone"),
+    [pytest.param(TRAINED[name], TRAINED[adapter], id=name) for name, (ranks, adapter, _) in RUNS.items() if ranks > 1],
+)
+def test_every_step_has_the_gradients_of_the_run_on_one_rank(launched, sharded, alone):
+    steps = (torch.load(launched(case) / "steps.pt") for case in (sharded, alone))
+    torch.testing.assert_close(*steps, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [*OUTSIDE_THE_DECODER, "refusals"])
-def test_on_two_ranks(runs, name):
-    runs[1][2].check(name)
+@pytest.mark.parametrize("case", OTHERS)
+def test_on_two_ranks(launched, case):
+    launched(case)

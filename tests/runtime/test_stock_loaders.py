@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
+from tests.support.cases import Case, Tiny, each_family, out
 from tests.support.models import FAMILY_VARIANTS, VARIANTS, parallel_sizes
-from tests.support.torchrun import Cases
 
 pytestmark = pytest.mark.oracle
 
@@ -16,30 +16,31 @@ TP2_EP2 = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2}
 LOCAL = {"transformer_impl": "local"}
 MOE = ["mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3-mtp"]
 
-SHARDED = {
-    **{f"{name}-tp2-pp2": (name, parallel_sizes(name, **TP2_PP2), LOCAL) for name in FAMILY_VARIANTS},
-    **{f"{name}-tp2-ep2": (name, parallel_sizes(name, **TP2_EP2), LOCAL) for name in MOE},
-    "engine-keys-tp2-pp2": ("qwen3", TP2_PP2, {}),
-    "engine-keys-tp2-ep2-etp1": ("qwen3_moe", TP2_EP2 | {"expert_tensor_parallel_size": 1}, {}),
-    "numbered-tp2-ep2": ("qwen3_moe", TP2_EP2, LOCAL | {"layer_keys": "numbered"}),
-    "mixed-layers-tp2-pp2": ("qwen3_moe-mixed", TP2_PP2, LOCAL),
-    "a-rank-with-only-padding-tp4": ("llama-attention-bias", {"tensor_model_parallel_size": 4}, LOCAL),
-}
+
+def stock_load(name, variant, sizes, options=LOCAL, ranks=4, exhaustive=False):
+    model = Tiny(variant)
+    given = {"checkpoint": model.converted(**options), "reference": model.reference, "engine_keys": not options}
+    return Case(name, "stock_load.load_and_run", ranks, exhaustive=exhaustive, model=model, options=sizes, **given)
 
 
-@pytest.fixture(scope="module")
-def sharded(tiny, reference, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("sharded"), {}
-    for name, (variant, sizes, options) in SHARDED.items():
-        export(ExportArguments(model=tiny(variant), output_dir=folder / name, **options))
-        arguments = {"checkpoint": folder / name, "reference": reference(tiny(variant)), "sizes": sizes}
-        cases[name] = "load_and_run", arguments | {"engine_keys": not options}
-    return Cases("stock_load", 4, cases, folder)
+ALONE = [stock_load(name, name, {}, ranks=1) for name in FAMILY_VARIANTS]
+SHARDED = [
+    *(
+        stock_load(f"{name}-tp2-pp2", name, parallel_sizes(name, **TP2_PP2), exhaustive=exhaustive)
+        for name, exhaustive in each_family()
+    ),
+    *(stock_load(f"{name}-tp2-ep2", name, parallel_sizes(name, **TP2_EP2)) for name in MOE),
+    stock_load("engine-keys-tp2-pp2", "qwen3", TP2_PP2, {}),
+    stock_load("engine-keys-tp2-ep2-etp1", "qwen3_moe", TP2_EP2 | {"expert_tensor_parallel_size": 1}, {}),
+    stock_load("numbered-tp2-ep2", "qwen3_moe", TP2_EP2, LOCAL | {"layer_keys": "numbered"}),
+    stock_load("mixed-layers-tp2-pp2", "qwen3_moe-mixed", TP2_PP2),
+    stock_load("a-rank-with-only-padding-tp4", "llama-attention-bias", {"tensor_model_parallel_size": 4}),
+]
 
 
-@pytest.mark.parametrize("case", SHARDED)
-def test_megatron_cores_loader_under_torchrun(sharded, case):
-    sharded.check(case)
+@pytest.mark.parametrize("case", [*ALONE, *SHARDED])
+def test_megatron_cores_loader_under_torchrun(launched, case):
+    launched(case)
 
 
 # Stock Megatron builds these from flags alone. Each is (variant, our options, the flags to drop, those to add).
@@ -61,19 +62,20 @@ TRAINED = {
 }
 
 
-@pytest.fixture(scope="module")
-def trained(tiny, reference, tmp_path_factory):
-    if not importlib.util.find_spec("megatron.training"):
-        pytest.skip("needs megatron.training, which the megatron-core wheel has on Python 3.12")
-    folder, cases = tmp_path_factory.mktemp("trained"), {}
-    for name, (variant, options, dropped, added) in TRAINED.items():
-        source = tiny(variant, dtype=torch.float32)
-        flags = export(ExportArguments(model=source, output_dir=folder / name, **LOCAL | options)).megatron_flags
-        kept = [flag for flag in flags if not flag.startswith(tuple(dropped))]
-        cases[name] = "load_checkpoint", {"flags": " ".join([*kept, added]), "reference": reference(source)}
-    return Cases("megatron_lm", 1, cases, folder)
+def megatron_lm(name, variant, options, dropped, added):
+    model = Tiny(variant, dtype=torch.float32)
+
+    def flags(stage):
+        printed = export(ExportArguments(model=model(stage), output_dir=out(stage), **LOCAL | options)).megatron_flags
+        return " ".join([*(flag for flag in printed if not flag.startswith(tuple(dropped))), added])
+
+    return Case(name, "megatron_lm.load_checkpoint", 1, flags=flags, reference=model.reference)
 
 
-@pytest.mark.parametrize("case", TRAINED)
-def test_megatron_lm_builds_the_model_from_our_flags_and_loads_it(trained, case):
-    trained.check(case)
+@pytest.mark.skipif(
+    not importlib.util.find_spec("megatron.training"),
+    reason="needs megatron.training, which the megatron-core wheel has on Python 3.12",
+)
+@pytest.mark.parametrize("case", [megatron_lm(name, *given) for name, given in TRAINED.items()])
+def test_megatron_lm_builds_the_model_from_our_flags_and_loads_it(launched, case):
+    launched(case)

@@ -14,7 +14,9 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 def save_adapter(folder, base, seed=5, model=None, **settings):
     config = LoraConfig(**{"r": 4, "lora_alpha": 6} | settings)
-    peft = get_peft_model(load_model(base) if model is None else model, config)
+    model = load_model(base) if model is None else model
+    torch.manual_seed(0)  # peft draws each lora_A from it.
+    peft = get_peft_model(model, config)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in peft.parameters():

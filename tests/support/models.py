@@ -78,7 +78,9 @@ VARIANTS = {
     "llama-linear-rope": rope(rope_type="linear", factor=4.0),
     "llama-llama3-rope": rope(500000.0, **LLAMA3, original_max_position_embeddings=8192)
     | {"max_position_embeddings": 16384},
-    "llama-short-llama3-rope": rope(**LLAMA3 | {"high_freq_factor": 3.0}, original_max_position_embeddings=32),
+    "llama-short-llama3-rope": rope(
+        **LLAMA3 | {"low_freq_factor": 1.5, "high_freq_factor": 3.0}, original_max_position_embeddings=32
+    ),
     "mistral": {"sliding_window": 5},
     "qwen2": {"tie_word_embeddings": True},
     "qwen2-window": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
@@ -139,6 +141,10 @@ VARIANTS = {
 }
 BALANCING_BIAS = "e_score_correction_bias"
 FAMILY_VARIANTS = [name for name in VARIANTS if "-" not in name]
+# CI splits these over ranks. Together they have every block, as tests/test_cover.py shows.
+COVERING = ["deepseek_v2", "deepseek_v3-mtp", "deepseek_v3-yarn", "gemma2", "gemma3_text", "glm4", "gpt2", "gpt_oss"]
+COVERING += ["granitemoe", "llama-short-llama3-rope", "minimax_m2", "olmo3", "qwen2-yarn-tuned", "qwen3_5_moe"]
+COVERING += ["smollm3", "phi3", "qwen3_vl_moe"]  # The last two for their fused and transposed tensors.
 
 
 def parallel_sizes(variant, **sizes):

@@ -1,33 +1,35 @@
-"""Real torchrun on the loopback interface. A launch costs seconds, so one runs many cases."""
+"""Real torchrun on the loopback interface."""
 
-import json
+import fcntl
 import os
 import socket
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parents[2]
 
 
+@contextmanager
+def _alone():
+    """xdist's workers take turns, since one launch already has as many ranks as a small machine has cores."""
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID", os.getpid())
+    with open(Path(tempfile.gettempdir(), f"mcore-bridge-tests-{run}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@_alone()
 def torchrun(ranks, *command, timeout=600):
+    assert "QUICK_TEST" not in os.environ, "A test that starts torchrun needs @pytest.mark.slow."
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = [
-        "--nproc-per-node",
-        ranks,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-        "--local-addr",
-        "127.0.0.1",
-    ]
+    addresses = "--master-addr", "127.0.0.1", "--master-port", port, "--local-addr", "127.0.0.1"
     process = subprocess.Popen(
-        [sys.executable, "-m", "torch.distributed.run", *map(str, (*launch, *command))],
+        [sys.executable, "-m", "torch.distributed.run", *map(str, ("--nproc-per-node", ranks, *addresses, *command))],
         cwd=ROOT,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
@@ -41,18 +43,3 @@ def torchrun(ranks, *command, timeout=600):
         print(process.communicate(timeout=60)[1][-6000:])
         raise
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
-
-
-class Cases:
-    """Runs `cases`, a dict of name: (function, keyword arguments), in `tests.workers.<worker>`."""
-
-    def __init__(self, worker, ranks, cases, folder):
-        self._folder, self._ranks = folder, ranks
-        (folder / "cases.json").write_text(json.dumps(cases, default=str))
-        self._run = torchrun(ranks, "-m", f"tests.workers.{worker}", folder)
-
-    def check(self, name):
-        """Passes only if every rank ran the case to its end."""
-        if not all((self._folder / f"{name}.{rank}.passed").exists() for rank in range(self._ranks)):
-            failures = [path.read_text() for path in sorted(self._folder.glob("*.failed"))]
-            pytest.fail(f"{name} did not pass.\n" + ("\n".join(failures) or self._run.stderr[-6000:]), pytrace=False)

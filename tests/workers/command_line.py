@@ -10,7 +10,7 @@ import torch.distributed as dist
 from mcore_bridge import ExportArguments, export
 from mcore_bridge.cli.main import main
 from mcore_bridge.transfer import file_writer
-from tests.workers.runner import run_cases
+from tests.support.models import assert_same_bits
 
 
 def command(words, code=0, saying=""):
@@ -18,6 +18,12 @@ def command(words, code=0, saying=""):
     with redirect_stdout(printed), redirect_stderr(printed):
         assert main([str(word) for word in words]) == code, printed.getvalue()
     assert saying in printed.getvalue() if dist.get_rank() == 0 else not printed.getvalue(), printed.getvalue()
+
+
+def converts_there_and_back(source, out, there, back):
+    command(["convert", source, f"{out}/there", *there], saying="Wrote")
+    command(["convert", f"{out}/there", f"{out}/back", *back], saying="Wrote")
+    assert_same_bits(Path(out, "back"), Path(source))
 
 
 def shares_are_even(source, out):
@@ -39,7 +45,3 @@ def fails_on_one_rank(source, out):
         command(["convert", source, out], 2, "error: rank 1 lost its disk")
     assert not Path(out).exists()
     command(["convert", source, out], 0, "already there")
-
-
-if __name__ == "__main__":
-    run_cases(globals())

@@ -20,8 +20,8 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from mcore_bridge import BridgeError
-from tests.workers.runner import run_cases
 
+KEEPS_GROUPS = True  # from one case to the next, since DeepSpeed caches its own
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Compiling it takes a minute.
 # mmengine 0.10.7 registers optimizers that DeepSpeed 0.20 no longer has.
 mmengine._strategy.deepspeed.register_deepspeed_optimizers = list
@@ -159,7 +159,3 @@ def refuse_hook(folder, saying, plain_runner=False, **settings):
     with pytest.raises(BridgeError, match=saying):
         runner.train()
     assert runner.iter == 0
-
-
-if __name__ == "__main__":
-    run_cases(globals(), keep_groups=True)  # DeepSpeed caches its own.

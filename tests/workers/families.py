@@ -20,8 +20,7 @@ from tests.support.models import (
     read_tensors,
     tokens,
 )
-from tests.workers.live import has_transformers_gradients, loaded, matches_transformers  # noqa: F401
-from tests.workers.runner import run_cases
+from tests.workers.live import loaded
 
 
 def transformers_block(model, tensors, prefix):
@@ -115,7 +114,3 @@ def sums_the_gradient_of_the_delta_nets_norm(source):
         training.backward(training.wrap(models), tokens())
     ours, theirs = models[0].decoder.layers[0].self_attention.out_norm, reference.model.layers[0].linear_attn.norm
     assert_close(ours.weight.main_grad, theirs.weight.grad, 1e-3)
-
-
-if __name__ == "__main__":
-    run_cases(globals())

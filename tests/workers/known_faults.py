@@ -4,7 +4,6 @@ from safetensors import safe_open
 
 from tests.support.models import read_json, read_tensors
 from tests.workers.live import loaded, matches_transformers
-from tests.workers.runner import run_cases
 
 
 def indexes_every_stage(source, out):
@@ -24,8 +23,5 @@ def saves_each_expert_once(source, out):
 
 
 def splits_fused_experts(source, reference, out):
+    assert any(tensor.dim() == 3 for tensor in read_tensors(Path(source)).values())
     matches_transformers(source, reference, out, {"tensor_model_parallel_size": 2, "expert_tensor_parallel_size": 2})
-
-
-if __name__ == "__main__":
-    run_cases(globals())

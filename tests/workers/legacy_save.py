@@ -13,14 +13,13 @@ from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel
 from mcore_bridge.runtime.model import build_chunks
-from tests.workers.runner import run_cases
 
 
-def save_legacy(checkpoint, output, sizes):
+def save_legacy(checkpoint, output, options):
     """megatron-core's own loader fills the model from `checkpoint`, so it decides what each rank holds."""
     arch = Description.of_folder(Path(checkpoint)).model.arch
     folder = f"{checkpoint}/iter_0000001"
-    with model_parallel(Parallel(**sizes)) as parallel, cpu_support(), torch.no_grad():
+    with model_parallel(Parallel(**options)) as parallel, cpu_support(), torch.no_grad():
         stock = {"transformer_impl": "local", "moe_grouped_gemm": False}
         chunks = build_chunks(arch, transformer_config(arch, parallel, torch.bfloat16, stock))
         models = {f"model{at}" if len(chunks) > 1 else "model": chunk for at, chunk in enumerate(chunks)}
@@ -50,7 +49,3 @@ def save_legacy(checkpoint, output, sizes):
         torch.save(state, path)
         if torch.distributed.get_rank() == 0:
             Path(output, "latest_checkpointed_iteration.txt").write_text("7")
-
-
-if __name__ == "__main__":
-    run_cases(globals())

@@ -28,7 +28,6 @@ from tests.support.models import (
     read_tensors,
     tokens,
 )
-from tests.workers.runner import run_cases
 
 
 def loaded(source, weights=None, **options):
@@ -265,7 +264,3 @@ def carries_a_head(source, out, options, per_token=False, num_labels=None):
         assert_same_bits(Path(out), Path(source))
     with cpu_support():
         assert_close(training.forward(models, tokens()), scores_of(out, per_token))
-
-
-if __name__ == "__main__":
-    run_cases(globals())

@@ -14,7 +14,6 @@ from tests.support import training
 from tests.support.adapters import peft_logits, with_adapter
 from tests.support.models import BALANCING_BIAS, assert_close, assert_same_bits, logits_of, tokens
 from tests.workers.live import loaded
-from tests.workers.runner import run_cases
 
 
 def trainable(models):
@@ -153,7 +152,3 @@ def refuses(source, out, options):
     bridge.add_lora(models, LoraConfig(target_modules=["o_proj"], modules_to_save=["mlp.gate"]))
     assert models[0].config.moe_router_bias_update_rate > 0
     assert any(name.endswith(BALANCING_BIAS) for name, _ in list(bridge.export_weights(models, peft_format=True)))
-
-
-if __name__ == "__main__":
-    run_cases(globals())

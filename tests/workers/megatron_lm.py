@@ -10,7 +10,6 @@ from megatron.training import argument_utils, arguments, checkpointing, global_v
 from megatron.training.models.gpt import GPTModelBuilder
 
 from mcore_bridge.runtime.cpu import cpu_support
-from tests.workers.runner import run_cases
 
 # What a user adds: the run's own sizes, and what a machine without CUDA kernels needs.
 OWN_FLAGS = """
@@ -38,7 +37,3 @@ def load_checkpoint(flags, reference):
     global_vars.unset_global_variables()
     error = (logits - expected).abs().max() / expected.abs().max()
     assert error < 1e-4, error
-
-
-if __name__ == "__main__":
-    run_cases(globals())

@@ -13,14 +13,13 @@ from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel
 from mcore_bridge.runtime.model import build_chunks
-from tests.workers.runner import run_cases
 
 
-def load_and_run(checkpoint, reference, sizes, engine_keys):
+def load_and_run(checkpoint, reference, options, engine_keys):
     arch = Description.of_folder(Path(checkpoint)).model.arch
     folder = f"{checkpoint}/iter_0000001"
     ids, expected = torch.load(reference)
-    with model_parallel(Parallel(**sizes)) as parallel, cpu_support(), torch.no_grad():
+    with model_parallel(Parallel(**options)) as parallel, cpu_support(), torch.no_grad():
         stock = {"transformer_impl": "local", "moe_grouped_gemm": False}
         (model,) = build_chunks(arch, transformer_config(arch, parallel, torch.float32, stock))
         for parameter in model.parameters():
@@ -53,7 +52,3 @@ def load_and_run(checkpoint, reference, sizes, engine_keys):
         if model.post_process:
             error = (outputs[0][..., : arch.vocab_size] - expected).abs().max() / expected.abs().max()
             assert error < 1e-4, error
-
-
-if __name__ == "__main__":
-    run_cases(globals())

@@ -1,0 +1,53 @@
+"""CI splits only some models over ranks. These tests show that it loses no block and no parallel axis by that."""
+
+import math
+from dataclasses import fields
+from functools import cache
+
+import pytest
+
+from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.parallel import Parallel
+from tests import test_bridge
+from tests.families import test_in_the_bridge
+from tests.runtime import test_stock_loaders
+from tests.support.blocks import architecture_of, blocks_of, possible_blocks
+
+TENSOR, PIPELINE, EXPERT = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
+CASES = [case for case in (*test_bridge.CASES, *test_in_the_bridge.CASES) if "options" in case.arguments]
+CASES += test_stock_loaders.SHARDED
+IN_CI = [case for case in CASES if not case.exhaustive]
+SET_BY_NO_FAMILY = {"latent.norm_eps"}
+
+
+def axes(case):
+    options = case.arguments["options"]
+    sizes = [options.get(name, 1) for name in (TENSOR, PIPELINE, "context_parallel_size")]
+    return {*options, *(["replicas"] if math.prod(sizes) < case.ranks else [])}
+
+
+@cache
+def blocks(case):
+    return set(blocks_of(architecture_of(case.model)))
+
+
+def covered(cases):
+    return {(case.function, block, axis) for case in cases for block in blocks(case) for axis in axes(case)}
+
+
+@pytest.mark.parametrize(("axis", "prefix"), [(TENSOR, ""), (PIPELINE, ""), (EXPERT, "moe")])
+def test_ci_splits_each_block(axis, prefix):
+    """For a new block, add a variant that has it to `VARIANTS` and `COVERING`."""
+    wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)} - SET_BY_NO_FAMILY
+    split = {block for _, block, along in covered(IN_CI) if along == axis and block.startswith(prefix)}
+    assert split == wanted
+
+
+def test_ci_uses_each_axis():
+    wanted = {field.name for field in fields(Parallel)}
+    wanted |= {"replicas", "sequence_parallel", "pipeline_model_parallel_layout"}
+    assert not wanted - {axis for case in IN_CI for axis in axes(case)}
+
+
+def test_the_full_matrix_splits_no_block_along_an_axis_that_ci_does_not():
+    assert not sorted(covered(CASES) - covered(IN_CI))

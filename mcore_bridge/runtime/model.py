@@ -17,7 +17,8 @@ from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.megatron_args import padded_vocab_size, to_args
 from mcore_bridge.families.rope import Llama3Scaling, YarnScaling
 from mcore_bridge.runtime import modules, specs
-from mcore_bridge.runtime.attention import cap_scores
+from mcore_bridge.runtime.attention import cap_scores, honour_masks
+from mcore_bridge.runtime.inputs import CheckedModel
 from mcore_bridge.runtime.ranks import device
 from mcore_bridge.runtime.vision import VisionLanguageModel
 
@@ -37,7 +38,7 @@ def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel
 
 def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | None) -> GPTModel:
     args = to_args(arch)
-    kind = partial(VisionLanguageModel, tower=arch.tower) if arch.tower else GPTModel
+    kind = partial(VisionLanguageModel, tower=arch.tower) if arch.tower else CheckedModel
     model = kind(
         config,
         specs.block_spec(arch, config, stage),
@@ -91,6 +92,8 @@ def _complete_rope(model: GPTModel, arch: Architecture) -> None:
 
 def _complete_attention(model: GPTModel, arch: Architecture) -> None:
     for name, module in model.named_modules():
+        if name.endswith(".core_attention.scale_mask_softmax"):
+            honour_masks(module)
         if arch.scores.cap and name.endswith(".scale_mask_softmax"):
             module.register_forward_pre_hook(partial(cap_scores, arch.scores.cap))
         if arch.latent and name.endswith(_LATENT_NORMS) and hasattr(module, "eps"):

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.models.gpt import GPTModel
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Tower
 from mcore_bridge.families.towers import LANGUAGE_MODEL
 from mcore_bridge.mapping.layout import VISUAL
+from mcore_bridge.runtime.inputs import CheckedModel
 
 Images = Mapping[str, torch.Tensor]
 _INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
-class VisionLanguageModel(GPTModel):
+class VisionLanguageModel(CheckedModel):
     """`forward` takes `images`, what the model's processor returns, on every pipeline stage."""
 
     def __init__(self, *args: Any, tower: Tower, **kwargs: Any) -> None:
@@ -41,13 +41,18 @@ class VisionLanguageModel(GPTModel):
                 entry.key = prefix + LANGUAGE_MODEL + entry.key.removeprefix(prefix)
         return state
 
-    def forward(self, input_ids: torch.Tensor, *args: Any, images: Images | None = None, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, images: Images | None = None, **kwargs: Any) -> Any:
+        if not images:
+            return super().forward(*args, **kwargs)
+        inputs = self.name_inputs(*args, **kwargs)
+        self._require_supported(images, inputs)
+        ids, images = inputs["input_ids"], {name: images[name] for name in _INPUTS if name in images}
         with ExitStack() as hooks:
-            if images:
-                self._require_supported(images, kwargs)
-                for hook in self._place(input_ids, {name: images[name] for name in _INPUTS if name in images}):
-                    hooks.enter_context(hook)
-            return super().forward(input_ids, *args, **kwargs)
+            if self._tower.rope_axes:
+                hooks.enter_context(self._place_in_rope(inputs, images))
+            for hook in self._place(ids, images) if self.pre_process else ():
+                hooks.enter_context(hook)
+            return super().forward(**inputs)
 
     def _require_supported(self, images: Images, inputs: Mapping[str, Any]) -> None:
         import transformers
@@ -58,15 +63,24 @@ class VisionLanguageModel(GPTModel):
             raise BridgeError("`images` must hold pixel_values. Videos are not supported.")
         if self.config.context_parallel_size > 1 or inputs.get("packed_seq_params") is not None:
             raise BridgeError("Images need whole, padded sequences. Turn off context parallelism and packing.")
+        if inputs["input_ids"] is None or inputs.get("decoder_input") is not None:
+            raise BridgeError("Images are placed by their tokens. Pass input_ids on every stage, and no decoder_input.")
+        real = images.get("attention_mask")
+        if inputs["attention_mask"] is None and real is not None and (real[:, 1:] > real[:, :-1]).any():
+            raise BridgeError("The processor padded on the left, where tokens would see it. Use padding_side='right'.")
+
+    def _place_in_rope(self, inputs: dict[str, Any], images: Images) -> Any:
+        """A hook that gives the images' tokens their time, row and column in this one forward pass."""
+        (host,), ids, given = self._host, inputs["input_ids"], inputs["position_ids"]
+        marked = (ids == self._tower.image_token).int()
+        positions, _ = host.get_rope_index(ids, marked, image_grid_thw=images["image_grid_thw"])
+        if given is not None and given.ndim == 3:  # Those that agree with ours become a plain count, which passes.
+            inputs["position_ids"] = given[-3:] - positions + torch.arange(ids.shape[1], device=ids.device)
+        return self.rotary_pos_emb.register_forward_hook(partial(_rope_at, positions[[*self._tower.rope_axes] * 2]))
 
     def _place(self, ids: torch.Tensor, images: Images) -> Iterator[Any]:
-        """Hooks that put the images into this one forward pass."""
+        """Hooks that put the images' features into this one forward pass."""
         (host,), marked = self._host, ids == self._tower.image_token
-        if self._tower.rope_axes:
-            positions, _ = host.get_rope_index(ids, marked.int(), image_grid_thw=images["image_grid_thw"])
-            yield self.rotary_pos_emb.register_forward_hook(partial(_rope_at, positions[[*self._tower.rope_axes] * 2]))
-        if not self.pre_process:
-            return
         found = host.get_image_features(**images, return_dict=True)
         features, covered = self._spread(found.pooler_output, marked), self._own_part(marked.T.unsqueeze(-1))
 

@@ -144,6 +144,7 @@ class Bridge:
         Every rank must iterate to the end, also with `rank0_only`, where the others get nothing.
         By default the tensors have the parameters' device and dtype. Each is a copy of its own.
         An adapter is merged into them; with `peft_format` they are the adapter alone, under peft's names.
+        A value that the dtype cannot hold is an error before the first tensor.
         """
         live, target = LiveModel(self._model, models), None if device is None else torch.device(device)
         if quant_method not in (None, "fp8") or (quant_method and peft_format):
@@ -151,14 +152,21 @@ class Bridge:
                 f"quant_method is {quant_method!r}. Only whole weights can be quantised, and only to fp8."
             )
         if peft_format:
-            if adapter := live.gather_adapter(rank0_only):
-                store = to_peft(adapter, Sites(self._model), self._name)[0]
-                store = CastStore(store, cast) if (cast := _dtype(dtype)) else store
-                yield from ((name, loading.tensor_of(store, name).to(target or live.device)) for name in store.tensors)
+            adapter = live.gather_adapter(rank0_only)
+            whole = world().own(lambda: self._peft_tensors(adapter, _dtype(dtype)))
+            yield from ((name, whole.pop(name).to(target or live.device)) for name in list(whole))
             return
         wanted = [list(live.layout.exported), *[[]] * (world().size - 1)] if rank0_only else None
-        tensors = live.gather(wanted, target, _dtype(dtype), parse_size(bucket_size, "bucket_size"))
-        yield from fp8.quantised(tensors, fp8_matrices(self._model)[0]) if quant_method else tensors
+        chosen = fp8_matrices(self._model)[0] if quant_method else ()
+        tensors = live.gather(wanted, target, _dtype(dtype), parse_size(bucket_size, "bucket_size"), chosen)
+        yield from fp8.quantised(tensors, chosen)
+
+    def _peft_tensors(self, adapter: Adapter | None, dtype: DType | None) -> dict[str, torch.Tensor]:
+        if adapter is None:
+            return {}
+        store = to_peft(adapter, Sites(self._model), self._name)[0]
+        store = CastStore(store, dtype) if dtype else store
+        return {name: loading.tensor_of(store, name) for name in store.tensors}
 
     def save_weights(
         self,

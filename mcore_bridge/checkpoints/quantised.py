@@ -45,14 +45,14 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
         if rule.home != VISUAL and "linear_" in rule.key and rule.key.endswith(".weight")
         if far.axes == (0, 1) and len(far.shape) == 2
     }
+    if not chosen:
+        raise BridgeError(f"A {model.family.model_type} model has no matrices that servers take in FP8.")
     others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
     return chosen, list(dict.fromkeys([*others, "lm_head"]))
 
 
 def in_fp8(checkpoint: Checkpoint) -> Checkpoint:
     chosen, others = fp8_matrices(checkpoint.model)
-    if not chosen:
-        raise BridgeError(f"A {checkpoint.model.family.model_type} model has no matrices that servers take in FP8.")
     settings = {
         "quant_method": "fp8",
         "fmt": "e4m3",

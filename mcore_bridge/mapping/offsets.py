@@ -6,6 +6,7 @@ import numpy as np
 
 from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
+from mcore_bridge.mapping.rounding import numpy_type, round_into
 from mcore_bridge.mapping.store import Store, TensorInfo
 
 
@@ -23,9 +24,10 @@ class OffsetStore(Store):
         if name not in self._offsets:
             self._source.read_into(name, box, out)
             return
-        values = self._source.read(name, box).view(_numpy_type(self._source.tensors[name].dtype))
-        total = values.astype(np.float64) + self._offsets[name]
-        np.copyto(out.view(_numpy_type(self.tensors[name].dtype)), total, casting="unsafe")
+        values = self._source.read(name, box).view(numpy_type(self._source.tensors[name].dtype))
+        with np.errstate(invalid="ignore"):  # A signalling NaN
+            total = values.astype(np.float64) + self._offsets[name]
+        round_into(total, self.tensors[name].dtype, out, name)
 
 
 def rounded_by_offset(store: Store, offsets: Mapping[str, float]) -> list[str]:
@@ -34,9 +36,3 @@ def rounded_by_offset(store: Store, offsets: Mapping[str, float]) -> list[str]:
     dtypes = {name: store.tensors[name].dtype for name in offsets}
     back = OffsetStore(there, {name: -offset for name, offset in offsets.items()}, dtypes)
     return [name for name in offsets if not np.array_equal(back.read(name), store.read(name))]
-
-
-def _numpy_type(dtype: DType) -> np.dtype:
-    import ml_dtypes  # A pure copy is spared the import.
-
-    return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))

@@ -1,11 +1,13 @@
 """Gathers a live model's shards into whole Hugging Face tensors, a bucket at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.runtime.exchange_plan import Piece, Round, addressed_rounds, broadcast_rounds, pieces_by_tensor
 from mcore_bridge.runtime.live_layout import LiveLayout
 from mcore_bridge.runtime.ranks import device
@@ -16,12 +18,22 @@ Parameters = Callable[[Name], torch.Tensor]
 
 
 class Exchange:
-    """`wanted` lists the tensors that each rank is to get, in order. None means all, on every rank."""
+    """`wanted` lists the tensors that each rank is to get, in order. None means all, on every rank.
 
-    def __init__(self, live: LiveLayout, wanted: Sequence[Sequence[str]] | None, bucket: int, ranks: Ranks) -> None:
+    `carried` has the Megatron tensors whose parameters `run` will be handed in another dtype than their own.
+    """
+
+    def __init__(
+        self,
+        live: LiveLayout,
+        wanted: Sequence[Sequence[str]] | None,
+        bucket: int,
+        ranks: Ranks,
+        carried: Mapping[str, DType],
+    ) -> None:
         self._tensors, self._ranks, self._broadcast = live.exported, ranks, wanted is None
         self._offsets, self._never_rounded = live.correspondence.offsets, live.correspondence.never_rounded
-        pieces = pieces_by_tensor(live, max(bucket // 4, 1))
+        pieces = pieces_by_tensor(live, max(bucket // 4, 1), carried)
         self._last = {name: own[-1] for name, own in pieces.items()}
         if wanted is None:
             everything = [piece for name in live.exported for piece in pieces[name]]
@@ -31,10 +43,11 @@ class Exchange:
             self._rounds = list(addressed_rounds(queues, bucket, ranks.rank))
 
     def run(
-        self, parameters: Parameters, target: torch.device, dtype: torch.dtype | None
+        self, parameters: Parameters, target: torch.device, dtype: DType | None
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Every rank must run it to its end. Each tensor is new, and shares no memory with anything."""
         rank, tensor = self._ranks.rank, None
+        tensors = cast_tensors(self._tensors, dtype, self._never_rounded)
         outgoing = self._buffer(0 if self._broadcast else max(_size(turn.sent) for turn in self._rounds))
         incoming = self._buffer(max(_size(turn.received) for turn in self._rounds))
         for turn in self._rounds:
@@ -45,10 +58,8 @@ class Exchange:
                 self._addressed_round(turn, outgoing, incoming, parameters)
             for piece in turn.taken:
                 if tensor is None:
-                    info = self._tensors[piece.name]
-                    cast = info.dtype.is_float and piece.name not in self._never_rounded
-                    kind = dtype if dtype and cast else getattr(torch, info.dtype.name)
-                    tensor = torch.empty(info.shape, dtype=kind, device=target)
+                    info = tensors[piece.name]
+                    tensor = torch.empty(info.shape, dtype=getattr(torch, info.dtype.name), device=target)
                 values = _view(arrived[id(piece)], piece) if id(piece) in arrived else _held(piece, rank, parameters)
                 if piece.name in self._offsets:
                     values = values.float() - self._offsets[piece.name]

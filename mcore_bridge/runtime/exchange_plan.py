@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mcore_bridge.formats.chunks import row_major
 from mcore_bridge.mapping.boxes import Box, BoxIndex, Shape, positions, shape_of, split, volume
+from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link
 from mcore_bridge.runtime.live_layout import LiveLayout
 from mcore_bridge.runtime.shards import Name, Shard
@@ -33,20 +34,21 @@ class Piece:
         return shard.parameter, shard.start + self.source_offset
 
 
-def pieces_by_tensor(live: LiveLayout, max_bytes: int) -> dict[str, list[Piece]]:
+def pieces_by_tensor(live: LiveLayout, max_bytes: int, carried: Mapping[str, DType]) -> dict[str, list[Piece]]:
+    """`carried` has the Megatron tensors that travel in another dtype than their own."""
     indexes = {
         key: BoxIndex([(box, (box, ranks)) for box, ranks in boxes.items()]) for key, boxes in live.holders.items()
     }
     pieces: dict[str, list[Piece]] = defaultdict(list)
     for link in live.correspondence.links:
-        limit = max(max_bytes // live.tensors[link.near.name].dtype.itemsize, 1)
+        dtype = carried.get(link.near.name) or live.tensors[link.near.name].dtype
+        limit = max(max_bytes // dtype.itemsize, 1)
         for shared, (box, holders) in indexes[link.near.name].overlaps(link.near.box):
-            pieces[link.far.name] += (_piece(link, part, box, holders) for part in split(shared, limit))
+            pieces[link.far.name] += (_piece(link, part, box, holders, dtype) for part in split(shared, limit))
     return pieces
 
 
-def _piece(link: Link, part: Box, shard_box: Box, holders: Mapping[int, Shard]) -> Piece:
-    dtype = next(iter(holders.values())).info.dtype
+def _piece(link: Link, part: Box, shard_box: Box, holders: Mapping[int, Shard], dtype: DType) -> Piece:
     within, shard_strides = positions(part, shard_box), row_major(shape_of(shard_box))
     far, far_strides = link.far_box(part), row_major(link.far.shape)
     shape, size = tuple(len(part[axis]) for axis in link.near.axes), volume(part) * dtype.itemsize

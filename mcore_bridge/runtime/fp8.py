@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
-from mcore_bridge.transforms.fp8 import BLOCK, LARGEST, SCALE
+from mcore_bridge.transforms.fp8 import BLOCK, LARGEST, SCALE, scales_for
 
 
 def quantised(
@@ -17,8 +17,7 @@ def quantised(
         (rows, columns), (height, width) = tensor.shape, BLOCK
         padded = torch.nn.functional.pad(tensor.float(), (0, -columns % width, 0, -rows % height))
         blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-        largest = blocks.abs().amax(dim=(1, 3), keepdim=True)
-        scales = torch.where(largest > 0, largest / LARGEST, 1.0)
+        scales = scales_for(blocks.abs().amax(dim=(1, 3), keepdim=True), torch)
         values = (blocks / scales).clamp_(-LARGEST, LARGEST).view_as(padded)[:rows, :columns]
         yield name, values.to(torch.float8_e4m3fn).contiguous()
         yield name + SCALE, scales[:, 0, :, 0].contiguous()

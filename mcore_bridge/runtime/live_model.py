@@ -1,6 +1,6 @@
 """A live model, with all its ranks, as a place that weights go into and come out of."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -21,14 +21,14 @@ from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.plan import Correspondence
-from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype
-from mcore_bridge.runtime import loading, lora, saving, shards
+from mcore_bridge.mapping.rounding import cast_tensors
+from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
+from mcore_bridge.runtime import loading, lora, numbers, saving, shards
 from mcore_bridge.runtime.exchange import Exchange, Parameters
 from mcore_bridge.runtime.live_layout import LiveLayout, require_same_rows
 from mcore_bridge.runtime.model import torch_dtype
 from mcore_bridge.runtime.ranks import world
 from mcore_bridge.transfer.executor import Job
-from mcore_bridge.transfer.file_writer import FileWriter
 from mcore_bridge.transfer.foreign import publish_megatron_save
 from mcore_bridge.transfer.staging import require_vacant
 
@@ -102,28 +102,37 @@ class LiveModel:
         for shard in self.layout.local if keep_dtypes else ():
             parameter = self._tensors[shard.parameter]
             parameter.data = parameter.data.to(torch_dtype(source.tensors[shard.key].dtype.name))
-        self._ranks.own(lambda: loading.fill(self.layout.local, self._tensors, source))
+        self._ranks.own(lambda: loading.fill(self.layout.local, self._tensors, source, self.layout.correspondence))
 
     def gather(
-        self, wanted: Sequence[Sequence[str]] | None, device: torch.device | None, dtype: DType | None, bucket: int
+        self,
+        wanted: Sequence[Sequence[str]] | None,
+        device: torch.device | None,
+        dtype: DType | None,
+        bucket: int,
+        quantised: Collection[str] = (),
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """`wanted` lists each rank's tensors. None means all, on every rank."""
+        """`wanted` lists each rank's tensors. None means all, on every rank.
+
+        Values that `dtype`, or FP8 for the `quantised` tensors, cannot hold are refused before any tensor moves.
+        """
         if self.layout.correspondence.zeros:
             self._ranks.own(self._require_zero_biases)
-        key = wanted and tuple(map(tuple, wanted)), bucket
-        if key not in self._plans.exchanges:
-            self._plans.exchanges[key] = Exchange(self.layout, wanted, bucket, self._ranks)
         plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
-        parameters = self._merging(plain) if self.lora else plain.__getitem__
-        return self._plans.exchanges[key].run(
-            parameters, device or self.device, torch_dtype(dtype.name) if dtype else None
-        )
-
-    def _merging(self, plain: Mapping[shards.Name, torch.Tensor]) -> Parameters:
-        """Consecutive pieces come from few parameters: gate, up and down of one expert after another."""
-        return lru_cache(maxsize=2)(
-            lambda name: getattr(self.chunks[name[0]], lora.ATTRIBUTE).merged(name[1], plain[name])
-        )
+        adapted = {target.key for target in self.lora.targets.values()} if self.lora else set()
+        adapters = {
+            shard.parameter: getattr(self.chunks[shard.parameter[0]], lora.ATTRIBUTE)
+            for shard in (self.layout.local if adapted else ())
+            if shard.key in adapted
+        }
+        if dtype or adapted or quantised:
+            self._ranks.own(lambda: numbers.require_exportable(self.layout, plain, adapters, dtype, quantised))
+        carried = dict.fromkeys(adapted, dtype) if dtype else {}  # So that a merged weight is rounded only once.
+        key = wanted and tuple(map(tuple, wanted)), bucket, dtype if adapted else None
+        if key not in self._plans.exchanges:
+            self._plans.exchanges[key] = Exchange(self.layout, wanted, bucket, self._ranks, carried)
+        parameters = _merging(plain, adapters, dtype) if adapted else plain.__getitem__
+        return self._plans.exchanges[key].run(parameters, device or self.device, dtype)
 
     def add_lora(self, settings: Mapping[str, Any]) -> None:
         if self.lora:
@@ -146,13 +155,15 @@ class LiveModel:
             own = RenamedStore(values, {name: name for name in factors.exported})
             kept = {target.factor_key("A") for target in plan.left_out(adapter)}  # Two zero factors would never train.
             local = [shard for shard in factors.local if shard.key not in kept]
-            loading.fill(local, self._tensors, factors.correspondence.near_view(own, adapter.origin))
+            source = factors.correspondence.near_view(own, adapter.origin)
+            loading.fill(local, self._tensors, source, factors.correspondence)
             if plan.saved_names:
                 whole = self.layout.correspondence
                 links = [link for link in whole.links if link.far.name in plan.saved_names]
                 padding = [window for window in whole.padding if window.name in plan.trained_whole]
                 source = Correspondence(links, padding).near_view(adapter.replaced, adapter.origin)
-                loading.fill([s for s in self.layout.local if s.key in plan.trained_whole], self._tensors, source)
+                trained = [shard for shard in self.layout.local if shard.key in plan.trained_whole]
+                loading.fill(trained, self._tensors, source, whole)
 
         self._ranks.own(work)
 
@@ -164,7 +175,7 @@ class LiveModel:
         for layout, names in ((factors, list(factors.exported)), (self.layout, plan.saved_names)):
             if names and (key := (layout, rank0_only)) not in self._plans.exchanges:
                 wanted = [names if rank == 0 or not rank0_only else [] for rank in range(self._ranks.size)]
-                self._plans.exchanges[key] = Exchange(layout, wanted, BUCKET_BYTES, self._ranks)
+                self._plans.exchanges[key] = Exchange(layout, wanted, BUCKET_BYTES, self._ranks, {})
             if names:
                 gathered.update(self._plans.exchanges[key].run(plain.__getitem__, torch.device("cpu"), None))
         return plan.adapter_of(loading.TensorStore(gathered)) if gathered else None
@@ -176,34 +187,12 @@ class LiveModel:
 
     def save_huggingface(self, to: Destination, max_shard_size: int, dtype: DType | None) -> None:
         self._ranks.first(lambda: require_vacant(to.folder, to.exist_ok))
-        kept = self.layout.correspondence.never_rounded
-        tensors = {
-            name: TensorInfo(info.shape, dtype) if dtype and info.dtype.is_float and name not in kept else info
-            for name, info in self.layout.exported.items()
-        }
+        tensors = cast_tensors(self.layout.exported, dtype, self.layout.correspondence.never_rounded)
         output = huggingface_writer.lay_out(tensors, to.companions, max_shard_size, self._ranks.size)
         job = Job(output, to.folder, to.provenance, None, to.exist_ok, ranks=self._ranks)
         wanted = [saving.tensors_in(files) for files in job.shares()]
         arrivals = self.gather(wanted, torch.device("cpu"), dtype, BUCKET_BYTES)
-
-        def write(writer: FileWriter) -> None:
-            overflowed: list[str] = []  # Raised at the end, since the other ranks need our shards until then.
-            saving.write_arriving(writer, tensors, self._noting_overflows(arrivals, overflowed))
-            if overflowed:
-                raise BridgeError(f"{overflowed[0]} holds a value that is too large for {dtype}. Choose a wider dtype.")
-
-        job.run(write)
-
-    def _noting_overflows(
-        self, arrivals: Iterator[tuple[str, torch.Tensor]], overflowed: list[str]
-    ) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in arrivals:
-            own = torch_dtype(self.layout.exported[name].dtype.name)
-            narrowed = tensor.dtype != own and torch.finfo(tensor.dtype).max < torch.finfo(own).max
-            # The extremes take no copy of the tensor, but a NaN hides them.
-            if narrowed and not torch.stack(tensor.aminmax()).isfinite().all() and tensor.isinf().any():
-                overflowed.append(name)
-            yield name, tensor
+        job.run(lambda writer: saving.write_arriving(writer, tensors, arrivals))
 
     def own_layout(self) -> Layout:
         """The names under which this very model would ask for a checkpoint."""
@@ -223,3 +212,13 @@ class LiveModel:
             saving.save_sharded(self.chunks, folder, placement, common)
 
         publish_megatron_save(save, to.folder, ITERATION, to.companions, to.provenance, to.exist_ok, self._ranks)
+
+
+def _merging(
+    plain: Mapping[shards.Name, torch.Tensor], adapters: Mapping[shards.Name, Any], dtype: DType | None
+) -> Parameters:
+    @lru_cache(maxsize=2)  # Consecutive pieces come from few parameters: gate, up and down of one expert after another.
+    def merged(name: shards.Name) -> torch.Tensor:
+        return adapters[name].merged(name[1], plain[name], torch_dtype(dtype.name) if dtype else plain[name].dtype)
+
+    return lambda name: merged(name) if name in adapters else plain[name]

@@ -5,18 +5,22 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.mapping.boxes import Box, positions, whole
-from mcore_bridge.mapping.dtypes import DTYPES, DType
+from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.plan import Correspondence
+from mcore_bridge.mapping.rounding import can_overflow
 from mcore_bridge.mapping.store import Store, TensorInfo, part_of
-from mcore_bridge.runtime.shards import Name, Shard
+from mcore_bridge.runtime.numbers import require_loadable
+from mcore_bridge.runtime.shards import Name, Shard, dtype_of
 from mcore_bridge.transfer.threads import run_all
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fill(shards: Sequence[Shard], tensors: Mapping[Name, torch.Tensor], source: Store) -> None:
-    """`source` has the shards' keys. A parameter on the CPU is read into directly."""
+def fill(shards: Sequence[Shard], tensors: Mapping[Name, torch.Tensor], source: Store, plan: Correspondence) -> None:
+    """`source` is `plan`'s view with the shards' keys. A parameter on the CPU is read into directly."""
     jobs: list[tuple[Shard, torch.Tensor, Box]] = []
     for shard in shards:
         target = shard.of(tensors[shard.parameter])
@@ -24,17 +28,23 @@ def fill(shards: Sequence[Shard], tensors: Mapping[Name, torch.Tensor], source: 
 
     def work(job: tuple[Shard, torch.Tensor, Box]) -> None:
         shard, target, block = job
-        dtype = getattr(torch, source.tensors[shard.key].dtype.name)
+        stored, wanted = source.tensors[shard.key].dtype, dtype_of(target)
+        dtype = getattr(torch, stored.name)
         part = target[positions(block, shard.box)]
         direct = part.device.type == "cpu" and part.dtype == dtype
         staged = part if direct else torch.empty(part.shape, dtype=dtype, device="cpu")
         source.read_into(shard.key, block, bits_of(staged))
+        if can_overflow(stored, wanted):
+            require_loadable(staged, block, shard, wanted, plan)
         if not direct:
             part.copy_(staged)
 
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # The threads do not share the caller's stream.
-    run_all(jobs, work)
+    try:
+        run_all(jobs, work)
+    except BridgeError as error:
+        raise BridgeError(f"{error} The model is now partly filled, so load it again before you use it.") from error
 
 
 def bits_of(tensor: torch.Tensor) -> np.ndarray:
@@ -54,10 +64,7 @@ class TensorStore(Store):
 
     def __init__(self, values: Mapping[str, torch.Tensor]) -> None:
         self._bits = {name: bits_of(tensor.detach().cpu()) for name, tensor in values.items()}
-        self.tensors = {
-            name: TensorInfo(tuple(tensor.shape), DTYPES[str(tensor.dtype).removeprefix("torch.")])
-            for name, tensor in values.items()
-        }
+        self.tensors = {name: TensorInfo(tuple(tensor.shape), dtype_of(tensor)) for name, tensor in values.items()}
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         out[...] = part_of(self._bits[name], box, whole(self.tensors[name].shape))

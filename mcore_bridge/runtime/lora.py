@@ -20,6 +20,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.live_plan import LivePlan, Target
 from mcore_bridge.runtime.experts import grouped_linear
+from mcore_bridge.runtime.numbers import magnitude
 from mcore_bridge.runtime.shards import Shard
 
 ATTRIBUTE = "lora_factors"
@@ -114,6 +115,11 @@ class Factors(torch.nn.Module):
         gains = torch.from_numpy(self.hosts[0].target.gains()[self.hosts[0].rows]).to(self.lora_B.device)
         return (self.lora_B.detach()[matrix].float() * gains) @ self.lora_A.detach()[matrix].float()
 
+    def largest_change(self) -> torch.Tensor:
+        """Twice what the largest factors could give, which leaves room for rounding."""
+        gain = max(map(abs, self.hosts[0].target.scales))
+        return 2 * gain * self.lora_A.shape[1] * magnitude(self.lora_A.detach()) * magnitude(self.lora_B.detach())
+
     def sharded_state_dict(self, prefix: str) -> dict[str, Any]:
         data = (
             parallel_state.get_expert_data_parallel_rank()
@@ -161,16 +167,19 @@ class AllFactors(torch.nn.ModuleList):
         modules: list[Any] = list(self)
         return {k: v for n, own in enumerate(modules) for k, v in own.sharded_state_dict(f"{prefix}{n}.").items()}
 
-    def merged(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
-        """A copy of a base parameter with its adapter added, in float32 and rounded once."""
-        if name not in self.changes:
-            return parameter
-        merged = parameter.clone()
-        for module, matrix, first in self.changes[name]:
+    def largest_change(self, name: str) -> torch.Tensor | int:
+        """A bound on what merging adds to any element of a base parameter. It costs far less than merging."""
+        modules: list[Any] = [self[module] for module in {module for module, _, _ in self.changes.get(name, ())}]
+        return sum(factors.largest_change() for factors in modules)
+
+    def merged(self, name: str, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A copy of a base parameter with its adapter added in float32, and rounded once to `dtype`."""
+        merged = parameter.to(dtype, copy=True)
+        for module, matrix, first in self.changes.get(name, ()):
             factors: Any = self[module]
             change = factors.change(matrix)
-            part = merged.view(-1)[first.start : first.start + change.numel()].view_as(change)
-            part.copy_(change.add_(part))
+            part = slice(first.start, first.start + change.numel())
+            merged.view(-1)[part] = change.view(-1).add_(parameter.view(-1)[part])
         return merged
 
 

@@ -12,7 +12,7 @@ from megatron.core.distributed import DistributedDataParallel
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.boxes import Box, box_at, shape_of, volume
-from mcore_bridge.mapping.dtypes import DTYPES
+from mcore_bridge.mapping.dtypes import DTYPES, DType
 from mcore_bridge.mapping.store import TensorInfo
 
 Name = tuple[int, str]  # a chunk's number, and a parameter's name in it
@@ -30,6 +30,10 @@ class Shard:
 
     def of(self, parameter: torch.Tensor) -> torch.Tensor:
         return parameter.detach().view(-1)[self.start : self.start + volume(self.box)].view(shape_of(self.box))
+
+
+def dtype_of(tensor: torch.Tensor) -> DType:
+    return DTYPES[str(tensor.dtype).removeprefix("torch.")]
 
 
 def as_list(models: Any) -> list[Any]:
@@ -92,7 +96,7 @@ def _shards_of(entry: Any, name: Name, parameter: torch.Tensor) -> Iterator[Shar
                 f"{name[1]} is rearranged on its way to a checkpoint, as in the legacy GroupedMLP. Build the model "
                 "with Transformer Engine's grouped experts, with SequentialMLP or with Bridge.build_model."
             )
-        info = TensorInfo(tuple(piece.global_shape), DTYPES[str(parameter.dtype).removeprefix("torch.")])
+        info = TensorInfo(tuple(piece.global_shape), dtype_of(parameter))
         box = box_at(piece.global_offset, (1,) * piece.prepend_axis_num + tuple(piece.local_shape))
         yield Shard(piece.key, info, box, name, start)
 

@@ -4,17 +4,15 @@ import numpy as np
 
 from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.dtypes import DType
-from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.mapping.rounding import cast_tensors
+from mcore_bridge.mapping.store import Store, part_of
 from mcore_bridge.transforms.floats import convert
 
 
 class CastStore(Store):
     def __init__(self, source: Store, dtype: DType) -> None:
         self._source = source
-        self.tensors = {
-            name: TensorInfo(info.shape, dtype) if info.dtype.is_float else info
-            for name, info in source.tensors.items()
-        }
+        self.tensors = cast_tensors(source.tensors, dtype)
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         stored, wanted = self._source.tensors[name].dtype, self.tensors[name].dtype

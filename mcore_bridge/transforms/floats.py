@@ -1,19 +1,14 @@
-"""Between the bits of any floating-point dtype and float32 values, rounding as torch does."""
+"""Between the bits of any floating-point dtype and float32 values, quickly, by the rules of `mapping.rounding`."""
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
-from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from mcore_bridge.mapping.rounding import in_range, numpy_type, round_into
 
 # Small enough that each pass over the values finds them in the processor's cache.
 _STEP_BYTES = 512 << 10
-
-
-def numpy_type(dtype: DType) -> np.dtype:
-    return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))
 
 
 def decode(bits: np.ndarray, dtype: DType) -> np.ndarray:
@@ -35,22 +30,12 @@ def _values_of_all_bits(dtype: DType) -> np.ndarray:
 
 def encode(values: np.ndarray, dtype: DType, out: np.ndarray, name: str) -> None:
     """Round float32 `values` into `out`. A finite value that would become infinite is an error."""
-    rounded = out.view(numpy_type(dtype))
     with np.errstate(all="ignore"):
-        limit = _largest(dtype)
-        fits = dtype.itemsize >= values.itemsize or not values.size or -limit <= values.min() <= values.max() <= limit
-        if fits and dtype in (BFLOAT16, FLOAT16) and values.dtype == np.float32 and values.ndim:
+        if dtype in (BFLOAT16, FLOAT16) and values.dtype == np.float32 and values.ndim and in_range(values, dtype):
             bits = values.view(np.uint32)
             np.copyto(out.view(np.uint16), _as_bfloat16(bits) if dtype == BFLOAT16 else _as_float16(bits), "unsafe")
-            return
-        np.copyto(rounded, values, casting="unsafe")
-        if not fits and (overflowed := values[np.isfinite(values) & ~np.isfinite(rounded)]).size:
-            raise BridgeError(f"{name} holds {overflowed[0]:g}, which is too large for {dtype}. Choose a wider dtype.")
-
-
-@cache
-def _largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(numpy_type(dtype)).max)
+        else:
+            round_into(values, dtype, out, name)
 
 
 def _as_bfloat16(bits: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,20 @@ _BLOCKS_AT_ONCE = 16
 def grid_of(shape: Shape, block: Shape) -> Shape:
     """The blocks at the edges may be partial."""
     return (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True)))
+
+
+def require_finite(values: np.ndarray, name: str) -> None:
+    if not np.isfinite(values).all():
+        raise BridgeError(f"{name} holds a value that is not finite, so it cannot be quantised.")
+
+
+def scales_for(largest: Any, library: Any) -> Any:
+    """Each block's scale, from its largest magnitude in float32. `library` is numpy or torch.
+
+    It is 1 for a block of zeros, and for one so close to them that its scale would round to zero.
+    """
+    scales = largest / library.full_like(largest, LARGEST)  # On a GPU, dividing by a plain number rounds twice.
+    return library.where(scales > 0, scales, library.ones_like(scales))
 
 
 def _blocks(span: range, side: int) -> range:
@@ -106,6 +121,5 @@ class Fp8Target(Store):
             covered = tuple(range(span.start * side, min(span.stop * side, size)) for span, side, size in sides)
             values = decode(self._source.read(name, covered), info.dtype)
             largest = np.maximum.reduceat(np.abs(values).max(axis=0), range(0, values.shape[1], BLOCK[1]))
-            if not np.isfinite(largest).all():
-                raise BridgeError(f"{name} holds a value that is not finite, so it cannot be quantised.")
-            yield blocks, covered, values, np.where(largest > 0, largest / np.float32(LARGEST), np.float32(1))[None]
+            require_finite(largest, name)
+            yield blocks, covered, values, scales_for(largest, np)[None]

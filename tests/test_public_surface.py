@@ -1,9 +1,11 @@
-"""The public names, signatures and flags. A release may add lines to the list, and never changes or removes one."""
+"""The public names, signatures and flags. The list may grow, and keeps all that any release had in it."""
 
 import argparse
 import inspect
-from dataclasses import fields, is_dataclass
+import re
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 
@@ -11,17 +13,19 @@ import mcore_bridge
 from mcore_bridge import training
 from mcore_bridge.cli import convert_mindspore, parser
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.families.architecture import Architecture, Tower
 from mcore_bridge.families.config import Config
 from mcore_bridge.verify.report import LogitsReport
 
+PINNED = Path(__file__).with_name("public_surface.txt")
+RELEASED = sorted(PINNED.parent.glob(f"released/*/{PINNED.name}"))
 # Of these, only the listed members are public. docs/adding-a-family.md has the same list.
 MEMBERS = {
-    mcore_bridge.Family: "defaults prefix aliases buffers stock partial_rope runs_as read embedding attention mlp "
-    "experts output",
+    mcore_bridge.Family: "model_type model_class defaults prefix aliases buffers stock partial_rope runs_as read "
+    "embedding attention mlp experts output",
     blocks: "embedding output attention fused_qkv norms_after mlp fused_gate_up router shared_expert separate_experts "
     "fused_experts",
-    blocks.Scope: "linear",
+    blocks.Scope: "arch linear",
     Config: "get count number flag items section require refuse",
 }
 
@@ -35,7 +39,8 @@ def signature(name, function):
 def describe(name, value):
     if value in MEMBERS:
         for member in MEMBERS[value].split():
-            yield from describe_member(f"{name}.{member}", getattr(value, member))
+            only_declared = member in inspect.get_annotations(value) and not hasattr(value, member)
+            yield from describe_member(f"{name}.{member}", None if only_declared else getattr(value, member))
     elif is_dataclass(value):
         for field in fields(value):
             yield f"{name}.{field.name}" + (f" = {field.default!r}" if value is mcore_bridge.ExportArguments else "")
@@ -51,6 +56,23 @@ def describe_member(name, value):
     yield signature(name, value) if callable(value) else name
 
 
+def parts(kind):
+    """`kind` and the dataclasses inside it, which a family builds. A vision tower is internal."""
+    yield kind
+    for hint in get_type_hints(kind).values():
+        for inner in get_args(hint) or (hint,):
+            if is_dataclass(inner) and inner is not Tower:
+                yield from parts(inner)
+
+
+def describe_part(kind):
+    """With each field's place and default, since a family calls the constructor."""
+    for place, field in enumerate(fields(kind)):
+        default = f"{type(field.default).__name__}()" if is_dataclass(field.default) else repr(field.default)
+        line = f"{kind.__module__}.{kind.__name__}.{field.name}, argument {place}"
+        yield line if field.default is MISSING else f"{line} = {default}"
+
+
 def flags(name, command):
     for action in command._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -58,7 +80,7 @@ def flags(name, command):
                 yield from flags(f"{name} {word}", sub)
         elif action.dest != "help":
             choices = f" {{{','.join(action.choices)}}}" if action.choices else ""
-            yield f"{name} {action.option_strings[0] if action.option_strings else action.metavar}{choices}"
+            yield from (f"{name} {word}{choices}" for word in action.option_strings or [action.metavar])
 
 
 def surface():
@@ -70,14 +92,36 @@ def surface():
     yield signature("mcore_bridge.training.mmengine_hook.HFCheckpointHook", HFCheckpointHook)
     for value in (LogitsReport, Architecture, Config, blocks.Scope, blocks):
         yield from describe(value.__name__, value)
+    for kind in dict.fromkeys(parts(Architecture)):
+        yield from describe_part(kind)
     yield from flags("mcore-bridge", parser.build_parser())
     yield from flags("convert_mindspore.py", convert_mindspore._parser())
 
 
 def test_the_public_surface_is_the_pinned_one():
     pytest.importorskip("mmengine")
-    assert list(surface()) == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
+    assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def is_kept(line, lines):
+    """As it is, or with more optional arguments or more choices at its end."""
+    more = {")": r"(, (\*|\w+=[^,]+))*", "}": r"(,[^,]+)*"}.get(line[-1])
+    grown = more and re.compile(re.escape(line[:-1]) + more + re.escape(line[-1]))
+    return line in lines or bool(grown and any(map(grown.fullmatch, lines)))
+
+
+def test_only_what_breaks_no_caller_counts_as_kept():
+    released = ["f(a, b=1)", "--via {files}"]
+    assert all(is_kept(line, ["f(a, b=1, *, c=None)", "--via {files,model}"]) for line in released)
+    broken = ["f(a, b=2)", "f(a, b=10)", "f(a, b=1, *, c)", "f(a, c=0, b=1)", "--via {model}", "--via {files2}"]
+    assert not any(is_kept(line, broken) for line in released)
+
+
+@pytest.mark.parametrize("released", RELEASED, ids=lambda path: path.parent.name)
+def test_all_that_a_release_made_public_is_kept(released):
+    lines, now = released.read_text().splitlines(), PINNED.read_text().splitlines()
+    assert lines and not [line for line in lines if not is_kept(line, now)]
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("public_surface.txt").write_text("".join(f"{line}\n" for line in surface()))
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))

@@ -24,6 +24,7 @@ DENSE = {
 MOE = DENSE | {"model_type": "qwen3_moe", "moe_intermediate_size": 16, "num_experts": 12, "num_experts_per_tok": 2}
 
 
+@pytest.mark.slow
 def test_memory_grows_neither_with_the_layers_nor_with_a_tensor(cli, scratch):
     peaks = {}
     for name, config in (("small", DENSE), ("large", DENSE | {"num_hidden_layers": 12, "vocab_size": 65536})):
@@ -54,6 +55,7 @@ def test_a_thousand_files_need_few_descriptors(cli, scratch):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to_hf", [False, True])
 def test_planning_makes_calls_in_proportion_to_the_weights(scratch, to_hf):
     def calls(layers, experts):

@@ -85,6 +85,7 @@ def test_a_mistake_is_one_line_and_one_json_object(cli, words, saying):
     assert outcome.json["ok"] is False and saying in outcome.json["error"]
 
 
+@pytest.mark.slow
 def test_the_script_prints_only_its_json(tiny, tmp_path):
     flags = ["--model", tiny("mixtral"), "--output_dir", tmp_path / "out", "--test_convert_precision", "--json"]
     done = subprocess.run([sys.executable, ROOT / "scripts/export.py", *flags], capture_output=True, text=True)

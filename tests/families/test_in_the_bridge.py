@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, against_transformers, each_family, out
-from tests.support.models import FAMILY_VARIANTS, VARIANTS, parallel_sizes
+from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, against_transformers, out
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
 
 pytestmark = pytest.mark.oracle
 

@@ -124,6 +124,7 @@ def assert_same_weights(model, expected):
     assert_equal_within(model.state_dict(), expected.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", OTHER_NAMES)
 def test_families_whose_names_differ(cli, made, tmp_path, variant):
     base, adapter = made(variant, **OTHER_NAMES[variant])
@@ -268,6 +269,7 @@ def test_several_adapters_become_one(cli, made, tmp_path):
     ].shape == (6, 32)
 
 
+@pytest.mark.slow
 @pytest.mark.oracle
 @pytest.mark.parametrize("direction", ["--to_hf", "--to_mcore"])
 @pytest.mark.parametrize("adapter_format", ["peft", "megatron"])

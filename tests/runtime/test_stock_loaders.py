@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
-from tests.support.cases import Case, Tiny, each_family, out
-from tests.support.models import FAMILY_VARIANTS, VARIANTS, parallel_sizes
+from tests.support.cases import Case, Tiny, out
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
 
 pytestmark = pytest.mark.oracle
 

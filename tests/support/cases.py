@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from mcore_bridge import ExportArguments, export
-from tests.support.models import COVERING, FAMILY_VARIANTS
 
 TP2, PP2, EP2 = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
 ETP1, VPP2 = {"expert_tensor_parallel_size": 1}, {"virtual_pipeline_model_parallel_size": 2}
@@ -63,11 +62,6 @@ def against_transformers(name, ranks, variant, options, function="live.matches_t
     """A case whose function takes a model, its logits in transformers, a path to write and the `Bridge`'s options."""
     model = Tiny(variant)
     return Case(name, function, ranks, source=model, reference=model.reference, out=out, options=options, **more)
-
-
-def each_family():
-    """The variants to split over ranks, each with whether CI leaves it out."""
-    return [(name, name not in COVERING) for name in dict.fromkeys([*FAMILY_VARIANTS, *COVERING])]
 
 
 def by_name(cases):

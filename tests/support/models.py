@@ -1,5 +1,6 @@
 """Tiny models, built and saved by transformers, with distinct random values everywhere."""
 
+import hashlib
 import json
 from copy import deepcopy
 from pathlib import Path
@@ -147,6 +148,11 @@ COVERING += ["granitemoe", "llama-short-llama3-rope", "minimax_m2", "olmo3", "qw
 COVERING += ["smollm3", "phi3", "qwen3_vl_moe"]  # The last two for their fused and transposed tensors.
 
 
+def each_family():
+    """The variants to split over ranks, each with whether CI leaves it out."""
+    return [(name, name not in COVERING) for name in dict.fromkeys([*FAMILY_VARIANTS, *COVERING])]
+
+
 def parallel_sizes(variant, **sizes):
     """Megatron cannot split experts that have biases."""
     return sizes | ({"expert_tensor_parallel_size": 1} if variant.startswith("gpt_oss") else {})
@@ -240,9 +246,17 @@ def load_model(folder, auto_class=AutoModelForCausalLM):
     return model.eval()
 
 
+_LOGITS = {}
+
+
 def logits_of(folder):
-    with torch.no_grad():
-        return load_model(folder)(tokens()).logits
+    """transformers' logits for `tokens()`. Many tests ask for one model's, so they are kept by the folder's bytes."""
+    files = sorted(path for path in Path(folder).iterdir() if path.is_file())
+    key = tuple((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in files)
+    if key not in _LOGITS:
+        with torch.no_grad():
+            _LOGITS[key] = load_model(folder)(tokens()).logits
+    return _LOGITS[key].clone()
 
 
 def assert_close(actual, expected, tolerance=1e-4):

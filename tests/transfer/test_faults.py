@@ -87,6 +87,7 @@ def looks_like_a_checkpoint(folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to_hf", [False, True])
 def test_killed_at_twenty_seeded_moments(source, tmp_path, to_hf):
     if to_hf:
@@ -108,6 +109,7 @@ def test_killed_at_twenty_seeded_moments(source, tmp_path, to_hf):
     assert resumed >= 10 and contents(source) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "to_hf"), [(None, False), ("mixtral", False), ("mixtral", True)])
 def test_killed_at_each_rename_the_output_is_the_old_or_the_new_or_none(tiny, tmp_path, before, to_hf):
     options = {"to_hf": to_hf, "exist_ok": True}

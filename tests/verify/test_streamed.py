@@ -12,6 +12,7 @@ pytestmark = pytest.mark.oracle
 TIGHT = ["--logits", "--max_memory", "100MB", "--json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["qwen2-window", "mixtral", "qwen3_moe-mixed", "granitemoe"])
 def test_it_gives_the_figures_of_the_whole_check(cli, mcore, tiny, variant):
     root = mcore(variant)

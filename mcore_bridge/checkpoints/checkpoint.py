@@ -161,6 +161,7 @@ class Checkpoint:
     trained_as: Architecture | None = None
     adapter: PeftTensors | None = None  # trained with these weights, and not yet merged into them
     apart: Store | None = None  # tensors outside the language model, such as a projector's
+    misread: bool = False  # transformers would load these files as another model, without an error
 
     @property
     def description(self) -> Description:

@@ -24,6 +24,7 @@ _OTHER_SPELLINGS = (
     ),
     partial(blocks.separate_experts, name="mlp.experts"),
 )
+_TRANSPOSED = partial(_OTHER_SPELLINGS[0], transposed=True)
 
 
 def conform(checkpoint: Checkpoint) -> Checkpoint:
@@ -44,8 +45,22 @@ def conform(checkpoint: Checkpoint) -> Checkpoint:
         embedding = next(family.embedding(blocks.Scope(model.arch))).links[0].far.name
         for copy in {HEAD, EMBEDDING} - {embedding}:
             weights = account.skip_tied_copy(weights, copy, embedding, checkpoint.path)
+    misread = checkpoint.misread or _has_square_transposed_experts(model, weights)
+    if misread and not checkpoint.misread:
+        account.warnings.append(
+            f"{checkpoint.path} has its experts in transformers 4's order of axes, and was read so. transformers 5 "
+            "would take the square one of their two matrices the wrong way round."
+        )
     weights = _with_published_experts(model, weights, checkpoint.path, account)
-    return replace(checkpoint, weights=weights, known_description=description)
+    return replace(checkpoint, weights=weights, known_description=description, misread=misread)
+
+
+def _has_square_transposed_experts(model: Model, weights: Store) -> bool:
+    """The family's own rules are transposed for all other sizes."""
+    layers = filter(blocks.Scope.has_experts, model.family.layers(model.arch))
+    return model.family.transposed_experts and any(
+        _holds(weights, _TRANSPOSED(layer)) and not _holds(weights, model.family.experts(layer)) for layer in layers
+    )
 
 
 def with_mtp_layers(description: Description, held: int, origin: Path, account: Account) -> Description:
@@ -91,10 +106,11 @@ def _with_published_experts(model: Model, weights: Store, origin: Path, account:
         return weights
     found: list[Rule] = []
     wanted: list[Rule] = []
+    spellings = (*_OTHER_SPELLINGS, _TRANSPOSED) if model.family.transposed_experts else _OTHER_SPELLINGS
     for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
         if _holds(weights, model.family.experts(layer)):
             continue
-        if spelling := next((spell for spell in _OTHER_SPELLINGS if _holds(weights, spell(layer))), None):
+        if spelling := next((spell for spell in spellings if _holds(weights, spell(layer))), None):
             found += spelling(layer)
             wanted += (rule for rule in model.family.experts(layer) if rule.expert is not None)
     if not found:

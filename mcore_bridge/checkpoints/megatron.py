@@ -9,6 +9,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.architecture import Architecture, Dialect
+from mcore_bridge.families.differences import differing_settings, in_words
 from mcore_bridge.families.megatron_args import to_args
 from mcore_bridge.families.mtp import count_in_megatron
 from mcore_bridge.families.registry import Model, plainest_config
@@ -143,8 +144,8 @@ def _with_own_tokenizer(description: Description, folder: Path) -> Description:
 
 
 def _compare(claimed: Architecture, trained: Architecture, config: str, folder: Path, account: Account) -> None:
-    for name, (ours, theirs) in claimed.differences(trained).items():
-        conflict = f"{config} gives {name} = {ours}, but the args saved in {folder} give {theirs}."
+    for name, (ours, theirs) in differing_settings(claimed, trained).items():
+        conflict = f"{config} gives {name} = {in_words(ours)}, but the args saved in {folder} give {in_words(theirs)}."
         if name in STRUCTURAL:
             raise BridgeError(f"{conflict} Pass the model that this one was trained from with --model.")
         account.warnings.append(f"{conflict} The config is used, so the result differs from the trained model.")

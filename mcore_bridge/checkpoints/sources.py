@@ -1,6 +1,7 @@
 """Tells a checkpoint's format from its files, and opens it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,9 +13,13 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
 from mcore_bridge.formats.huggingface.assets import APART
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
-from mcore_bridge.formats.huggingface.reader import holds_weights, open_weights
+from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, holds_weights, open_weights
 from mcore_bridge.formats.megatron_legacy import is_legacy
+from mcore_bridge.formats.state_dict import BIN_FILE, BIN_INDEX
 from mcore_bridge.formats.torch_dist import folders
+
+# The files by which transformers finds a folder's weights, in its order of preference.
+HUGGINGFACE_ENTRIES = (SINGLE_FILE, INDEX, BIN_FILE, BIN_INDEX)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,25 @@ def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint
     source = _source_of(path)
     if source.format != huggingface.FORMAT and options.fallback is None:
         options = replace(options, fallback=args_file.inheritable(path).get("model"))
-    return _with_tensors_apart(conform(source.open(path, options)), options)
+    checkpoint = _with_tensors_apart(conform(source.open(path, options)), options)
+    if both := two_models(path):
+        checkpoint.account.warnings.append(f"{both} The Megatron checkpoint was read.")
+    return checkpoint
+
+
+def two_models(path: Path) -> str | None:
+    """For a folder with both Megatron's and Hugging Face weights, the sentences that name them and the way out."""
+    entry = next((path / name for name in HUGGINGFACE_ENTRIES if (path / name).exists()), None)
+    if entry is None or _source_of(path).format not in (megatron.FORMAT, megatron_legacy.FORMAT):
+        return None
+    iteration = path
+    with suppress(BridgeError):  # A tracker that leads nowhere is reported by the reader.
+        iteration = folders.iteration_folder(path)
+    nameable = iteration != path and entry.name != BIN_INDEX
+    way_out = "Name one of these two paths instead." if nameable else "Move one of them to a folder of its own."
+    return (
+        f"{path} holds two models: a Megatron checkpoint in {iteration} and Hugging Face weights in {entry}. {way_out}"
+    )
 
 
 def _with_tensors_apart(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Description, OpenOptions
-from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, survey_checkpoint
+from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, survey_checkpoint, two_models
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.torch_dist.folders import iteration_folder
@@ -22,7 +22,9 @@ _SAVED_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "e
 
 def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     """A checkpoint that is sound but cannot be converted as it is gets a `problem`, not an error."""
-    summary: dict[str, Any] = {"format": detect_format(name), "family": None, "problem": None}
+    summary: dict[str, Any] = {"format": detect_format(name), "family": None, "problem": None, "warnings": []}
+    if summary["format"] != huggingface.FORMAT and (both := two_models(locate(name, weights=True))):
+        summary["warnings"].append(f"{both} The Megatron checkpoint is shown.")
     if summary["format"] == megatron.FORMAT:
         saved = open_torch_dist(iteration_folder(locate(name, weights=True)))
         summary |= _contents(saved.folder, saved.weights.tensors, saved.files) | {"layout": _layout(saved)}

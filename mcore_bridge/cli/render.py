@@ -70,7 +70,7 @@ def export_lines(result: ExportResult) -> list[str]:
         lines.append(f"{result.source_format} to {result.output_format} in {result.seconds:.1f} s{resumed}.")
     lines += account_lines(result)
     if result.precision:
-        lines.append(result.precision.verdict)
+        lines += result.precision.sentences
     if result.megatron_flags:
         lines += ["", "Megatron-LM flags for this model (--use-checkpoint-args restores only some):"]
         lines += _wrap_flags(result.megatron_flags)
@@ -110,6 +110,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         "tensors": ", ".join(f"{count:,} {dtype}" for dtype, count in summary["dtypes"].items()),
         **summary["layout"],
         **({"problem": summary["problem"]} if summary["problem"] else {}),
+        **({"warning": " ".join(summary["warnings"])} if summary["warnings"] else {}),
     }
     show_table(None, [(name, str(value)) for name, value in rows.items()])
 

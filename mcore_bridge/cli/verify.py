@@ -7,16 +7,19 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from mcore_bridge.checkpoints import huggingface
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
-from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, two_models
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.mapping.dtypes import parse_float_dtype
+from mcore_bridge.mapping.store import total_bytes
 from mcore_bridge.transfer.memory import budget_threads
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.verify.report import ConfigDifference
+from mcore_bridge.verify.settings import compare_settings
 
 
 def run(flags: Namespace, ranks: Ranks) -> int:
@@ -35,7 +38,8 @@ def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any],
     report = check_files(
         locate(flags.first, weights=True), progress, budget_threads(flags.max_memory, flags.threads)[0]
     )
-    return asdict(report), render.difference_lines(report.differences, report.compared, "files", "are as written")
+    lines = render.difference_lines(report.differences, report.compared, "files", "are as written")
+    return asdict(report), [*render.account_lines(Account(warnings=report.warnings)), *lines]
 
 
 def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[dict[str, Any], list[str]]:
@@ -44,12 +48,16 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     for checkpoint in (first, second):
         if checkpoint.adapter:
             checkpoint.account.warnings.append(f"{checkpoint.path} holds an adapter too. Only its base is compared.")
+    if not any(total_bytes(checkpoint.all_tensors.tensors) for checkpoint in (first, second)):
+        cause = "--skip leaves out every tensor. Narrow it." if flags.skip else "They hold no values. Name others."
+        raise BridgeError(f"There is nothing to compare in {first.path} and {second.path}. {cause}")
+    if first.path.samefile(second.path):
+        first.account.warnings.append(f"Both sides are {first.path}, which is compared with itself.")
     if flags.logits:
         dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
         progress.begin("Checking the logits")
         from mcore_bridge.verify.logits import CheckOptions, compare_logits
         from mcore_bridge.verify.scratch import Scratch
-        from mcore_bridge.verify.trace import Subject
 
         options = CheckOptions(
             dtype.name,
@@ -60,24 +68,40 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
             trust_remote_code=flags.trust_remote_code,
         )
         with Scratch(None, ranks) as scratch:
-            logits = compare_logits(Subject(scratch.runnable(first)), Subject(scratch.runnable(second)), options)
-        report, lines = asdict(logits), [logits.verdict]
+            logits = compare_logits(scratch.runnable(first), scratch.runnable(second), options)
+        report, lines = asdict(logits), logits.sentences
     else:
         from mcore_bridge.verify.tensors import compare_tensors
 
         tensors = compare_tensors(
             first.all_tensors, second.all_tensors, progress, budget_threads(flags.max_memory, flags.threads)[0]
         )
-        report = asdict(tensors)
+        settings = _differing_settings(first, second)
+        report = asdict(tensors) | {"config_differences": [asdict(difference) for difference in settings]}
         lines = render.difference_lines(tensors.differences, tensors.compared, "tensors", "are equal, bit for bit")
+        lines += (f"Warning: the configs compute differently: {difference}." for difference in settings)
     account = first.account + second.account
     return report | asdict(account), [*render.account_lines(account), *lines]
+
+
+def _differing_settings(first: Checkpoint, second: Checkpoint) -> list[ConfigDifference]:
+    """Tensors can be compared without a config, or with one that no family reads."""
+    try:
+        return compare_settings(first, second)
+    except BridgeError as error:
+        ours, theirs = (side.known_description and side.known_description.config for side in (first, second))
+        if ours != theirs:
+            first.account.notes.append(f"The configs were not compared: {error}")
+        return []
 
 
 def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
     """A side that carries no config borrows that of a Hugging Face side."""
     names = (flags.first, flags.second)
     opened = {}
+    for name in names:
+        if not is_hub_id(name) and (both := two_models(locate(name, weights=False))):
+            raise BridgeError(both)
     for name in names:
         if detect_format(name) == huggingface.FORMAT:
             opened[name] = open_checkpoint(name, OpenOptions(skip=flags.skip))

@@ -1,12 +1,13 @@
 """`--test_convert_precision`: which two models to run for the conversion that was made."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, PeftTensors
-from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.errors import BridgeError, some_of
@@ -14,14 +15,16 @@ from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.lora import outputs, sources
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import main_dtype
+from mcore_bridge.transfer.manifest import read_checksums
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.transforms.cast import CastStore
 from mcore_bridge.verify.logits import CheckOptions, compare_logits
 from mcore_bridge.verify.report import LogitsReport
-from mcore_bridge.verify.scratch import Scratch
+from mcore_bridge.verify.scratch import Scratch, read_by_us
 from mcore_bridge.verify.tensors import compare_tensors
 from mcore_bridge.verify.trace import Subject
+from mcore_bridge.verify.written import Written, only_written, usurpers
 
 
 def check_output(args: ExportArguments, inputs: Inputs, plan: Plan, parallel: Parallel, ranks: Ranks) -> LogitsReport:
@@ -31,51 +34,78 @@ def check_output(args: ExportArguments, inputs: Inputs, plan: Plan, parallel: Pa
         args.test_convert_dtype, args.messages, args.max_memory, args.report, sizes, ranks, args.trust_remote_code
     )
     base, folder = ranks.own(lambda: inputs.base_with_weights), Path(str(args.output_dir))
-    with Scratch(folder, ranks) as scratch:
+    names = list(ranks.own(lambda: read_checksums(folder)))
+    with Scratch(folder, ranks) as scratch, only_written(folder, names) as written:
         if not inputs.adapters:
-            written = ranks.own(lambda: open_checkpoint(str(folder)))
-            return compare_logits(Subject(scratch.runnable(base), round_to=args.torch_dtype), Subject(written), options)
+            source = replace(scratch.runnable(base), round_to=args.torch_dtype)
+            return compare_logits(source, _as_subject(written, ranks), options)
         # peft needs its base in transformers. If that took a conversion, the conversion is checked first.
-        plain = scratch.model(base, to_mcore=False) if base.format == megatron.FORMAT else scratch.runnable(base)
+        plain = scratch.runnable(base)
         if base.format == megatron.FORMAT:
-            report = compare_logits(Subject(base), Subject(plain), options)
+            plain = Subject(scratch.model(base, to_mcore=False), original=base)
+            report = compare_logits(Subject(base), replace(plain, original=replace(base, trained_as=None)), options)
             if not report.passed:
                 return report
         unmerged = _unmerged(args, inputs, plain, scratch)
         if plan.format == sources.PEFT:
-            return compare_logits(unmerged, replace(unmerged, adapters=[folder]), options)
-        return compare_logits(unmerged, Subject(_merged_in_float32(args, inputs, plan, scratch, ranks)), options)
+            output = replace(unmerged, adapters=[written.view], unchecked=_passed_over(written))
+        else:
+            output = _merged_in_float32(args, inputs, plan, written, scratch, ranks)
+        return compare_logits(unmerged, output, options)
 
 
-def _unmerged(args: ExportArguments, inputs: Inputs, plain: Checkpoint, scratch: Scratch) -> Subject:
-    description, sites, adapters = sources.fit_all(plain.description, inputs.adapters, args._given)
-    folders = [
-        saved.folder
-        if saved.folder and isinstance(saved.saved, PeftTensors)
-        else scratch.write(*outputs.lay_out_peft(adapter, sites, {}, None))
-        for saved, adapter in zip(inputs.adapters, adapters, strict=True)
-    ]
-    return Subject(replace(plain, known_description=description), folders)
+def _as_subject(written: Written, ranks: Ranks) -> Subject:
+    opened = ranks.own(written.open)
+    return Subject(opened, original=written.as_named(opened), unchecked=_passed_over(written))
 
 
-def _merged_in_float32(args: ExportArguments, inputs: Inputs, plan: Plan, scratch: Scratch, ranks: Ranks) -> Checkpoint:
+def _passed_over(written: Written) -> list[str]:
+    found = usurpers(written.folder, written.names)
+    return [f"{written.folder / name}, which was not written, though {effect}" for name, effect in found.items()]
+
+
+def _unmerged(args: ExportArguments, inputs: Inputs, plain: Subject, scratch: Scratch) -> Subject:
+    description, sites, adapters = sources.fit_all(plain.checkpoint.description, inputs.adapters, args._given)
+    folders, unchecked = [], list(plain.unchecked)
+    for saved, adapter in zip(inputs.adapters, adapters, strict=True):
+        if saved.folder and isinstance(saved.saved, PeftTensors):
+            folders.append(saved.folder)
+        else:
+            folders.append(scratch.write(*outputs.lay_out_peft(adapter, sites, {}, None)))
+            unchecked.append(read_by_us(adapter.origin, "an adapter"))
+    # The adapter may bring a head, which the args that were saved with the base know nothing of.
+    trained_as = plain.shown.trained_as and replace(plain.shown.trained_as, head=description.model.arch.head)
+    named = replace(description, origin=plain.shown.description.origin)
+    original = replace(plain.shown, known_description=named, trained_as=trained_as)
+    return Subject(replace(plain.checkpoint, known_description=description), folders, None, original, unchecked)
+
+
+def _merged_in_float32(
+    args: ExportArguments, inputs: Inputs, plan: Plan, written: Written, scratch: Scratch, ranks: Ranks
+) -> Subject:
     """Rounding a merged weight to 16 bits moves the logits by more than a small fault does.
 
     So a float32 merge is run in the output's place, and the output must be that merge, rounded.
     """
-    folder = str(args.output_dir)
-    written = None if inputs.adapter_alone else ranks.own(lambda: open_checkpoint(folder))
-    if written and all(info.dtype == FLOAT32 for info in written.weights.tensors.values()):
-        return written
-    adapters, given = (inputs.adapters, args._given) if written else ([sources.open_adapter(folder)], {})
-    exact = sources.merged(replace(inputs.base_with_weights, account=Account()), adapters, given, FLOAT32)
-    exact = scratch.model(replace(exact, weights=CastStore(exact.weights, FLOAT32)), args.to_mcore)
-    if written:
-        rounded = CastStore(exact.weights, main_dtype(written.weights.tensors))
-        report = ranks.own(
-            lambda: compare_tensors(rounded, CastStore(written.weights, main_dtype(rounded.tensors)), Progress())
+
+    def merge(adapters: Sequence[sources.SavedAdapter], given: Mapping[str, Any]) -> Checkpoint:
+        exact = sources.merged(replace(inputs.base_with_weights, account=Account()), adapters, given, FLOAT32)
+        return scratch.model(replace(exact, weights=CastStore(exact.weights, FLOAT32)), args.to_mcore)
+
+    if inputs.adapter_alone:
+        unchecked = [read_by_us(written.folder, plan.format), *_passed_over(written)]
+        exact = merge([sources.open_adapter(str(written.view))], {})
+        return Subject(exact, original=replace(exact, path=written.folder), unchecked=unchecked)
+    output = _as_subject(written, ranks)
+    weights = output.checkpoint.weights
+    if all(info.dtype == FLOAT32 for info in weights.tensors.values()):
+        return output
+    exact = merge(inputs.adapters, args._given)
+    rounded = CastStore(exact.weights, main_dtype(weights.tensors))
+    report = ranks.own(lambda: compare_tensors(rounded, CastStore(weights, main_dtype(rounded.tensors)), Progress()))
+    if not report.passed:
+        raise BridgeError(
+            f"{written.folder} does not hold the merge of {some_of(report.differences)}. Convert it again."
         )
-        if not report.passed:
-            raise BridgeError(f"{folder} does not hold the merge of {some_of(report.differences)}. Convert it again.")
-        plan.source.account.notes.append("The check ran the merge in float32. The output is that merge, rounded.")
-    return exact
+    plan.source.account.notes.append("The check ran the merge in float32. The output is that merge, rounded.")
+    return replace(output, checkpoint=exact)

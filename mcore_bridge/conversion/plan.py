@@ -46,6 +46,7 @@ def make_plan(args: ExportArguments, inputs: Inputs, parallel: Parallel, writers
     companions = _companions(args, source)
     shard_size = parse_size(args.max_shard_size, "max_shard_size")
     if args.to_hf:
+        source.account.warnings += model.family.output_warnings(model.arch)
         output = huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
         return Plan(huggingface.FORMAT, source, *_with_tensors_apart(weights, output, source), companions)
     if gaps := stock_gaps(model.arch):

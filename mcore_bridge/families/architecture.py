@@ -137,6 +137,7 @@ class Tower:
     rope_axes: tuple[int, ...]  # for each frequency, whether it counts time, height or width; empty for a plain rope
     sample: SampleImage
     config: Mapping[str, Any] = field(compare=False, repr=False)  # the whole config.json
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # those that no tensor's shape shows
 
 
 @dataclass(frozen=True)

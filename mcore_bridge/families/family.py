@@ -42,6 +42,8 @@ class Family:
     partial_rope: ClassVar[bool] = False
     # How its layers for multi-token prediction are stored, if it can have any.
     mtp: ClassVar[MtpNames | None] = None
+    # Whether its published checkpoints stack the experts as [experts, inputs, outputs], and transformers 5 does not.
+    transposed_experts: ClassVar[bool] = False
     # The section of the config that describes the language model, if that is not the top level.
     section: ClassVar[str | None] = None
 
@@ -108,6 +110,10 @@ class Family:
             "attention_dropout": arch.attention_dropout,
             **write_rope(arch.rope),
         }
+
+    def output_warnings(self, arch: Architecture) -> list[str]:
+        """What the user of a Hugging Face output must know."""
+        return []
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         rules = self._language_model(arch)

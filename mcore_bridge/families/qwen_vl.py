@@ -61,6 +61,7 @@ class Qwen3VLMoe(Qwen3VL):
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 1408,
     }
+    transposed_experts = True
 
     def read(self, config: Config) -> Architecture:
         config.require("norm_topk_prob", True)
@@ -69,4 +70,21 @@ class Qwen3VLMoe(Qwen3VL):
 
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.gate")
-        yield from blocks.fused_experts(layer, "mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=True)
+        transposed = not _has_square_experts(layer.arch)
+        yield from blocks.fused_experts(
+            layer, "mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=transposed
+        )
+
+    def output_warnings(self, arch: Architecture) -> list[str]:
+        if not _has_square_experts(arch):
+            return []
+        return [
+            "One of the experts' two matrices is square, and transformers 4 and 5 take its axes in opposite orders. "
+            "The experts are written for transformers 5, as [experts, outputs, inputs]. transformers 4 cannot load "
+            "them, nor can a server that expects the published order."
+        ]
+
+
+def _has_square_experts(arch: Architecture) -> bool:
+    """transformers 5 turns a stack round only if its shape is not the one that it wants, so never a square one."""
+    return arch.moe is not None and arch.hidden_size in (arch.moe.ffn_size, 2 * arch.moe.ffn_size)

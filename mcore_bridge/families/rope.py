@@ -39,7 +39,7 @@ class YarnScaling:
 
 
 Scaling = LinearScaling | Llama3Scaling | YarnScaling
-_TYPE_NAMES = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
+TYPE_NAMES: dict[type, str] = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def read_rope_of(kind: str, config: Config, theta: float) -> Rope:
 
 def read_scaling(table: Config, config: Config) -> Scaling | None:
     type_key = "rope_type" if table.get("rope_type") else "type"
-    table.require(type_key, "default", *_TYPE_NAMES.values())
+    table.require(type_key, "default", *TYPE_NAMES.values())
     kind = table.get(type_key, "default")
     if kind == "default":
         return None
@@ -120,7 +120,7 @@ def write_rope(rope: Rope) -> dict[str, Any]:
     """Both spellings, since transformers 4 silently ignores `rope_parameters`."""
     scaling = None
     if rope.scaling is not None:
-        scaling = {"rope_type": _TYPE_NAMES[type(rope.scaling)], **asdict(rope.scaling)}
+        scaling = {"rope_type": TYPE_NAMES[type(rope.scaling)], **asdict(rope.scaling)}
         if isinstance(rope.scaling, YarnScaling) and not (scaling["mscale"] and scaling["mscale_all_dim"]):
             # transformers reads these two only when both are set.
             mscales = scaling.pop("mscale"), scaling.pop("mscale_all_dim")

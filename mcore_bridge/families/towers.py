@@ -1,7 +1,8 @@
 """Vision towers. Each stays the transformers module, whole on every rank, under ms-swift's key names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.families.architecture import Architecture, SampleImage, Tower
 from mcore_bridge.families.blocks import Scope
@@ -30,13 +31,27 @@ def _biased(name: str, *shape: int) -> Tensors:
     yield f"{name}.bias", shape[:1]
 
 
-def _qwen_tower(config: Config, vision: Config, prefix: str, tensors: Tensors, axes: tuple[int, ...]) -> Tower:
+def _settings(vision: Config, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the keys of `defaults`, in one spelling."""
+    spellings = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
+    values = {key: vision.get(key, default) for key, default in defaults.items()}
+    values |= {key: tuple(value) for key, value in values.items() if isinstance(value, list)}
+    return values | {"hidden_act": spellings.get(str(values["hidden_act"]), values["hidden_act"])}
+
+
+def _qwen_tower(
+    config: Config, vision: Config, prefix: str, tensors: Tensors, axes: tuple[int, ...], defaults: Mapping[str, Any]
+) -> Tower:
+    """`defaults` are those of the settings that only this kind of tower has."""
+    settings = _settings(vision, {"num_heads": 16, "spatial_merge_size": 2, **defaults})
+    settings["num_heads"] = vision.get("num_attention_heads", settings["num_heads"])
+    settings["rope_theta"] = rope_table(vision).number("rope_theta", 10000.0)
     merged = vision.count("spatial_merge_size")
     channels, *patch = _patch(vision)
     values = channels * patch[0] * patch[1] * patch[2]
     sample = SampleImage((6 * merged**2, values), tokens=6, grid=(1, 2 * merged, 3 * merged))
     own = tuple((f"visual.{name}", shape) for name, shape in tensors)
-    return Tower(prefix, own, config.count("image_token_id", 151655), axes, sample, config.values)
+    return Tower(prefix, own, config.count("image_token_id", 151655), axes, sample, config.values, settings)
 
 
 def _patch(vision: Config) -> Shape:
@@ -74,7 +89,8 @@ def qwen2_5_tower(config: Config, text: Config, arch: Architecture) -> Tower:
     axes = tuple(axis for axis, count in enumerate(_sections(text, [16, 24, 24])) for _ in range(count))
     if 2 * len(axes) != arch.head_dim:
         rope_table(text).refuse("mrope_section", "It must add up to half of a head's channels.")
-    return _qwen_tower(config, vision, "", tensors(), axes)
+    own = {"hidden_act": "silu", "window_size": 112, "fullatt_block_indexes": [7, 15, 23, 31], "tokens_per_second": 4}
+    return _qwen_tower(config, vision, "", tensors(), axes, own)
 
 
 def qwen3_tower(config: Config, text: Config, arch: Architecture, taps: list[int], sections: list[int]) -> Tower:
@@ -105,7 +121,8 @@ def qwen3_tower(config: Config, text: Config, arch: Architecture, taps: list[int
     # Time, height and width take turns, and time has the frequencies that are left.
     counts, frequencies = _sections(text, sections), range(int(arch.head_dim * arch.rope.fraction) // 2)
     axes = tuple(index % 3 if index < 3 * counts[index % 3] else 0 for index in frequencies)
-    return _qwen_tower(config, vision, "model.", tensors(), axes)
+    own = {"hidden_act": "gelu_pytorch_tanh", "deepstack_visual_indexes": taps}
+    return _qwen_tower(config, vision, "model.", tensors(), axes, own)
 
 
 def idefics3_tower(config: Config, arch: Architecture) -> Tower:
@@ -131,4 +148,7 @@ def idefics3_tower(config: Config, arch: Architecture) -> Tower:
         yield "connector.modality_projection.proj.weight", (arch.hidden_size, hidden * merged)
 
     sample = SampleImage((1, 1, channels, side, side), tokens=patches // merged)
-    return Tower("model.", tuple(tensors()), config.count("image_token_id", 128257), (), sample, config.values)
+    settings = _settings(vision, {"num_attention_heads": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6})
+    return Tower(
+        "model.", tuple(tensors()), config.count("image_token_id", 128257), (), sample, config.values, settings
+    )

@@ -116,7 +116,8 @@ class _Reader:
         """Expert e has the rows e*r to (e+1)*r of A, and every E-th column of B from e on."""
         linears, rank, scale = self._linears_of(name), self._config.rank(name), self._config.scale(name)
         count, (rows, columns), first = len(linears), linears[0].rule.shape, linears[0].sites[0]
-        swapped = count > 1 and self._config.swaps_expert_factors(transposed=first.axes[0] > first.axes[1])
+        transposed = first.axes[0] > first.axes[1] or self._sites.model.family.transposed_experts
+        swapped = count > 1 and self._config.swaps_expert_factors(transposed)
         if swapped:
             rows, columns = columns, rows
         self._require_factors(parts, rank, (count * rank, columns), (rows, count * rank))

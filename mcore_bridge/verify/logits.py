@@ -1,7 +1,7 @@
 """The precision check: the same tokens through two checkpoints, each in its own real library."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,12 +17,24 @@ from mcore_bridge.runtime.vision import with_sample_image
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.verify.coverage import not_reached
 from mcore_bridge.verify.megatron_side import trace_megatron
 from mcore_bridge.verify.page import write_page
 from mcore_bridge.verify.prompt import make_tokens
 from mcore_bridge.verify.report import TOLERANCES, LogitsReport
 from mcore_bridge.verify.router_ties import RouterTies
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, layer_name, release_memory, token_errors
+from mcore_bridge.verify.settings import compare_settings
+from mcore_bridge.verify.trace import (
+    EMBEDDING,
+    LOGITS,
+    Choices,
+    Run,
+    Subject,
+    Trace,
+    layer_name,
+    release_memory,
+    token_errors,
+)
 from mcore_bridge.verify.transformers_side import trace_transformers
 
 # Loading holds the stored values, and copies of fused tensors, beside the model itself.
@@ -42,7 +54,7 @@ class CheckOptions:
 
 def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> LogitsReport:
     ranks, arch = options.ranks, first.checkpoint.model.arch
-    paths = str(first.checkpoint.path), str(second.checkpoint.path)
+    paths = str(first.shown.path), str(second.shown.path)
     for name, (ours, theirs) in arch.differences(second.checkpoint.model.arch).items():
         if name in ("layers", "hidden_size", "vocab_size", "head"):
             raise BridgeError(
@@ -52,12 +64,12 @@ def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> Lo
     tokens, source = ranks.first(lambda: make_tokens(tokenizer, arch.vocab_size, arch.max_positions, options.messages))
     dtype = torch_dtype(options.dtype)
     images = None
-    if arch.tower:
+    if arch.tower and second.checkpoint.model.arch.tower:
         (tokens, images), source = with_sample_image(arch.tower, tokens), f"{source} and an image of noise"
     streamed = ranks.first(lambda: _must_stream(first, dtype, options))
     run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
 
-    def trace(subject: Subject, other: Subject, ties: RouterTies | None) -> Trace:
+    def trace(subject: Subject, other: Subject, ties: RouterTies | None) -> tuple[Trace, Choices]:
         release_memory()  # One model at a time.
         if subject.checkpoint.format == huggingface.FORMAT:
             return ranks.first(lambda: trace_transformers(subject, run))
@@ -65,11 +77,22 @@ def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> Lo
 
     # Ties are found in Megatron's router, so that side runs last.
     one, two = (first, second) if first.checkpoint.format == huggingface.FORMAT else (second, first)
-    expected = trace(one, two, None)
+    expected, choices = trace(one, two, None)
     ties = RouterTies(expected, run)
-    actual = trace(two, one, ties)
+    actual, _ = trace(two, one, ties)
     found = {name: tokens for own in ranks.gather(ties.found) for name, tokens in own.items()}
     report = _judge(expected, actual, arch.layers, source, options.dtype, run.streamed, found)
+    chosen: Choices = {}
+    for layer, experts in (item for own in ranks.gather(choices) for item in own.items()):
+        chosen.setdefault(layer, set()).update(experts)
+    differences = compare_settings(first.shown, second.shown)
+    report = replace(
+        report,
+        passed=report.passed and not differences,
+        config_differences=differences,
+        not_reached=[*not_reached((first, second), run, chosen), *report.not_reached],
+        source_not_finite=_first_not_finite(expected if one is first else actual, list(report.layer_errors)),
+    )
     if page := options.report:
         ranks.first(lambda: write_page(report, *paths, absolute(page)))
     return report
@@ -97,7 +120,10 @@ def _judge(
     difference = (expected[LOGITS] - actual[LOGITS]).abs()
     largest = expected[LOGITS].abs().max().item()
     limit = TOLERANCES[dtype]
-    passed = errors[LOGITS] <= limit
+    # A head of zeros gives the same logits whatever it is fed.
+    passed = errors[LOGITS] <= limit and (largest > 0 or errors[stages[-2]] <= limit)
+    gaps = ["the final norm, since all logits are zero"] if largest == 0 else []
+    gaps += [f"faults that are smaller than the rounding of {dtype}"] if dtype != "float32" else []
     return LogitsReport(
         passed=passed,
         max_difference=difference.max().item(),
@@ -112,7 +138,14 @@ def _judge(
         dtype=dtype,
         streamed=streamed,
         router_ties=ties,
+        not_reached=gaps,
     )
+
+
+def _first_not_finite(trace: Trace, stages: list[str]) -> str | None:
+    if trace[LOGITS].isfinite().all():
+        return None
+    return next(name for name in stages if not trace[name].isfinite().all())
 
 
 def _relative_error(expected: torch.Tensor, actual: torch.Tensor) -> float:

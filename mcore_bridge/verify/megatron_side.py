@@ -23,16 +23,29 @@ from mcore_bridge.runtime.model import build_chunks
 from mcore_bridge.runtime.ranks import device
 from mcore_bridge.verify.router_ties import RouterTies
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
+from mcore_bridge.verify.trace import (
+    EMBEDDING,
+    LOGITS,
+    Choices,
+    Run,
+    Subject,
+    Trace,
+    flatten,
+    layer_name,
+    record,
+    round_weights,
+)
 
 # The local spec computes in true float32 on any device. Transformer Engine's GEMMs would use TF32.
 _PLAIN = {"transformer_impl": "local", "moe_grouped_gemm": False, "perform_initialization": False}
+# With zero-centred norms Megatron holds this one minus 1, and a cast rounds the Hugging Face value.
+_SHIFTED = "self_attention.out_norm.weight"
 
 
 def trace_megatron(
     subject: Subject, arch: Architecture, run: Run, parallel: Parallel, ties: RouterTies | None
-) -> Trace:
-    """Every rank must call it, and every rank gets the whole trace."""
+) -> tuple[Trace, Choices]:
+    """Every rank must call it. Each gets the whole trace, and the choices of its own layers and tokens."""
     tokens = run.tokens
     with model_parallel(parallel) as parallel, cpu_support(), torch.no_grad(), _loader(subject) as load:
         # Pipeline stages would wait for one another inside the loader.
@@ -47,13 +60,29 @@ def trace_megatron(
             load(chunks, None)
         # Sequence parallelism needs a length that divides. Attention is causal, so the filler has no effect.
         filled = tokens + tokens[-1:] * (-len(tokens) % parallel.tensor)
+        choices = _watch_routers(chunks, len(tokens))
         trace = _run_pipeline(chunks, torch.tensor([filled], device=device()), ties, run)
         if dist.get_world_size() > 1:
             parts: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(parts, trace if _speaks_for_stage() else {})
             trace = {name: hidden for part in parts for name, hidden in part.items()}
     trace[LOGITS] = trace[LOGITS][:, : arch.vocab_size]
-    return {name: hidden[: len(tokens)] for name, hidden in trace.items()}
+    return {name: hidden[: len(tokens)] for name, hidden in trace.items()}, choices
+
+
+def _watch_routers(chunks: Sequence[Any], tokens: int) -> Choices:
+    """It is filled as the model runs."""
+    choices: Choices = {}
+
+    def note(layer: int, router: Any, _inputs: Any, output: Any) -> None:
+        sent = output[1]  # [token, expert]
+        start = parallel_state.get_tensor_model_parallel_rank() * len(sent) if router.config.sequence_parallel else 0
+        choices[layer] = set(sent[: max(tokens - start, 0)].nonzero()[:, 1].tolist())
+
+    for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
+        if router := getattr(layer.mlp, "router", None):
+            router.register_forward_hook(partial(note, layer.layer_number - 1))
+    return choices
 
 
 def _speaks_for_stage() -> bool:
@@ -67,11 +96,13 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
     prefix = next(iter(saved.weights.tensors)).removesuffix(next(iter(names)))
     layout = Layout.detect([], names)
     content = {"non_homogeneous_layers": not layout.stacked, "singleton_local_shards": layout.singleton}
+    shifted = subject.checkpoint.model.arch.norms.zero_centered
 
     def load(chunks: Sequence[Any], chosen: Callable[[str], bool] | None) -> None:
         stock_loader.load(chunks, folder, names, content, prefix, chosen)
-        parameters = (p for chunk in chunks for name, p in chunk.named_parameters() if not chosen or chosen(name))
-        round_weights(parameters, subject.round_to)
+        for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
+            if not chosen or chosen(name):
+                round_weights([parameter], subject.round_to, -1.0 if shifted and name.endswith(_SHIFTED) else 0.0)
 
     with loadable(saved.folder) as folder:
         yield load

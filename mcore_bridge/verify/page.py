@@ -23,7 +23,7 @@ circle { fill: var(--line); } circle.over { fill: var(--bad); }
 
 
 def write_page(report: LogitsReport, first: str, second: str, path: Path) -> None:
-    headline = "The logits agree" if report.passed else f"The logits differ, first at {report.first_departure}"
+    headline = report.headline
     ties = "; ".join(f"{name}, token {', '.join(map(str, tokens))}" for name, tokens in report.router_ties.items())
     facts = {
         "First": first,
@@ -36,12 +36,16 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
         "Run": "a layer at a time" if report.streamed else "whole models",
         "Router ties set aside": ties or "none",
     }
+    settings = "".join(f"<li>{escape(str(difference))}</li>" for difference in report.config_differences)
+    gaps = "".join(f"<li>{escape(gap)}</li>" for gap in report.not_reached)
     path.parent.mkdir(parents=True, exist_ok=True)
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(headline)}</title><style>{_STYLE}</style>
 <h1 class="{"passed" if report.passed else "failed"}">{escape(headline)}</h1>
 {_table(facts)}
+{settings and f"<h2>The configs compute differently</h2><ul>{settings}</ul>"}
+{gaps and f"<h2>Not reached</h2><ul>{gaps}</ul>"}
 <h2>Error by layer</h2>
 <p>The largest difference of each stage's output, as a fraction of its largest value. Zero lies on the bottom line.</p>
 {_plot(report)}

@@ -13,6 +13,7 @@ from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import Store
 from mcore_bridge.transfer.executor import Job
 from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.verify.trace import Subject
 
 _SHARD_BYTES = 5 << 30
 
@@ -46,9 +47,15 @@ class Scratch:
         folder = self.write(*laid_out)
         return self._ranks.own(lambda: open_checkpoint(str(folder)))
 
-    def runnable(self, source: Checkpoint) -> Checkpoint:
+    def runnable(self, source: Checkpoint) -> Subject:
         """A format that has no loader here is run from a Hugging Face copy, which does not check its reading."""
-        if source.format == megatron.FORMAT or (source.format == huggingface.FORMAT and source.is_safetensors):
-            return source
+        loads = source.format == huggingface.FORMAT and source.is_safetensors and not source.misread
+        if loads or source.format == megatron.FORMAT:
+            return Subject(source)
         source.account.notes.append(f"The check ran a Hugging Face copy of {source.path} in its place.")
-        return self.model(source, to_mcore=False)
+        unchecked = [read_by_us(source.path, source.format)]
+        return Subject(self.model(source, to_mcore=False), original=source, unchecked=unchecked)
+
+
+def read_by_us(path: object, kind: str) -> str:
+    return f"the reading of {path} ({kind}), which our own code did and no other library"

@@ -16,6 +16,8 @@ EMBEDDING, LOGITS = "the embedding", "the output layer"
 
 # Each stage's output as [tokens, width], in float32 on the CPU.
 Trace = dict[str, torch.Tensor]
+# For each layer, the experts that some token was sent to.
+Choices = dict[int, set[int]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Subject:
     checkpoint: Checkpoint
     adapters: Sequence[Path] = ()  # PEFT folders, for peft to put on a Hugging Face checkpoint
     round_to: str | None = None  # the dtype that the other side was cast to, since that rounding is wanted
+    original: Checkpoint | None = None  # what the user named, if `checkpoint` is a copy or a view of it
+    unchecked: Sequence[str] = ()  # what running `checkpoint` in its place cannot show
+
+    @property
+    def shown(self) -> Checkpoint:
+        return self.original or self.checkpoint
 
 
 @dataclass(frozen=True)
@@ -61,9 +69,12 @@ def token_errors(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     return (expected - actual).abs().amax(-1) / expected.abs().amax(-1).clamp_min(1e-30)
 
 
-def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None) -> None:
+def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None, offset: float = 0.0) -> None:
+    """`offset` is what the parameters hold in addition to the values that are rounded."""
     for parameter in parameters if dtype else ():
-        parameter.detach().copy_(parameter.to(getattr(torch, str(dtype))))
+        values = (parameter.double() - offset).float() if offset else parameter
+        rounded = values.to(getattr(torch, str(dtype)))
+        parameter.detach().copy_(rounded.float() + offset if offset else rounded)
 
 
 def release_memory() -> None:

@@ -9,23 +9,35 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
+from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.registry import Model
-from mcore_bridge.formats.files import is_plain_utf8, json_bytes, read_json
-from mcore_bridge.formats.huggingface.assets import CONFIG
-from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
+from mcore_bridge.formats.files import json_bytes
+from mcore_bridge.formats.huggingface.assets import APART, CONFIG
+from mcore_bridge.formats.huggingface.reader import INDEX
 from mcore_bridge.runtime.ranks import device
 from mcore_bridge.runtime.vision import transformers_inputs
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
+from mcore_bridge.verify.trace import (
+    EMBEDDING,
+    LOGITS,
+    Choices,
+    Run,
+    Subject,
+    Trace,
+    flatten,
+    layer_name,
+    record,
+    round_weights,
+)
 
 
-def trace_transformers(subject: Subject, run: Run) -> Trace:
+def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
     checkpoint, arch = subject.checkpoint, subject.checkpoint.model.arch
     task = "CausalLM" if not arch.head else "TokenClassification" if arch.head.per_token else "SequenceClassification"
     auto_class = getattr(transformers, f"AutoModelFor{'ImageTextToText' if arch.tower and not arch.head else task}")
@@ -36,15 +48,18 @@ def trace_transformers(subject: Subject, run: Run) -> Trace:
             f"transformers has no {family.model_type}. To run the model's code, pass --trust_remote_code."
         )
 
+    # The grouped kernels take only some widths. transformers 4 has no others than the eager ones.
+    eager = {"experts_implementation": "eager"} if arch.moe and not transformers.__version__.startswith("4.") else {}
+
     def load(model_class: Any, source: Path | None, **options: Any) -> Any:
         model, loading = model_class.from_pretrained(
-            source, dtype=run.dtype, attn_implementation="eager", output_loading_info=True, **options
+            source, dtype=run.dtype, attn_implementation="eager", output_loading_info=True, **eager, **options
         )
         # An adapter may bring a head that the base model lacks.
         if missing := [key for key in loading["missing_keys"] if not (subject.adapters and key.startswith("score."))]:
             raise BridgeError(
-                f"transformers does not find {some_of(sorted(missing))} in {checkpoint.path}, and would make them "
-                "up. Check a copy with plain names instead: mcore-bridge convert SOURCE --to_hf."
+                f"transformers does not find {some_of(sorted(missing))} in {subject.shown.path}, and would "
+                "make them up. Check a copy with plain names instead: mcore-bridge convert SOURCE --to_hf."
             )
         round_weights(model.parameters(), subject.round_to)
         return model.to(device()).eval()
@@ -52,7 +67,7 @@ def trace_transformers(subject: Subject, run: Run) -> Trace:
     trace: Trace = {}
     with _as_folder(checkpoint) as folder, _no_progress_bars(), torch.no_grad():
         if run.streamed and not (subject.adapters or remote or arch.tower):
-            model = load_in_stages(auto_class, folder, checkpoint.files, arch.layers, load)
+            model = load_in_stages(auto_class, folder, sorted(folder.glob("*.safetensors")), arch.layers, load)
         else:
             model = _with_adapters(
                 load(auto_class, folder, trust_remote_code=remote), subject.adapters, checkpoint.model
@@ -65,9 +80,29 @@ def trace_transformers(subject: Subject, run: Run) -> Trace:
             record(trace, LOGITS, model.score)
         ids = torch.tensor([run.tokens], device=device())
         images = transformers_inputs(arch.tower, ids, run.images) if arch.tower and run.images else {}
-        output = model(ids, use_cache=False, **images)
+        with _watching_experts(layers) as choices:
+            output = model(ids, use_cache=False, **images)
     trace.setdefault(LOGITS, flatten(output.logits))
-    return trace
+    return trace, choices
+
+
+@contextmanager
+def _watching_experts(layers: Sequence[Any]) -> Iterator[Choices]:
+    """The hook is on all modules, since a streamed layer's are made only when it is reached."""
+    choices: Choices = {}
+    index_of = {layer: index for index, layer in enumerate(layers)}
+    entered: list[int] = []
+
+    def note(module: Any, inputs: Any) -> None:
+        if module in index_of:
+            entered.append(index_of[module])
+        elif entered and type(module).__name__.endswith("Experts"):
+            for given in inputs:
+                if isinstance(given, torch.Tensor) and given.dtype == torch.int64:
+                    choices.setdefault(entered[-1], set()).update(given.unique().tolist())
+
+    with register_module_forward_pre_hook(note):
+        yield choices
 
 
 def _with_adapters(model: Any, adapters: Sequence[Path], described: Model) -> Any:
@@ -100,25 +135,21 @@ def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
 
 @contextmanager
 def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
-    """The checkpoint's folder, or links to its files if transformers would not find them there."""
-    path, description = checkpoint.path, checkpoint.description
-    runs_as = checkpoint.model.family.runs_as
-    findable = ((path / SINGLE_FILE).exists() or (path / INDEX).exists()) and not runs_as
-    findable &= all(is_plain_utf8(file) for file in (path / CONFIG, path / INDEX) if file.exists())
-    if findable and description.assets.get(CONFIG) == path / CONFIG and not (path / ADAPTER_CONFIG).exists():
-        yield path
-        return
+    """Links to the checkpoint's own files, so that transformers finds those and nothing else that lies beside them."""
+    description, runs_as = checkpoint.description, checkpoint.model.family.runs_as
+    config = description.config | ({"model_type": runs_as} if runs_as else {})
+    config.pop("transformers_weights", None)  # It would name a file.
+    shards = [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(APART)]
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / CONFIG).write_bytes(json_bytes(description.config | ({"model_type": runs_as} if runs_as else {})))
+        folder, weight_map = Path(name), dict[str, str]()
+        (folder / CONFIG).write_bytes(json_bytes(config))
         for code in (name for name in description.assets if name.endswith(".py")):
             os.symlink(description.assets[code], folder / code)
-        if len(checkpoint.files) == 1:
-            os.symlink(checkpoint.files[0], folder / SINGLE_FILE)
-        else:
-            (folder / INDEX).write_bytes(json_bytes(read_json(path / INDEX)))
-            for file in checkpoint.files:
-                os.symlink(file, folder / file.name)
+        for number, file in enumerate(shards):
+            os.symlink(file, link := folder / f"{number}.safetensors")
+            with safe_open(link, "pt") as stored:
+                weight_map |= dict.fromkeys(stored.keys(), link.name)
+        (folder / INDEX).write_bytes(json_bytes({"metadata": {}, "weight_map": weight_map}))
         yield folder
 
 

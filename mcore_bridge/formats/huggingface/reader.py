@@ -14,7 +14,7 @@ SINGLE_FILE = "model.safetensors"
 def holds_weights(path: Path) -> bool:
     if path.is_dir():
         return (path / INDEX).exists() or any(path.glob("*.safetensors"))
-    return path.suffix == ".safetensors"
+    return path.suffix == ".safetensors" or path.name == INDEX
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -30,7 +30,9 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def open_weights(path: Path) -> tuple[Store, list[Path]]:
-    """The tensors of a folder or of one file, and the files that they lie in."""
+    """The tensors of a folder, an index or one file, and the files that they lie in."""
+    if path.name == INDEX:
+        return _open_shards(path, read_index(path))
     if path.is_dir() and (weight_map := _trusted_index(path)):
         return _open_shards(path / INDEX, weight_map)
     file = _only_file(path) if path.is_dir() else path

@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from megatron.core.transformer.enums import AttnBackend
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.runtime.config import FIELDS, transformer_config
-from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
-from mcore_bridge.runtime.model import build_chunks
-from mcore_bridge.runtime.ranks import join_world
-from mcore_bridge.runtime.shards import find_shards
+from mcore_bridge.runtime.notices import without_notices
+
+with without_notices():
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+    from megatron.core.transformer.enums import AttnBackend
+
+    from mcore_bridge.runtime.config import FIELDS, transformer_config
+    from mcore_bridge.runtime.cpu import cpu_support
+    from mcore_bridge.runtime.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
+    from mcore_bridge.runtime.model import build_chunks
+    from mcore_bridge.runtime.ranks import join_world
+    from mcore_bridge.runtime.shards import find_shards
 
 _PLACE_LAYERS = (
     "pipeline_model_parallel_layout",
@@ -49,7 +53,7 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
     overrides = {"transformer_impl": _layer_spec(options), "moe_grouped_gemm": model.arch.moe is not None, **overrides}
     join_world()
     parallel.check_world(dist.get_world_size())
-    with cpu_support():
+    with without_notices(), cpu_support():
         config = transformer_config(model.arch, parallel, dtype, overrides)
         if not parallel_state.model_parallel_is_initialized():
             # A custom layout decides the number of virtual stages.

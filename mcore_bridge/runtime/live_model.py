@@ -23,14 +23,17 @@ from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
-from mcore_bridge.runtime import loading, lora, numbers, saving, shards
-from mcore_bridge.runtime.exchange import Exchange, Parameters
-from mcore_bridge.runtime.live_layout import LiveLayout, require_same_rows
-from mcore_bridge.runtime.model import torch_dtype
-from mcore_bridge.runtime.ranks import world
+from mcore_bridge.runtime.notices import without_notices
 from mcore_bridge.transfer.executor import Job
 from mcore_bridge.transfer.foreign import publish_megatron_save
 from mcore_bridge.transfer.staging import require_vacant
+
+with without_notices():
+    from mcore_bridge.runtime import loading, lora, numbers, saving, shards
+    from mcore_bridge.runtime.exchange import Exchange, Parameters
+    from mcore_bridge.runtime.live_layout import LiveLayout, require_same_rows
+    from mcore_bridge.runtime.model import torch_dtype
+    from mcore_bridge.runtime.ranks import world
 
 BUCKET_BYTES = 256 << 20
 
@@ -209,7 +212,7 @@ class LiveModel:
         placement = Placement(self._model.rules, layout)
 
         def save(folder: Path) -> None:
-            saving.save_sharded(self.chunks, folder, placement, common)
+            saving.save_sharded(self.chunks, folder, placement, common, to.folder)
 
         publish_megatron_save(save, to.folder, ITERATION, to.companions, to.provenance, to.exist_ok, self._ranks)
 

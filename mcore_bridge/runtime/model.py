@@ -10,6 +10,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
@@ -52,6 +53,7 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
         rotary_percent=args["rotary_percent"],
         rotary_base=args["rotary_base"],
         seq_len_interpolation_factor=args["rotary_seq_len_interpolation_factor"],
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         vp_stage=stage,
     )
     _complete_rope(model, arch)

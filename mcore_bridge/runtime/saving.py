@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
@@ -17,7 +16,7 @@ from mcore_bridge.formats.torch_dist.writer import ITERATION
 from mcore_bridge.mapping.boxes import Box, positions, whole
 from mcore_bridge.mapping.layout import Placement, extra_state_keys
 from mcore_bridge.mapping.store import Store, TensorInfo
-from mcore_bridge.runtime.cpu import cpu_support
+from mcore_bridge.runtime import stock_saver
 from mcore_bridge.runtime.loading import bits_of
 from mcore_bridge.runtime.shards import sharded_metadata
 from mcore_bridge.transfer.file_writer import FileWriter
@@ -54,7 +53,9 @@ def write_arriving(
             pass
 
 
-def save_sharded(chunks: Sequence[Any], folder: Path, placement: Placement, common: Mapping[str, Any]) -> None:
+def save_sharded(
+    chunks: Sequence[Any], folder: Path, placement: Placement, common: Mapping[str, Any], destination: Path
+) -> None:
     """Under the names of `placement`'s layout, whichever layer spec the model has."""
     metadata = sharded_metadata(numbered=not placement.layout.stacked)
     state = {f"model{number}": chunk.sharded_state_dict(metadata=metadata) for number, chunk in enumerate(chunks)}
@@ -65,9 +66,6 @@ def save_sharded(chunks: Sequence[Any], folder: Path, placement: Placement, comm
     if chunks[0].config.transformer_impl == "local" and torch.distributed.get_rank() == 0:
         own = set(extra_state_keys(Placement(placement.rules, replace(placement.layout, local=True))))
         absent = [key for key in extra_state_keys(placement) if key not in own]
-        state["placeholders"] = {key: ShardedObject.empty_from_unique_key(key) for key in absent}
+        state |= {key: ShardedObject.empty_from_unique_key(key) for key in absent}
     plain = {"args": Namespace(**common["args"]), "checkpoint_version": common["checkpoint_version"]}
-    with cpu_support():
-        dist_checkpointing.save(
-            {**state, **plain, "iteration": ITERATION}, str(folder), content_metadata=common["content_metadata"]
-        )
+    stock_saver.save({**state, **plain, "iteration": ITERATION}, folder, common["content_metadata"], destination)

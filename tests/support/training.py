@@ -13,7 +13,7 @@ from megatron.core.transformer.module import Float16Module
 from mcore_bridge.runtime.ranks import device
 
 
-def _schedule(models, ids, step, **options):
+def schedule(models, ids, step, **options):
     """The interleaved schedule wants as many micro-batches as stages, so the batch is repeated."""
     return get_forward_backward_func()(
         forward_step_func=step,
@@ -42,9 +42,7 @@ def forward(models, ids, **inputs):
         return model(ids, positions, None, **inputs), lambda output, non_loss_data: output
 
     with torch.no_grad():
-        outputs = _schedule(
-            [model.eval() for model in models], ids, step, forward_only=True, collect_non_loss_data=True
-        )
+        outputs = schedule([model.eval() for model in models], ids, step, forward_only=True, collect_non_loss_data=True)
     return _from_last_stage(outputs[0].cpu() if outputs else None)
 
 
@@ -63,7 +61,7 @@ def backward(models, ids):
 
     for model in models:
         model.train().zero_grad_buffer()
-    reports = _schedule(models, ids, step, forward_only=False)
+    reports = schedule(models, ids, step, forward_only=False)
     return _from_last_stage(reports[0]["loss"] if reports else None)
 
 

@@ -167,7 +167,7 @@ def _require_same_distances(positions: torch.Tensor, mask: torch.Tensor | None, 
     positions = torch.atleast_2d(positions if positions.shape[-1] == count else positions[..., tokens.places])
     shifts = positions - tokens.places
     moved = shifts != shifts[..., :1]
-    if not moved.any():
+    if not moved.any() or (positions.diff() == 1).all():  # A context-parallel rank may count only its own tokens.
         return
     if mask is not None:
         meet = ~mask[..., tokens.places] & ~_padding_in(mask, tokens)[..., None]

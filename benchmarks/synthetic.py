@@ -18,7 +18,7 @@ from mcore_bridge.mapping.dtypes import BFLOAT16
 from mcore_bridge.mapping.layout import Layout, Placement, extra_state_keys
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo
-from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.delivery import Delivery
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -73,7 +73,7 @@ def _cut(place: Window, tp_axis: int | None, parts: int) -> Iterator[Window]:
 
 def _save(folder: Path, output: Output, store: Store, sparse: bool) -> Path:
     if not sparse:
-        Job(output, folder, {}, None).run(lambda writer: writer.write(store, None))
+        Delivery(folder).write(output, lambda writer: writer.write(store, None))
         return folder
     for file in output.all_files:
         (folder / file.name).parent.mkdir(parents=True, exist_ok=True)

@@ -12,11 +12,13 @@ from mcore_bridge.checkpoints.summary import has_experts
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.files import folder_of
-from mcore_bridge.formats.huggingface.hub import absolute, is_hub_id
+from mcore_bridge.formats.huggingface.hub import is_hub_id
+from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.paths import absolute, require_path
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.sizes import parse_size
-from mcore_bridge.transfer.staging import require_vacant
+from mcore_bridge.transfer.vacancy import require_vacant
 
 WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
 LORA, OTHERS = "LoRA", "sources of other trainers"
@@ -24,6 +26,11 @@ PARALLEL = "parallel sizes (the files load at any; these go into the printed fla
 INHERITED = "inherited from the source's args.json unless given"
 RECORDED = "Megatron settings, recorded in the output's args.json"
 _OF_A_MEGATRON_OUTPUT = {"dialect": "megatron", "layer_keys": None}
+
+
+# Every other setting is taken to change the bytes that are written, so a new one cannot resume onto other bytes.
+_NOT_SHAPING = ("output_dir", "exist_ok", "push_to_hub", "dry_run", "threads", "max_memory")
+_PATHS = ("mcore_model", "checkpoint", "mcore_adapter", "strategy_dir", "adapter_config")
 
 
 def _flag(group: str, text: str = "", default: Any = None) -> Any:
@@ -126,8 +133,10 @@ class ExportArguments:
         # An inherited base model yields to a config that the checkpoint carries. A named one does not.
         named_model = self.model
         self._settings_folder: Path | None = None
+        self._read = Ledger()  # what settings were inherited from
         if self._adapters:
-            self._inherit_from_adapters()
+            with self._read.recording():
+                self._inherit_from_adapters()
         source = self.mcore_model or self.checkpoint or self.model
         if not source:
             raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
@@ -135,7 +144,8 @@ class ExportArguments:
         self._named_model = named_model if self.mcore_model or self.checkpoint else None
         self._choose_direction()
         if os.path.exists(source):
-            self._inherit(Path(source))
+            with self._read.recording():
+                self._inherit(Path(source))
         self._choose_output()
         self.merge_lora = self.to_hf if self.merge_lora is None else self.merge_lora
         for name, default in _OF_A_MEGATRON_OUTPUT.items():
@@ -161,18 +171,28 @@ class ExportArguments:
             raise FrozenInstanceError(f"{name} cannot be changed after construction. Make new ExportArguments.")
         super().__setattr__(name, value)
 
+    def _shaping(self) -> dict[str, Any]:
+        """The settings that decide which bytes are written. A given one may win where an inherited one would not."""
+        names = (f.name for f in fields(self) if f.name not in _NOT_SHAPING and f.metadata["group"] != CHECK)
+        settings = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return settings | {"given": [*self._given, *(["model"] if self._named_model else [])]}
+
     def _normalise(self) -> None:
-        for name in ("mcore_model", "checkpoint", "mcore_adapter", "strategy_dir", "adapter_config", "report"):
-            if value := getattr(self, name):
-                setattr(self, name, str(absolute(value)))
         adapters = [self.adapters] if isinstance(self.adapters, str | os.PathLike) else self.adapters
+        for name in (*_PATHS, "model", "output_dir", "report", "adapters"):
+            for value in (adapters or ()) if name == "adapters" else [getattr(self, name)]:
+                if value is not None:
+                    require_path(value, name)
+        for name in (*_PATHS, "report"):
+            if value := getattr(self, name):
+                setattr(self, name, str(absolute(value, to_be_made=name == "report")))
         self.model, self.adapters = (
             self.model and _id_or_path(self.model),
             adapters and list(map(_id_or_path, adapters)),
         )
-        if (self.report or self.messages) and not self.test_convert_precision:
+        if (self.report or self.messages is not None) and not self.test_convert_precision:
             raise BridgeError("report and messages belong to the precision check. Add --test_convert_precision.")
-        if self.push_to_hub and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.push_to_hub):
+        if self.push_to_hub is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.push_to_hub):
             raise BridgeError(f"push_to_hub is {self.push_to_hub!r}; give the repository, as owner/name.")
         if self.max_memory is not None:
             parse_size(self.max_memory, "max_memory")
@@ -226,7 +246,7 @@ class ExportArguments:
             name = source.stem if source.is_file() else source.name
             output = source.with_name(f"{name}-{'mcore' if self.to_mcore else 'hf'}")
         else:
-            output = absolute(self.output_dir)
+            output = absolute(self.output_dir, to_be_made=True)
         self.output_dir = str(output)
         require_vacant(output, self.exist_ok)
         inputs = [

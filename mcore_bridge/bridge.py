@@ -1,9 +1,9 @@
 """`Bridge`: Hugging Face weights into a live Megatron model, and out of it."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -14,7 +14,9 @@ from mcore_bridge.checkpoints.described import describe
 from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.output import OutputFile
+from mcore_bridge.formats.paths import PathName, absolute
 from mcore_bridge.lora.adapter import Adapter
 from mcore_bridge.lora.outputs import lay_out_peft
 from mcore_bridge.lora.peft_writer import to_peft
@@ -28,14 +30,15 @@ from mcore_bridge.runtime.live_model import BUCKET_BYTES, Destination, LiveModel
 from mcore_bridge.runtime.model import torch_dtype as to_torch
 from mcore_bridge.runtime.ranks import world
 from mcore_bridge.sizes import parse_size
-from mcore_bridge.transfer.executor import Job
-from mcore_bridge.transfer.staging import require_vacant
+from mcore_bridge.transfer.agreement import require_agreement
+from mcore_bridge.transfer.delivery import Delivery
+from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.transforms.cast import CastStore
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-PathName = str | os.PathLike[str]
+_KEPT_BYTES = 100_000_000  # above any tokenizer, and below a data set that lies beside one
 
 
 class Bridge:
@@ -50,6 +53,23 @@ class Bridge:
         self._model = description.model
         self._provenance = {"source": name, "source_format": "live model", "options": {}}
         building.check_options(self._model, options)
+        self._assets: list[OutputFile] | None = None
+        try:
+            self._keep_assets()
+        except BridgeError as error:  # Loading and exporting need none of them.
+            warnings.warn(f"{error} Until then, this model cannot be saved.", stacklevel=3)
+
+    def _keep_assets(self) -> list[OutputFile]:
+        """The tokenizer and the like, in memory: by the time of a save, their checkpoint may have been deleted."""
+        if self._assets is None:
+            files = huggingface.copy_assets(self._description)
+            self._assets = [file.in_memory() if file.size <= _KEPT_BYTES else file for file in files]
+        gone = [file.copy_of for file in self._assets if file.copy_of and not file.copy_of.exists()]
+        if gone:
+            warnings.warn(
+                f"Not saved, since it was too large to keep and is gone: {some_of(map(str, gone))}.", stacklevel=2
+            )
+        return [file for file in self._assets if file.copy_of not in gone]
 
     @classmethod
     def from_pretrained(
@@ -87,19 +107,27 @@ class Bridge:
 
         If it has an optimizer, call `reload_model_params()` afterwards.
         """
-        live = LiveModel(self._model, models)
-        if peft_format:
-            live.load_adapter(lambda sites: self._adapter(os.fspath(source), sites))
-            return
+        live, ranks, read = LiveModel(self._model, models), world(), Ledger()
+        with read.blamed_first(), read.recording():
+            if peft_format:
+                live.load_adapter(lambda sites: self._adapter(os.fspath(source), sites))
+                doubts = []
+            else:
+                doubts = self._load(live, os.fspath(source), skip)
+        require_agreement(read, ranks, copies=True)
+        ranks.own(read.require_unchanged)
+        for message in doubts if ranks.rank == 0 else ():
+            warnings.warn(message, stacklevel=2)
+
+    def _load(self, live: LiveModel, source: str, skip: Sequence[str]) -> list[str]:
+        """Returns the warnings."""
         dtype = main_dtype(live.layout.tensors)
         options = OpenOptions(
             fallback=self._description, skip=skip, dequantise_to=dtype.name, master_weights=dtype == FLOAT32
         )
-        checkpoint = world().own(lambda: open_checkpoint(os.fspath(source), options))
+        checkpoint = world().own(lambda: open_checkpoint(source, options))
         weights = world().own(lambda: self._fitted(checkpoint))
-        for message in checkpoint.account.warnings if world().rank == 0 else ():
-            warnings.warn(message, stacklevel=2)
-        live.load(weights, str(checkpoint.path))
+        return [*checkpoint.account.warnings, *live.load(weights, str(checkpoint.path))]
 
     def _adapter(self, name: str, sites: Sites) -> Adapter:
         adapter = open_adapter(name).fit(sites, {})
@@ -185,23 +213,24 @@ class Bridge:
         live, cast = LiveModel(self._model, models), _dtype(dtype)
         if peft_format:
             adapter = live.gather_adapter(rank0_only=True)
-            world().first(lambda: self._save_adapter(adapter, absolute(out_dir), cast, exist_ok))
+            world().first(lambda: self._save_adapter(adapter, self._delivery(out_dir, exist_ok, Ranks()), cast))
             return
         destination = self._destination(live, out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
         live.save_huggingface(destination, parse_size(max_shard_size, "max_shard_size"), cast)
+        _announce(destination.delivery)
 
-    def _save_adapter(self, adapter: Adapter | None, folder: Path, dtype: DType | None, exist_ok: bool) -> None:
+    def _save_adapter(self, adapter: Adapter | None, delivery: Delivery, dtype: DType | None) -> None:
         assert adapter is not None
-        require_vacant(folder, exist_ok)
         store, output = lay_out_peft(adapter, Sites(self._model), {"model": self._name}, dtype)
-        Job(output, folder, self._provenance, None, exist_ok).run(lambda writer: writer.write(store, None))
+        delivery.write(output, lambda writer: writer.write(store, None))
+        _announce(delivery)
 
     def save_checkpoint(self, models: Any, out_dir: PathName, *, exist_ok: bool = False) -> None:
         """Write the weights as torch_dist with megatron-core's own saver, beside the config and tokenizer."""
         live = LiveModel(self._model, models)
-        live.save_megatron(
-            self._destination(live, out_dir, main_dtype(live.layout.tensors), exist_ok), live.own_layout()
-        )
+        destination = self._destination(live, out_dir, main_dtype(live.layout.tensors), exist_ok)
+        live.save_megatron(destination, live.own_layout())
+        _announce(destination.delivery)
 
     def _destination(self, live: LiveModel, out_dir: PathName, dtype: DType, exist_ok: bool) -> Destination:
         if changed := changed_settings(self._model.arch, live.chunks[0].config):
@@ -210,8 +239,20 @@ class Bridge:
         settings: dict[str, Any] = {"model": self._name, "tuner_type": "full"}
         if head := self._model.arch.head:
             settings |= {"task_type": "seq_cls", "num_labels": head.labels}
-        files = world().own(lambda: huggingface.companion_files(self._description, dtype))
-        return Destination(absolute(out_dir), [*files, args_file.lay_out({}, settings)], self._provenance, exist_ok)
+        files = world().own(lambda: huggingface.companion_files(self._description, dtype, assets=self._keep_assets()))
+        return Destination(self._delivery(out_dir, exist_ok, world()), [*files, args_file.lay_out({}, settings)])
+
+    def _delivery(self, out_dir: PathName, exist_ok: bool, ranks: Ranks) -> Delivery:
+        return Delivery(absolute(out_dir, to_be_made=True), self._provenance, None, exist_ok, ranks)
+
+
+def _announce(delivery: Delivery) -> None:
+    """A save that replaces the last one is routine, so that goes to the log. A leftover is a warning."""
+    if delivery.ranks.rank == 0:
+        for note in delivery.replacement.notes(delivery.folder):
+            logging.getLogger("mcore_bridge").info(note)
+        for message in delivery.warnings:
+            warnings.warn(message, stacklevel=3)
 
 
 def _dtype(value: str | torch.dtype | None) -> DType | None:

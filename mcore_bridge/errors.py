@@ -11,6 +11,10 @@ class PrecisionError(RuntimeError):
     """The output was written, but it does not compute what the source computes."""
 
 
+class LostRank(RuntimeError):
+    """Another process of the job has ended."""
+
+
 def some_of(names: Iterable[str], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     listed = list(names)
@@ -18,6 +22,6 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Of another library's error, to be quoted in one of ours."""
     return str(error).strip().partition("\n")[0]

@@ -38,7 +38,7 @@ def test_companion_files_travel_byte_for_byte(cli, own, tmp_path):
     ]
     (source / "additional_chat_templates").mkdir()
     for name in (*carried, "optimizer.pt", "trainer_state.json", "pytorch_model.bin.index.json"):
-        (source / name).write_bytes(b"\xef\xbb\xbf\r\n\xff" + name.encode())
+        (source / name).write_bytes(f'{{ "é":\r\n"{name}"}}'.encode())
     cli.ok("convert", source, tmp_path / "mcore")
     cli.ok("convert", tmp_path / "mcore", tmp_path / "back")
     for name in carried:

@@ -53,7 +53,7 @@ def read(checkpoint: Path) -> dict[str, Any]:
 
 
 def inheritable(checkpoint: Path) -> dict[str, Any]:
-    settings = {key: value for key, value in read(checkpoint).items() if key in INHERITED and value is not None}
+    settings = {key: value for key, value in read(checkpoint).items() if key in INHERITED and value not in (None, "")}
     for key, value in settings.items():
         if type(value) not in INHERITED[key]:
             kinds = " or ".join(kind.__name__ for kind in INHERITED[key])

@@ -19,6 +19,16 @@ from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, same_bits
 
 
+def restated(config: Mapping[str, Any], keys: Sequence[str], value: Any) -> dict[str, Any]:
+    """The config with this value wherever it or a config within it has one of the keys.
+
+    transformers 4 builds each part of a model from that part's own config.
+    """
+    parts = {key: part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)}
+    own = {key: value for key in keys if key in config}
+    return {**config, **{key: restated(part, keys, value) for key, part in parts.items()}, **own}
+
+
 @dataclass(frozen=True)
 class Description:
     """All of a model but its weights."""
@@ -55,6 +65,12 @@ class Description:
     def with_config(self, config: dict[str, Any]) -> "Description":
         """It is written in the place of the config.json that would have been copied."""
         return Description(config, self.origin, {name: path for name, path in self.assets.items() if name != CONFIG})
+
+    def untied(self) -> "Description":
+        """The same model with a head of its own."""
+        key, section = "tie_word_embeddings", self.model.family.section or ""
+        nested = {section: self.config[section] | {key: False}} if self.config.get(section) else {}
+        return self.with_config(restated(self.config | nested | {key: False}, [key], False))
 
     def with_head(self, labels: int, per_token: bool = False) -> "Description":
         """The same model with a classification head, unless it has such a one."""

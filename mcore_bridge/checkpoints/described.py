@@ -3,7 +3,8 @@
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.hub import absolute, is_hub_id
+from mcore_bridge.formats.huggingface.hub import is_hub_id
+from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.store import main_dtype
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, restated
 from mcore_bridge.families.transformers4 import with_older_spellings
-from mcore_bridge.formats.files import folder_of, is_plain_utf8, json_bytes
+from mcore_bridge.formats.files import folder_of, json_bytes
+from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.reader import open_weights
 from mcore_bridge.formats.output import OutputFile
@@ -13,9 +14,9 @@ from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import RenamedStore, Store
 
 FORMAT = "huggingface"
-ADAPTER_CONFIG = "adapter_config.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
+_DTYPE = ("dtype", "torch_dtype")
 _COMPILED = "_orig_mod."
 _RECOMPUTED = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.sin_cached")
 
@@ -49,15 +50,23 @@ def tidy(store: Store, description: Description | None, skip: Sequence[str], acc
     return store
 
 
-def companion_files(description: Description, dtype: DType | None, quantised: bool = False) -> list[OutputFile]:
-    """The description as files. All are copies, but for a config that has more to state."""
-    files = {name: OutputFile.copying(name, path) for name, path in description.assets.items()}
+def copy_assets(description: Description) -> list[OutputFile]:
+    return [copy_asset(name, path) for name, path in description.assets.items()]
+
+
+def companion_files(
+    description: Description, dtype: DType | None, quantised: bool = False, assets: Sequence[OutputFile] | None = None
+) -> list[OutputFile]:
+    """The description as files. All are copies, but for a config that has more to state.
+
+    `assets` are copies that were made earlier.
+    """
+    files = {file.name: file for file in (copy_assets(description) if assets is None else assets)}
     config = with_older_spellings(description.config, description.model)
+    if dtype is not None:
+        config = restated(config if config.keys() & _DTYPE else config | dict.fromkeys(_DTYPE), _DTYPE, dtype.name)
     if quantised:
         config["quantization_config"] = description.quantization
-    if dtype is not None:
-        spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
-        config = config | dict.fromkeys(spellings, dtype.name)
-    if CONFIG not in files or config != description.config or not is_plain_utf8(description.assets[CONFIG]):
+    if CONFIG not in files or config != description.config:
         files[CONFIG] = OutputFile.holding(CONFIG, json_bytes(config))
     return list(files.values())

@@ -11,11 +11,11 @@ from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
-from mcore_bridge.formats.huggingface.hub import absolute
 from mcore_bridge.formats.huggingface.reader import INDEX, read_index
 from mcore_bridge.formats.mindspore import folders
 from mcore_bridge.formats.mindspore.strategy import read_strategy
 from mcore_bridge.formats.mindspore.weight_file import CKPT, SAFETENSORS, Saved, read_weight_file, store_of
+from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.store import Store
 
 FORMAT = "mindspore"

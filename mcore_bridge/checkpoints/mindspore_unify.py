@@ -11,11 +11,12 @@ from mcore_bridge.checkpoints.mindspore_ranks import Merged, merge_ranks
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.files import json_bytes
+from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.mindspore import folders
 from mcore_bridge.formats.mindspore.strategy import Strategy, read_strategy
 from mcore_bridge.formats.output import Output, OutputFile, pack
 from mcore_bridge.mapping.store import total_bytes
-from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.threads import default_threads
 
@@ -68,22 +69,24 @@ def unify(args: UnifyArguments, progress: Progress, log: Callable[[str], object]
             return "matched by --filter_out_param_prefix"
         return "gradients that each rank accumulated" if name.startswith("accu_grads") else None
 
-    account = Account()
-    with stage("Merging the strategies"):
+    account, inputs = Account(), Ledger()
+    with stage("Merging the strategies"), inputs.recording():
         strategy = read_strategy(args.src_strategy_dirs)
-    with stage("Reading the ranks' headers"):
+    with stage("Reading the ranks' headers"), inputs.recording():
         files = folders.rank_files(args.mindspore_ckpt_dir, args.file_suffix, [f".{args.format}"])
         merged = merge_ranks(files, strategy, reason_to_skip, account)
         output = _lay_out(merged, strategy, account)
     if merged.redundant not in (None, args.has_redundancy):
         account.notes.append(f"The ranks were saved with{'' if merged.redundant else 'out'} redundancy, and read so.")
     folder = args.output_dir / f"{args.file_suffix}_ckpt_convert"
-    with stage("Writing the unified weights"):
+    with stage("Writing the unified weights"), inputs.blamed_first():
         threads = min(args.max_process_num, default_threads())
         options = {"strategy": str(strategy.path), "filter_out_param_prefix": list(args.filter_out_param_prefix)}
         provenance = {"source": str(args.mindspore_ckpt_dir), "source_format": "mindspore", "options": options}
-        job = Job(output, folder, provenance, [*files, *strategy.files], True, threads, progress=progress)
-        job.run(lambda writer: writer.write(merged.weights, threads))
+        delivery = Delivery(folder, provenance, inputs, exist_ok=True, progress=progress)
+        delivery.write(output, lambda writer: writer.write(merged.weights, threads), threads)
+    account.notes += delivery.replacement.notes(folder)
+    account.warnings += delivery.warnings
     return UnifyResult(
         output_dir=str(folder),
         ranks=len(files),

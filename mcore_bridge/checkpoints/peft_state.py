@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import PeftTensors
-from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG
 from mcore_bridge.mapping.store import RenamedStore, Store
 
 PEFT_PREFIX = "base_model.model."

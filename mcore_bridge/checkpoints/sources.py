@@ -78,7 +78,8 @@ def two_models(path: Path) -> str | None:
 
 def _with_tensors_apart(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
     """Those that an earlier conversion found outside the language model."""
-    file = folders.root_of(checkpoint.path) / APART
+    path = checkpoint.path
+    file = (path.parent if path.name == SINGLE_FILE else folders.root_of(path) if path.is_dir() else path) / APART
     if checkpoint.apart or not file.is_file():
         return checkpoint
     apart = checkpoint.account.skip_matching(open_weights(file)[0], options.skip)

@@ -7,7 +7,6 @@ from dataclasses import asdict, fields
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
-from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.checkpoints.sources import detect_format
 from mcore_bridge.checkpoints.summary import summarise
 from mcore_bridge.cli import render
@@ -18,10 +17,11 @@ from mcore_bridge.cli.verify import run as run_verify
 from mcore_bridge.conversion import run_export
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.registry import all_families, how_checked
-from mcore_bridge.formats.huggingface.assets import CONFIG
-from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
+from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist.folders import root_of
+from mcore_bridge.transfer.memory import peak_bytes
 from mcore_bridge.transfer.ranks import Ranks
 
 
@@ -66,7 +66,8 @@ def _format_of(name: str) -> str:
 def export(flags: Namespace, ranks: Ranks) -> int:
     given = {option.name: getattr(flags, option.name) for option in fields(ExportArguments) if option.name in flags}
     with show_progress() as progress, redirect_stdout(sys.stderr):
-        result = run_export(ranks.own(lambda: ExportArguments(**given)), progress, ranks)
+        earlier_peak = peak_bytes()
+        result = run_export(ranks.own(lambda: ExportArguments(**given)), progress, ranks, earlier_peak)
     passed = result.precision is None or result.precision.passed
     return render.finish(flags.json, passed, asdict(result), render.export_lines(result))
 

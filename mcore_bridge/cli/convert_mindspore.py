@@ -1,7 +1,6 @@
 """MindSpore to Hugging Face under the flags of MindFormers' converter, with or without a config."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,13 +8,14 @@ from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.mindspore import open_mindspore
 from mcore_bridge.checkpoints.mindspore_bare import write_weights
 from mcore_bridge.checkpoints.mindspore_names import FUSED_LAYOUTS
+from mcore_bridge.cli import failures, render
 from mcore_bridge.cli import main as cli
-from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.assets import CONFIG
-from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.paths import absolute, require_path
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.store import total_bytes
 from mcore_bridge.sizes import format_size
@@ -25,24 +25,23 @@ _SHARED = ("model", "strategy_dir", "file_suffix", "fused_layout")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(argv)
+    return failures.guarded(lambda: _run(_parser().parse_args(argv)))
+
+
+def _run(flags: argparse.Namespace) -> int:
     flags.strategy_dir = None if flags.strategy_dir == "None" else flags.strategy_dir  # MindFormers' default
-    source, target = absolute(flags.mindspore_ckpt_path), absolute(flags.torch_ckpt_dir)
-    try:
-        if not source.exists():
-            raise BridgeError(f"{source} does not exist. Give a checkpoint's file or folder.")
-        folder = folder_of(source)
-        if target.resolve().is_relative_to(source.resolve()) or target.resolve() == folder.resolve():
-            raise BridgeError(f"{target} would change the input {source}. Choose another output.")
-        if target.suffix != ".safetensors" and (flags.model or (folder / CONFIG).exists()):
-            return cli.main(["convert", str(source), str(target), "--to_hf=true", *_convert_flags(flags)])
-        render.show(_write_weights(source, target, flags))
-    except (BridgeError, OSError) as error:
-        render.show([f"error: {error}"], sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        render.show(["Interrupted. The same command resumes where it stopped."], sys.stderr)
-        return 130
+    for name in ("mindspore_ckpt_path", "torch_ckpt_dir", "strategy_dir", "model"):
+        if getattr(flags, name) is not None:
+            require_path(getattr(flags, name), f"--{name}")
+    source, target = absolute(flags.mindspore_ckpt_path), absolute(flags.torch_ckpt_dir, to_be_made=True)
+    if not source.exists():
+        raise BridgeError(f"{source} does not exist. Give a checkpoint's file or folder.")
+    folder = folder_of(source)
+    if target.resolve().is_relative_to(source.resolve()) or target.resolve() == folder.resolve():
+        raise BridgeError(f"{target} would change the input {source}. Choose another output.")
+    if target.suffix != ".safetensors" and (flags.model or (folder / CONFIG).exists()):
+        return cli.main(["convert", str(source), str(target), "--to_hf=true", *_convert_flags(flags)])
+    render.show(_write_weights(source, target, flags))
     return 0
 
 
@@ -67,10 +66,12 @@ def _convert_flags(flags: argparse.Namespace) -> list[str]:
 
 
 def _write_weights(path: Path, target: Path, flags: argparse.Namespace) -> list[str]:
-    source = open_mindspore(path, OpenOptions(skip=flags.skip, **{name: getattr(flags, name) for name in _SHARED}))
+    inputs = Ledger()
+    with inputs.recording():
+        source = open_mindspore(path, OpenOptions(skip=flags.skip, **{name: getattr(flags, name) for name in _SHARED}))
     dtype = parse_float_dtype(flags.dtype, "--dtype") if flags.dtype else None
-    with show_progress() as progress:
-        tensors = write_weights(source, target, dtype, flags.exist_ok, progress).tensors
+    with show_progress() as progress, inputs.blamed_first():
+        tensors = write_weights(source, target, dtype, inputs, flags.exist_ok, progress).tensors
     account = source.account
     if source.known_description is None:
         account.warnings.append(f"No {CONFIG} was written, or checked against the weights. --model supplies one.")

@@ -1,4 +1,4 @@
-"""The entry point, where errors become a message and an exit code."""
+"""The entry point of the command line."""
 
 import logging
 import os
@@ -7,49 +7,40 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 
-from mcore_bridge.cli import commands, render
+from mcore_bridge.cli import commands, failures
 from mcore_bridge.cli.parser import parse
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.launch import job_ranks
 from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 
-_BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    return failures.guarded(lambda: _run(words), _wants_json(words), words[0] in ("inspect", "families"))
+
+
+def _run(words: list[str]) -> int:
     with _quiet_libraries(), job_ranks(_builds_a_model(words)) as ranks:
         try:
             with _only_rank_0_prints(ranks):
                 flags = ranks.own(lambda: parse(words))
                 code = getattr(commands, flags.command)(flags, ranks)
-        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return _BROKEN_PIPE
-        except (BridgeError, OSError) as error:
+        except Exception as error:
             # If the other ranks do not know of it, nobody else can tell it, and they will not come to meet us.
-            alone = ranks.size > 1 and not _was_shared(error, ranks)
-            if alone or ranks.rank == 0:
-                _report(error, words, f" on rank {ranks.rank}" if alone else "")
-            if alone:
-                return _BAD_INPUT
-            code = _BAD_INPUT
-        except KeyboardInterrupt:
-            render.show(["Interrupted. The same command resumes a conversion where it stopped."], sys.stderr)
-            return _INTERRUPTED
+            if ranks.size > 1 and not _was_shared(error, ranks):
+                return failures.report(error, _wants_json(words), f" on rank {ranks.rank}")
+            code = failures.report(error, _wants_json(words)) if ranks.rank == 0 else failures.exit_code(error)
         ranks.gather(None)  # torchrun ends all ranks as soon as one exits, and rank 0 may still be printing.
         return code
 
 
-def _was_shared(error: BaseException, ranks: Ranks) -> bool:
-    return getattr(ranks, "shared_error", None) in {error, error.__cause__} - {None}
+def _was_shared(error: BaseException | None, ranks: Ranks) -> bool:
+    return error is not None and (error is getattr(ranks, "shared_error", None) or _was_shared(error.__cause__, ranks))
 
 
-def _report(error: Exception, words: Sequence[str], where: str) -> None:
-    render.show([f"error{where}: {error}"], sys.stderr)
-    for flag, value in zip(words, [*words[1:], ""], strict=True):
-        if flag in ("--json", "--json=true") and value.lower() != "false":
-            render.show_json({"ok": False, "error": str(error)})
+def _wants_json(words: Sequence[str]) -> bool:
+    pairs = zip(words, [*words[1:], ""], strict=True)
+    return any(flag in ("--json", "--json=true") and value.lower() != "false" for flag, value in pairs)
 
 
 def _builds_a_model(words: Sequence[str]) -> bool:

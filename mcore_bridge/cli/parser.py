@@ -9,6 +9,7 @@ from mcore_bridge.arguments import OTHERS, ExportArguments, choices_of
 from mcore_bridge.cli import unify
 from mcore_bridge.cli.foreign_flags import refuse_foreign_flags
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.paths import require_path
 from mcore_bridge.version import __version__
 
 _EXAMPLES = {
@@ -23,7 +24,13 @@ _EXAMPLES = {
     "unify": ["--mindspore_ckpt_dir run/checkpoint --src_strategy_dirs run/strategy --output_dir . --file_suffix 12_1"],
     "families": ["--json"],
 }
-_EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or usage"
+_EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or usage, 3 a crash"
+# The arguments that name a file, a folder or a model.
+_PATHS = (
+    *("source", "output", "first", "second", "path", "model", "mcore_model", "checkpoint", "mcore_adapter", "adapters"),
+    *("output_dir", "report", "strategy_dir", "adapter_config", *unify.PATHS),
+)
+_POSITIONAL = {"source": "SOURCE", "output": "OUTPUT", "first": "A", "second": "B", "path": "PATH"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -160,4 +167,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if equals and flag in switches and value.lower() not in _BOOLEANS:
             command.error(f"{flag} takes true or false, not {value!r}")
         words.append(f"{word}=true" if word in switches and following.lower() not in _BOOLEANS else word)
-    return command.parse_intermixed_args(words, argparse.Namespace(command=argv[0]))
+    flags = command.parse_intermixed_args(words, argparse.Namespace(command=argv[0]))
+    for name, given in vars(flags).items():
+        for path in (given if isinstance(given, list) else [given]) if name in _PATHS and given is not None else ():
+            require_path(path, _POSITIONAL.get(name, f"--{name}"))
+    return flags

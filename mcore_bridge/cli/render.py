@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -84,12 +86,21 @@ def account_lines(account: Accounted) -> list[str]:
 
 def _wrap_flags(flags: Sequence[str]) -> list[str]:
     rows = [" "]
-    for flag in flags:
+    for flag in map(_for_a_shell, flags):
         if len(rows[-1]) + len(flag) > _LINE_WIDTH:
             rows[-1] += " \\"
             rows.append(" ")
         rows[-1] += f" {flag}"
     return rows
+
+
+def _for_a_shell(flag: str) -> str:
+    """What cannot be printed is shown as an escape, which a shell reads back only within $'...'."""
+    if flag.isprintable():
+        return flag
+    name, value = shlex.split(flag)
+    plain = (c if c.isprintable() and c not in "\\'" else "".join(f"\\x{b:02x}" for b in os.fsencode(c)) for c in value)
+    return f"{name} $'{''.join(plain)}'"
 
 
 def difference_lines(differences: Mapping[str, str], compared: int, what: str, all_well: str) -> list[str]:

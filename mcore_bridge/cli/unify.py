@@ -9,7 +9,7 @@ from mcore_bridge.checkpoints.mindspore_unify import UnifyArguments, unify
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.paths import absolute
 from mcore_bridge.sizes import format_size
 
 USAGE = "--mindspore_ckpt_dir DIR --src_strategy_dirs DIR --output_dir DIR [flags]"
@@ -23,14 +23,14 @@ FLAGS: dict[str, tuple[Any, str]] = {
     "filter_out_param_prefix": (list[str], "leave out the tensors whose names start so, such as adam_"),
     "max_process_num": (int, "a cap on the reads and writes under way at once (default: 64)"),
 }
-_PATHS = ("mindspore_ckpt_dir", "src_strategy_dirs", "output_dir")
+PATHS = ("mindspore_ckpt_dir", "src_strategy_dirs", "output_dir")
 
 
 def run(flags: Namespace) -> int:
     given: dict[str, Any] = {name: getattr(flags, name) for name in FLAGS if name in flags}
-    if missing := [f"--{name}" for name in _PATHS if not given.get(name)]:
+    if missing := [f"--{name}" for name in PATHS if not given.get(name)]:
         raise BridgeError(f"unify needs {' and '.join(missing)}. See `mcore-bridge unify --help`.")
-    given |= {name: absolute(given[name]) for name in _PATHS}
+    given |= {name: absolute(given[name], to_be_made=name == "output_dir") for name in PATHS}
     with show_progress() as progress:
         result = unify(UnifyArguments(**given), progress, lambda line: render.show([line], sys.stderr))
     if flags.json:

@@ -13,11 +13,14 @@ from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
+from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.store import total_bytes
-from mcore_bridge.transfer.memory import budget_threads
+from mcore_bridge.transfer.agreement import require_agreement
+from mcore_bridge.transfer.memory import budget_threads, peak_bytes
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.verify.preflight import require_messages, require_place_for_report
 from mcore_bridge.verify.report import ConfigDifference
 from mcore_bridge.verify.settings import compare_settings
 
@@ -36,7 +39,7 @@ def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any],
     from mcore_bridge.verify.checksums import check_files
 
     report = check_files(
-        locate(flags.first, weights=True), progress, budget_threads(flags.max_memory, flags.threads)[0]
+        locate(flags.first, weights=True), progress, budget_threads(flags.max_memory, flags.threads, peak_bytes())[0]
     )
     lines = render.difference_lines(report.differences, report.compared, "files", "are as written")
     return asdict(report), [*render.account_lines(Account(warnings=report.warnings)), *lines]
@@ -44,7 +47,13 @@ def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any],
 
 def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[dict[str, Any], list[str]]:
     progress.begin("Reading the checkpoints")
-    first, second = ranks.own(lambda: _open_pair(flags))
+    earlier_peak, read = peak_bytes(), Ledger()
+    with read.recording():
+        first, second = ranks.own(lambda: _open_pair(flags))
+    require_agreement(read, ranks)
+    described = [checkpoint.known_description for checkpoint in (first, second)]
+    require_messages(flags.messages, any(description and description.tokenizer_folder for description in described))
+    ranks.first(lambda: require_place_for_report(flags.report, read.stamps, flags.messages))
     for checkpoint in (first, second):
         if checkpoint.adapter:
             checkpoint.account.warnings.append(f"{checkpoint.path} holds an adapter too. Only its base is compared.")
@@ -74,12 +83,16 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
         from mcore_bridge.verify.tensors import compare_tensors
 
         tensors = compare_tensors(
-            first.all_tensors, second.all_tensors, progress, budget_threads(flags.max_memory, flags.threads)[0]
+            first.all_tensors,
+            second.all_tensors,
+            progress,
+            budget_threads(flags.max_memory, flags.threads, earlier_peak)[0],
         )
         settings = _differing_settings(first, second)
         report = asdict(tensors) | {"config_differences": [asdict(difference) for difference in settings]}
         lines = render.difference_lines(tensors.differences, tensors.compared, "tensors", "are equal, bit for bit")
         lines += (f"Warning: the configs compute differently: {difference}." for difference in settings)
+    ranks.own(read.require_unchanged)
     account = first.account + second.account
     return report | asdict(account), [*render.account_lines(account), *lines]
 

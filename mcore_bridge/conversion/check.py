@@ -12,10 +12,10 @@ from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.formats.manifest import read_checksums
 from mcore_bridge.lora import outputs, sources
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import main_dtype
-from mcore_bridge.transfer.manifest import read_checksums
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.transforms.cast import CastStore

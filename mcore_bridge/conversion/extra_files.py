@@ -6,9 +6,11 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError, first_line
-from mcore_bridge.formats.files import folder_of, json_bytes, read_json, size_of
-from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG, MANIFEST
+from mcore_bridge.formats.files import folder_of, json_bytes, parse_json, require_file
+from mcore_bridge.formats.huggingface.asset_copies import copy_asset
+from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
+from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.torch_dist.folders import TRACKER, root_of
 from mcore_bridge.training.generation import add_stop_words
@@ -29,8 +31,8 @@ def with_extras(
     for name in additional_saved_files:
         for relative, path in _find(relative_name(name), source).items():
             if relative not in (CONFIG, ARGS):  # Those are always written, and describe the output.
-                size_of(path)
-                files[relative] = OutputFile.copying(relative, path)
+                require_file(path)
+                files[relative] = copy_asset(relative, path)
     if stop_words:
         files[GENERATION_CONFIG] = _generation_config(files.get(GENERATION_CONFIG), source, stop_words)
     return list(files.values())
@@ -63,7 +65,7 @@ def _generation_config(present: OutputFile | None, source: Checkpoint, stop_word
         cause = first_line(error)
         raise BridgeError(f"stop_words needs the tokenizer in {description.tokenizer_folder}: {cause}") from error
     special = {key: description.config[key] for key in _SPECIAL_TOKENS if description.config.get(key) is not None}
-    settings = read_json(present.copy_of) if present and present.copy_of else dict(special)
+    settings = parse_json(present.in_memory().content, GENERATION_CONFIG) if present else dict(special)
     if settings.get("eos_token_id") is None and "eos_token_id" in special:
         settings["eos_token_id"] = special["eos_token_id"]
     # This would let transformers rebuild the settings from config.json, without the new ids.

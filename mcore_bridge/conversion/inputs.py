@@ -10,8 +10,8 @@ from mcore_bridge.checkpoints import args_file, huggingface, mindspore
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import CONFIG
-from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
+from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.store import JoinedStore
 
@@ -89,7 +89,7 @@ class Inputs:
                 f"args.json gives rope_scaling = {trained['rope_scaling']!r}, but {base.description.origin} has none. "
                 "The config is used; add the scaling to it to serve the model as it was trained."
             )
-        if not self.adapters and (base.path / huggingface.ADAPTER_CONFIG).exists():
+        if not self.adapters and (base.path / ADAPTER_CONFIG).exists():
             yield f"{base.path} holds an adapter too, which is left out. Pass --adapters {base.path} to apply it."
 
     @cached_property

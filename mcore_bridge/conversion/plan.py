@@ -13,8 +13,10 @@ from mcore_bridge.families.megatron_args import stock_gaps
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.files import folder_of
+from mcore_bridge.formats.huggingface import cache
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
-from mcore_bridge.formats.huggingface.assets import APART
+from mcore_bridge.formats.huggingface.asset_copies import copy_asset
+from mcore_bridge.formats.huggingface.assets import APART, left_behind
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import DTYPES
@@ -35,15 +37,16 @@ class Plan:
 
 
 def make_plan(args: ExportArguments, inputs: Inputs, parallel: Parallel, writers: int) -> Plan:
-    if args.to_mcore and (state := Path(str(args.output_dir)) / "latest_train_state.pt").exists():
-        raise BridgeError(f"{state} would make loaders ignore the new checkpoint. Choose another output.")
     if args.via == "model" and inputs.base.model.arch.delta_net:
         raise BridgeError("Through the model, the delta net's norm would lose its dtype. Convert with --via files.")
+    if args.via == "model" and (apart := inputs.base.apart):
+        raise BridgeError(f"The model has no place for {some_of(apart.tensors)}. Convert with --via files.")
     if inputs.adapter_alone:
         return _plan_adapter(args, inputs, parallel)
     source = _transformed(args, inputs)
     model, weights, origin = source.model, source.weights, str(source.path)
     companions = _companions(args, source)
+    _name_what_stays_behind(source, companions)
     shard_size = parse_size(args.max_shard_size, "max_shard_size")
     if args.to_hf:
         source.account.warnings += model.family.output_warnings(model.arch)
@@ -125,6 +128,22 @@ def _companions(args: ExportArguments, source: Checkpoint) -> list[OutputFile]:
     return files
 
 
+def _name_what_stays_behind(source: Checkpoint, companions: Sequence[OutputFile]) -> None:
+    description, account = source.description, source.account
+    folder = Path(description.origin).parent
+    if not Path(description.origin).is_file():
+        return
+    if names := left_behind(folder, [file.name for file in companions]):
+        account.notes.append(
+            f"Not carried over from {folder}: {some_of(names)}. --additional_saved_files takes a file along."
+        )
+    if cache.is_snapshot(folder) and cache.published_files(folder) is None and not description.tokenizer_folder:
+        account.warnings.append(
+            f"{folder} has no tokenizer, and the hub's cache does not tell whether the model has one. The output "
+            "has none; `hf download` completes the cache."
+        )
+
+
 def _plan_adapter(args: ExportArguments, inputs: Inputs, parallel: Parallel) -> Plan:
     from mcore_bridge.lora import outputs, sources
     from mcore_bridge.lora.adapter import combine
@@ -144,6 +163,6 @@ def _plan_adapter(args: ExportArguments, inputs: Inputs, parallel: Parallel) -> 
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
         shape = _stacked(args, source), parallel, parse_size(args.max_shard_size, "max_shard_size")
         store, output = outputs.lay_out_megatron(adapter, sites, settings, dtype, *shape, source.account)
-    tokenizer = [OutputFile.copying(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
+    tokenizer = [copy_asset(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
     output = replace(output, files=[*output.files, *tokenizer])
     return Plan(sources.PEFT if args.to_hf else sources.MEGATRON, source, *_with_tensors_apart(store, output, source))

@@ -21,6 +21,7 @@ class ExportResult:
     memory_bytes: int  # the most that writing takes, on each rank
     seconds: float = 0.0
     resumed_bytes: int = 0
+    replaced: list[str] = field(default_factory=list)  # the files that were in the folder, and are no more
     skipped: dict[str, list[str]] = field(default_factory=dict)  # source tensors, by the reason
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats import ledger
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
 MAX_JSON_VALUES = 4_000_000
@@ -18,15 +19,32 @@ COPY_AGAIN = "Copy or download it again."
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if size_of(path) > MAX_JSON_BYTES:
-        raise BridgeError(f"{path} is larger than {MAX_JSON_BYTES:,} bytes, the limit for a JSON file.")
+    return parse_json(read_small(path), str(path))
+
+
+def read_small(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
+    """All of a file of settings."""
+    require_file(path)
+    if path.stat().st_size > limit:
+        raise BridgeError(f"{path} is larger than {limit:,} bytes, the limit for such a file.")
     refuse_lfs_pointer(path)
-    return parse_json(path.read_bytes(), str(path))
+    content = path.read_bytes()
+    ledger.enter_content(path, content)
+    return content
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark, as `json.loads` does."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
+def read_pointer(path: Path) -> str:
+    """The line in a file that names a run's last save."""
+    with path.open("rb") as file:
+        return decode_text(file.read(4096), "replace").strip()
 
 
 def parse_json(data: bytes, origin: str) -> dict[str, Any]:
-    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
-
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)
         if len(table) < len(pairs):
@@ -39,7 +57,7 @@ def parse_json(data: bytes, origin: str) -> dict[str, Any]:
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
         raise BridgeError(f"{origin} is past the limit of {MAX_JSON_VALUES:,} JSON values. Mend or replace it.")
     try:
-        value = json.loads(data, object_pairs_hook=unique)
+        value = json.loads(decode_text(data), object_pairs_hook=unique)
         require_modest([value], MAX_JSON_VALUES)
     except RecursionError:
         raise BridgeError(f"{origin} is nested past the limit of {MAX_DEPTH} levels. Mend or replace it.") from None
@@ -77,10 +95,16 @@ def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def size_of(path: Path) -> int:
+def require_file(path: Path) -> None:
     if not path.is_file():
         cause = "is a link to a file that is gone" if path.is_symlink() else "is missing"
         raise BridgeError(f"{path} {cause}. {COPY_AGAIN}")
+
+
+def size_of(path: Path) -> int:
+    """Each reader of weights asks this first, which enters the file in the job's ledger."""
+    require_file(path)
+    ledger.enter_weights(path)
     return path.stat().st_size
 
 

@@ -71,13 +71,17 @@ class OutputFile:
     def copying(cls, name: str, path: Path) -> "OutputFile":
         return cls(name, path.stat().st_size, copy_of=path)
 
+    def in_memory(self) -> "OutputFile":
+        """The same file, which no longer needs the one that it copies."""
+        return self.holding(self.name, self.copy_of.read_bytes()) if self.copy_of else self
+
 
 @dataclass(frozen=True)
 class Output:
     files: Sequence[OutputFile]
     # The files by which a reader finds the checkpoint. They appear last, in this order.
     markers: Sequence[OutputFile]
-    # Glob patterns for the weight files that an earlier output in the same folder would have.
+    # Glob patterns for the weight files of an earlier output, if it is of no kind that `contents` knows.
     replaces: Sequence[str] = ()
 
     @property

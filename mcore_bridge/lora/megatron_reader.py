@@ -12,7 +12,7 @@ import numpy as np
 from mcore_bridge.checkpoints import args_file
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.config import Config
-from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.files import decode_text, parsing, read_small
 from mcore_bridge.formats.torch_dist.reader import TorchDist
 from mcore_bridge.lora.adapter import Adapter, Factor, values
 from mcore_bridge.lora.megatron_names import rows_by_rank
@@ -92,7 +92,7 @@ def _run_config(saved: TorchDist) -> dict[str, Any]:
     import yaml
 
     with parsing(path, "run config"):
-        peft = yaml.safe_load(path.read_bytes()).get("peft") or {}
+        peft = yaml.safe_load(decode_text(read_small(path))).get("peft") or {}
         return {"lora_alpha": peft.get("alpha") or peft.get("dim"), "lora_dropout": peft.get("dropout")}
 
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.config import Config
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
-CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
+CONFIG, WEIGHTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS
 PREFIX = PEFT_PREFIX
 
 # Settings that are followed, or that do not change what a saved adapter computes. Any other must be off.

@@ -133,7 +133,7 @@ def merged(
         weights = account.skip(weights, old_head, "replaced by the adapter's classification head")
     weights, untied = merge(weights, adapters, sites, dtype)
     if untied:
-        description = description.with_config(description.config | {"tie_word_embeddings": False})
+        description = description.untied()
         account.notes.append("The adapter changes the embedding and the head differently, so they are no longer tied.")
     description = _with_adapters_tokenizer(description, saved, account)
     account.notes += (f"Merged {adapter.origin} into {len(adapter.factors):,} matrices." for adapter in adapters)

@@ -12,6 +12,7 @@ import torch
 from mcore_bridge.checkpoints.megatron import common_state
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.registry import Model
+from mcore_bridge.formats.checksum import Seen
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.torch_dist.writer import ITERATION
@@ -24,9 +25,9 @@ from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
 from mcore_bridge.runtime.notices import without_notices
-from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.checksums import finish_checksums
+from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.foreign import publish_megatron_save
-from mcore_bridge.transfer.staging import require_vacant
 
 with without_notices():
     from mcore_bridge.runtime import loading, lora, numbers, saving, shards
@@ -40,10 +41,8 @@ BUCKET_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Destination:
-    folder: Path
+    delivery: Delivery
     companions: Sequence[OutputFile]
-    provenance: Mapping[str, Any]
-    exist_ok: bool
 
 
 @dataclass
@@ -99,13 +98,18 @@ class LiveModel:
     def _signature(self) -> list[Any]:
         return [(name, tensor.shape, tensor.dtype) for name, tensor in self._tensors.items()]
 
-    def load(self, weights: Store, origin: str, keep_dtypes: bool = False) -> None:
-        """`weights` has Hugging Face names. With `keep_dtypes` the parameters take the dtypes that it has."""
+    def load(self, weights: Store, origin: str, keep_dtypes: bool = False) -> list[str]:
+        """Fill the model from `weights`, which has Hugging Face names. Returns what its checksums warn of.
+
+        With `keep_dtypes` the parameters take the dtypes that it has.
+        """
         source = self._ranks.own(lambda: self.layout.correspondence.near_view(weights, origin))
         for shard in self.layout.local if keep_dtypes else ():
             parameter = self._tensors[shard.parameter]
             parameter.data = parameter.data.to(torch_dtype(source.tensors[shard.key].dtype.name))
-        self._ranks.own(lambda: loading.fill(self.layout.local, self._tensors, source, self.layout.correspondence))
+        with (seen := Seen()).watching():
+            self._ranks.own(lambda: loading.fill(self.layout.local, self._tensors, source, self.layout.correspondence))
+        return finish_checksums(seen, self._ranks)
 
     def gather(
         self,
@@ -189,13 +193,11 @@ class LiveModel:
                 raise BridgeError(f"{shard.key} is not zero, but the Hugging Face model has no such bias.")
 
     def save_huggingface(self, to: Destination, max_shard_size: int, dtype: DType | None) -> None:
-        self._ranks.first(lambda: require_vacant(to.folder, to.exist_ok))
         tensors = cast_tensors(self.layout.exported, dtype, self.layout.correspondence.never_rounded)
         output = huggingface_writer.lay_out(tensors, to.companions, max_shard_size, self._ranks.size)
-        job = Job(output, to.folder, to.provenance, None, to.exist_ok, ranks=self._ranks)
-        wanted = [saving.tensors_in(files) for files in job.shares()]
+        wanted = [saving.tensors_in(files) for files in to.delivery.shares(output)]
         arrivals = self.gather(wanted, torch.device("cpu"), dtype, BUCKET_BYTES)
-        job.run(lambda writer: saving.write_arriving(writer, tensors, arrivals))
+        to.delivery.write(output, lambda writer: saving.write_arriving(writer, tensors, arrivals))
 
     def own_layout(self) -> Layout:
         """The names under which this very model would ask for a checkpoint."""
@@ -212,9 +214,9 @@ class LiveModel:
         placement = Placement(self._model.rules, layout)
 
         def save(folder: Path) -> None:
-            saving.save_sharded(self.chunks, folder, placement, common, to.folder)
+            saving.save_sharded(self.chunks, folder, placement, common, to.delivery.folder)
 
-        publish_megatron_save(save, to.folder, ITERATION, to.companions, to.provenance, to.exist_ok, self._ranks)
+        publish_megatron_save(save, to.delivery, ITERATION, to.companions)
 
 
 def _merging(

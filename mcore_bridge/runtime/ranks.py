@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from mcore_bridge.errors import LostRank
 from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 
 Value = TypeVar("Value")
@@ -70,7 +71,12 @@ class TorchRanks(Ranks):
 
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
+        try:
+            dist.all_gather_object(values, value, self._group)
+        except RuntimeError as error:
+            raise LostRank(
+                "Another rank has ended or cannot be reached. Its own log tells why; one that was killed leaves none."
+            ) from error
         return values
 
     def each(self, work: Callable[[], Value]) -> list[Value]:

@@ -23,7 +23,7 @@ def convert_via_model(
     with model_parallel(parallel):
         options = {**vars(parallel), "perform_initialization": False}
         chunks = build_for_training(model, torch_dtype(main_dtype(weights.tensors).name), options)
-        LiveModel(model, chunks).load(weights, origin, keep_dtypes=True)
+        to.delivery.source_warnings += LiveModel(model, chunks).load(weights, origin, keep_dtypes=True)
         if layout:
             LiveModel(model, chunks).save_megatron(to, layout)
         else:

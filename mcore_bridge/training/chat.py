@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.paths import absolute
 
 _USUAL_ROLES = ("user", "assistant")
 
@@ -72,7 +73,7 @@ def read_messages(value: str | Path | Sequence[Any]) -> list[dict[str, Any]]:
         is_text = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
         origin = origin if is_text else str(value)
         try:
-            found = json.loads(str(value) if is_text else Path(value).expanduser().read_bytes())
+            found = json.loads(str(value) if is_text else absolute(value).read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise BridgeError(f"{origin} cannot be read as JSON ({error}). Give a JSON list, or its file.") from None
     if isinstance(found, Mapping):

@@ -10,6 +10,7 @@ from typing import Any
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import ARGS
+from mcore_bridge.formats.paths import absolute
 
 Place = str | os.PathLike[str]
 
@@ -29,7 +30,7 @@ def save_checkpoint(
 
     The sources are `model_dirs`, then the folder that the model was loaded from.
     """
-    output = Path(output_dir)
+    output = absolute(output_dir, to_be_made=True)
     names = [relative_name(name) for name in _listed(additional_saved_files)]
     loaded_from = [getattr(model, attribute, None) for attribute in ("model_dir", "name_or_path")]
     sources = [Path(folder) for folder in _listed(model_dirs) + [f for f in loaded_from if f]]

@@ -4,13 +4,14 @@ import os
 import shutil
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import OutputFile, Segment, Values
 from mcore_bridge.mapping.boxes import shape_of, volume
-from mcore_bridge.mapping.store import BLOCK_BYTES, Store
+from mcore_bridge.mapping.store import Store
+from mcore_bridge.transfer.checksums import crc_of
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.staging import Staging, sync
 from mcore_bridge.transfer.stream import Stream, new_buffer
@@ -18,11 +19,16 @@ from mcore_bridge.transfer.threads import run_all
 
 
 class FileWriter:
-    """Holds one buffer and one open file per thread, whatever the size of the model or of a tensor."""
+    """Holds one buffer and one open file per thread, whatever the size of the model or of a tensor.
 
-    def __init__(self, staging: Staging, files: Sequence[OutputFile], progress: Progress, rank: int) -> None:
+    If it `rereads`, the source of a segment that an earlier run wrote is still read, for the source's checksums.
+    """
+
+    def __init__(
+        self, staging: Staging, files: Sequence[OutputFile], progress: Progress, rank: int, rereads: bool = False
+    ) -> None:
         self._staging, self._files, self._progress = staging, files, progress
-        self._journal = staging.journal(rank)
+        self._journal, self._rereads = staging.journal(rank), rereads
         self._crcs: dict[tuple[str, int], int] = {}
         self._kept: list[int] = []
         self._thread = threading.local()
@@ -37,6 +43,8 @@ class FileWriter:
         def work(job: tuple[OutputFile, Segment]) -> None:
             if not self._keep(*job):
                 self._write(*job, store)
+            elif self._rereads:
+                _read_values(job[1], store)
 
         run_all([(file, segment) for file in self._files for segment in file.segments], work, threads)
 
@@ -64,9 +72,9 @@ class FileWriter:
         self._crcs[file.name, segment.offset] = crc
         self._journal.record(file.name, segment.offset, crc)
 
-    def finish(self, threads: int | None) -> dict[str, int]:
-        """Write the small files, and sync all. Returns each file's CRC-32."""
-        crcs = {}
+    def finish(self, threads: int | None) -> Checksums:
+        """Write the small files, and sync all."""
+        checksums = {}
 
         def work(file: OutputFile) -> None:
             path = self._staging.path_of(file.name)
@@ -77,16 +85,22 @@ class FileWriter:
             else:
                 path.write_bytes(file.content)
             sync(path)
-            crcs[file.name] = self._combined_crc(file) if file.segments else crc_of(path)
+            checksums[file.name] = path.stat().st_size, self._combined_crc(file) if file.segments else crc_of(path)
 
         run_all(self._files, work, threads)
-        return crcs
+        return checksums
 
     def _combined_crc(self, file: OutputFile) -> int:
         crc = 0
         for segment in file.segments:
             crc = crc32_combine(crc, self._crcs[file.name, segment.offset], segment.size)
         return crc
+
+
+def _read_values(segment: Segment, store: Store) -> None:
+    for values in (piece for piece in segment.pieces if isinstance(piece, Values)):
+        for box in store.tensors[values.name].blocks(values.box):
+            store.read(values.name, box)
 
 
 def _write_values(stream: Stream, values: Values, store: Store) -> None:
@@ -98,14 +112,3 @@ def _write_values(stream: Stream, values: Values, store: Store) -> None:
             crc = crc32(block, crc)
     if values.trailer:
         stream.write(values.trailer(crc))
-
-
-def crc_of(path: Path, start: int = 0, length: int | None = None) -> int:
-    """The CRC-32 of a file, or of as much of a range as the file holds."""
-    left = path.stat().st_size if length is None else length
-    crc, buffer = 0, memoryview(bytearray(min(left, BLOCK_BYTES)))
-    with path.open("rb", buffering=0) as file:
-        file.seek(start)
-        while left and (count := file.readinto(buffer[:left])):
-            crc, left = crc32(buffer[:count], crc), left - count
-    return crc

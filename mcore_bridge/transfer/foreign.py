@@ -1,55 +1,45 @@
 """Staging for files that megatron-core's saver writes, so that they too appear whole or not at all."""
 
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import Output, OutputFile
-from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA, TRACKER, iteration_name
-from mcore_bridge.transfer.executor import commit
-from mcore_bridge.transfer.file_writer import FileWriter, crc_of
+from mcore_bridge.formats.torch_dist.folders import BACKENDS, METADATA, TRACKER, iteration_name
+from mcore_bridge.transfer.checksums import crc_of
+from mcore_bridge.transfer.delivery import Delivery
+from mcore_bridge.transfer.file_writer import FileWriter
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.ranks import Ranks
-from mcore_bridge.transfer.staging import Staging, require_vacant, sync
+from mcore_bridge.transfer.staging import sync
 
 
 def publish_megatron_save(
-    save: Callable[[Path], None],
-    folder: Path,
-    iteration: int,
-    companions: Sequence[OutputFile],
-    provenance: Mapping[str, Any],
-    exist_ok: bool,
-    ranks: Ranks,
+    save: Callable[[Path], None], delivery: Delivery, iteration: int, companions: Sequence[OutputFile]
 ) -> None:
     """Every rank calls `save` with one empty folder, which becomes the iteration's."""
-    ranks.first(lambda: require_vacant(folder, exist_ok))
-    staging = Staging(folder, inside=ranks.first(folder.exists))
-    saved, prefix = staging.folder / "saved", iteration_name(iteration)
+    ranks, prefix = delivery.ranks, iteration_name(iteration)
     tracker = OutputFile.holding(TRACKER, str(iteration).encode())
 
-    def stage(names: Sequence[str]) -> list[tuple[OutputFile, int]]:
-        staged = []
-        for name in names:
-            path = (saved / name).replace(staging.path_of(f"{prefix}/{name}"))
+    def output_with(saved: Sequence[OutputFile]) -> Output:
+        markers = [file for file in saved if file.name.endswith((METADATA, BACKENDS))]
+        return Output([*(file for file in saved if file not in markers), *companions], [*markers, tracker])
+
+    def stage(paths: Sequence[Path]) -> Checksums:
+        staged = {}
+        for path in paths:
+            name = f"{prefix}/{path.name}"
+            path = path.replace(delivery.staging.path_of(name))
             sync(path)
-            staged.append((OutputFile(f"{prefix}/{name}", path.stat().st_size), crc_of(path)))
+            staged[name] = path.stat().st_size, crc_of(path)
         return staged
 
-    def finish(staged: Sequence[tuple[OutputFile, int]]) -> None:
-        crcs = FileWriter(staging, [*companions, tracker], Progress(), 0).finish(None)
-        markers = [file for file, _ in staged if file.name.endswith((METADATA, BACKENDS))]
-        files = [*(file for file, _ in staged if file not in markers), *companions]
-        output = Output(files, [*markers, tracker], replaces=[f"{prefix}/__*_*.distcp", f"{prefix}/{COMMON}"])
-        commit(staging, output, provenance, crcs | {file.name: crc for file, crc in staged})
-
-    try:
-        ranks.first(lambda: staging.acquire(uuid.uuid4().hex, exist_ok))
-        ranks.first(saved.mkdir)
-        ranks.own(lambda: save(saved))
-        names = ranks.first(lambda: sorted(path.name for path in saved.iterdir()))
-        shares = ranks.each(lambda: stage(names[ranks.rank :: ranks.size]))
-        ranks.first(lambda: finish([entry for share in shares for entry in share]))
-    finally:
-        staging.remove()
+    # Only the saver knows its files, and one of them stands for all until then.
+    with delivery.begun(output_with([OutputFile(f"{prefix}/__0_0.distcp", 0)])):
+        folder = delivery.staging.path_of("saved").with_suffix("")
+        ranks.first(folder.mkdir)
+        ranks.own(lambda: save(folder))
+        paths = ranks.first(lambda: sorted(folder.iterdir()))
+        shares = ranks.each(lambda: stage(paths[ranks.rank :: ranks.size]))
+        saved = {name: checksum for share in shares for name, checksum in share.items()}
+        small = ranks.first(lambda: FileWriter(delivery.staging, [*companions, tracker], Progress(), 0).finish(None))
+        delivery.commit(output_with([OutputFile(name, size) for name, (size, _) in saved.items()]), saved | small)

@@ -12,11 +12,19 @@ from mcore_bridge.transfer.threads import default_threads
 
 # A thread's buffer, and the most that the stores between it and the source hold for one block.
 THREAD_BYTES = 32 << 20
+_MARGIN = 1.02  # so that the size in a refusal, which is rounded, does for the next run
 
 
 def used_bytes() -> int:
     with suppress(OSError):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return peak_bytes()
+
+
+def peak_bytes() -> int:
+    """The most that this process has held. On Linux `ru_maxrss` may be that of the process that started it."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -32,14 +40,22 @@ def machine_bytes() -> int:
     return min(limits)
 
 
-def budget_threads(max_memory: int | str | None, threads: int | None) -> tuple[int, int]:
-    """The threads to use, and the most memory that they and the plan then take. Call it after planning."""
+def budget_threads(max_memory: int | str | None, threads: int | None, earlier_peak: int) -> tuple[int, int]:
+    """The threads to use, and the most memory that the job takes with them. Call it after planning.
+
+    Planning's peak counts if it rose above `earlier_peak`, which the process had reached before this job.
+    """
+    if threads is not None and threads < 1:
+        raise BridgeError(f"threads is {threads}, but it must be at least 1.")
     used, threads = used_bytes(), threads or default_threads()
+    planning = peak if (peak := peak_bytes()) > earlier_peak else used
     if max_memory is not None:
-        threads = min(threads, (parse_size(max_memory, "max_memory") - used) // THREAD_BYTES)
-        if threads < 1:
+        budget = parse_size(max_memory, "max_memory")
+        threads = min(threads, (budget - used) // THREAD_BYTES)
+        if threads < 1 or planning > budget:
+            needed = max(used + THREAD_BYTES, planning) * _MARGIN
+            why = "to plan" if planning > used + THREAD_BYTES else "with a single thread"
             raise BridgeError(
-                f"max_memory is {max_memory}, but this job needs {format_size(used + THREAD_BYTES)} with a single "
-                "thread. Allow it that much."
+                f"max_memory is {max_memory}, but this job needs {format_size(needed)} {why}. Allow it that much."
             )
-    return threads, used + threads * THREAD_BYTES
+    return threads, max(used + threads * THREAD_BYTES, planning)

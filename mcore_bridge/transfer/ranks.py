@@ -34,3 +34,11 @@ class Ranks:
     def first(self, work: Callable[[], Value]) -> Value:
         """Rank 0's result, on every rank."""
         return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
+
+    def raise_on_all(self, error: Exception) -> None:
+        """For an error that every rank has found, so that it is told once."""
+
+        def fail() -> None:
+            raise error
+
+        self.each(fail)

@@ -6,43 +6,43 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Container, Sequence
+import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.transfer.journal import Journal
 
-_SUFFIX = ".mcore-bridge-partial"
-_LOCK, _JOB, _SEALED, _WHOLE = "lock", "job", "sealed", "whole"
+STAGING = ".mcore-bridge-partial"
+_LOCK, _SEALED, _WHOLE = "lock", "sealed", "whole"
+# What a commit is to do: its `job`, the `files` and `markers` that come, the `stale` files that go, and the
+# size and time of each `old` file that it may replace or remove.
+Moves = dict[str, Any]
 
 
-def require_vacant(output: Path, exist_ok: bool) -> None:
-    # A sealed staging folder means that a run was killed while it moved its files here.
-    _require_vacant(output, exist_ok or any((f / _SEALED).exists() for f in (output / _SUFFIX, _beside(output))))
+def _places(output: Path) -> tuple[Path, Path]:
+    """Inside the output, and beside it."""
+    return output / STAGING, output.parent / f".{output.name}{STAGING}"
 
 
-def _require_vacant(output: Path, exist_ok: bool) -> None:
-    nearest = next(path for path in (output, *output.parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise FileExistsError(f"{nearest} exists and is not a folder. Choose another output.")
-    if exist_ok or nearest != output:
-        return
-    # A freshly made volume has lost+found.
-    if present := sorted(set(os.listdir(output)) - {_SUFFIX, "lost+found"}):
-        raise FileExistsError(
-            f"{output} already exists and holds {some_of(present, 3)}. "
-            "Choose another output, or pass --exist_ok to write into it."
-        )
+def is_sealed(output: Path) -> bool:
+    """Whether a run had written all its files, and ended before it was done with them."""
+    return sealed_job(output) is not None
 
 
-def _beside(output: Path) -> Path:
-    return output.parent / f".{output.name}{_SUFFIX}"
+def sealed_job(output: Path) -> str | None:
+    return next((moves["job"] for folder in _places(output) if (moves := _sealed_moves(folder))), None)
 
 
-def nearest_folder(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+def _sealed_moves(folder: Path) -> Moves | None:
+    return json.loads((folder / _SEALED).read_bytes()) if (folder / _SEALED).exists() else None
+
+
+def staged_bytes(output: Path) -> int:
+    """The room that unfinished work takes, which the next run keeps or frees."""
+    return sum(path.stat().st_blocks * 512 for folder in _places(output) for path in folder.glob("*/*.part"))
 
 
 class Staging:
@@ -55,16 +55,14 @@ class Staging:
 
     def __init__(self, output: Path, inside: bool) -> None:
         self.output, self._inside = output, inside
-        self.folder = output / _SUFFIX if inside else _beside(output)
+        self.folder = _places(output)[not inside]
         self._lock: int | None = None
         self._job: str | None = None
         self._published = False
 
     @property
     def _parts(self) -> Path:
-        if self._job is None:  # On a rank other than the one that holds the lock.
-            self._job = (self.folder / _JOB).read_text()
-        return self.folder / _digest(self._job)
+        return self.folder / _digest(str(self._job))
 
     def path_of(self, name: str) -> Path:
         return self._parts / f"{_digest(name)}.part"
@@ -72,65 +70,61 @@ class Staging:
     def journal(self, rank: int) -> Journal:
         return Journal(self._parts, rank)
 
-    def allocated_bytes(self) -> int:
-        return sum(path.stat().st_blocks * 512 for path in self._parts.glob("*.part"))
+    def acquire(self, job: str) -> bool:
+        """Lock the output, and complete the moves of a run that was killed in them.
 
-    def acquire(self, job: str, exist_ok: bool) -> bool:
-        """Lock the output, and keep what was staged only if it is for the same job.
-
-        Returns whether that job had been written in full, and has now been put in place.
+        Returns whether they were those of `job`, whose files have then all been put in place.
         """
-        arrived = self._take_over_from_beside() if self._inside else None
+        if self._inside:
+            self._take_over_from_beside()
         self._take_lock()
-        if job in (arrived, self._finish_sealed(job)):
-            return True
-        try:
-            _require_vacant(self.output, exist_ok and self._inside)
-        except FileExistsError:
-            if not (self.folder / _digest(job)).exists():  # Else only --exist_ok may have been forgotten.
-                self.remove()
-            raise
-        self._job = job
-        self._clear(keep=self._parts.name)
-        self._parts.mkdir(exist_ok=True)
-        (self.folder / _JOB).write_text(job)
-        return False
+        moves = _sealed_moves(self.folder)
+        if moves is None or not (self._inside or moves["job"] == job):
+            return False
+        self._job = moves["job"]
+        if completed := self._can_complete(moves):
+            self._publish(moves, [name for name in _coming(moves) if self.path_of(name).exists()])
+        self._published = completed and self._job == job
+        self._job = job if self._published else None
+        return self._published
 
-    def _take_over_from_beside(self) -> str | None:
-        """What a run left when the output did not exist yet. Returns its job if it did make the output."""
+    def start(self, job: str, resume: bool = True) -> None:
+        """Keep what was staged only if it is for the same job."""
+        self._job, self._published = job, False
+        self._clear(keep=self._parts.name if resume else "")
+        shutil.rmtree(self._parts / _WHOLE, ignore_errors=True)
+        self._parts.mkdir(exist_ok=True)
+
+    def join(self, job: str) -> None:
+        """For a rank other than the one that holds the lock."""
+        self._job = job
+
+    def _take_over_from_beside(self) -> None:
+        """Bring in what a run left when the output did not exist yet."""
         earlier = Staging(self.output, inside=False)
         if not earlier.folder.exists():
-            return None
+            return
         earlier._take_lock()
         try:
-            moves = earlier._sealed_moves()
-            if moves is None:
-                with suppress(OSError):  # The output may be another file system, or have a staging folder.
-                    earlier.folder.rename(self.folder)
-                    return None
-            arrived = moves and not (earlier.folder / _WHOLE).exists() and _all_there(moves, self.output)
+            if any(earlier.folder.glob("*/*.part")) or any(earlier.folder.glob(f"*/{_WHOLE}")):
+                (earlier.folder / _SEALED).unlink(missing_ok=True)  # Someone else has made the output.
+            earlier.folder.rename(self.folder)
+        except OSError:  # The output may be another file system, or have a staging folder.
             earlier._discard()
-            return str(moves["job"]) if moves and arrived else None
         finally:
             earlier.release()
 
-    def _finish_sealed(self, job: str) -> str | None:
-        """Complete the moves of a run that was killed in them, and return its job."""
-        moves = self._sealed_moves()
-        if moves is None:
-            return None
-        self._job = moves["job"]
-        waiting = {name for name in moves["files"] + moves["markers"] if self.path_of(name).exists()}
-        # Someone may have deleted the files that had moved already.
-        if (self._inside or self._job == job) and _all_there(moves, self._target, waiting):
-            self._publish(moves)
-            if self._job == job:
-                return job
-        (self.folder / _SEALED).unlink()
-        self._job, self._published = None, False
-        return None
+    def _can_complete(self, moves: Moves) -> bool:
+        """Not if someone has since deleted a file that had arrived, or changed one that is still to go."""
+        waiting = {name for name in _coming(moves) if self.path_of(name).exists()}
+        if not all(name in waiting or (self._target / name).exists() for name in _coming(moves)):
+            return False
+        going = (*waiting, *moves["stale"]) if waiting and "old" in moves else ()
+        return all(_state(self._target / name) in (None, moves["old"].get(name)) for name in going)
 
     def _take_lock(self) -> None:
+        if self.folder.is_symlink():
+            raise BridgeError(f"{self.folder} is a link, and the name is kept for unfinished work. Remove it.")
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / _LOCK
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -147,30 +141,31 @@ class Staging:
 
     def commit(self, files: Sequence[str], markers: Sequence[str], stale: Sequence[str]) -> None:
         """From the moment that the moves are on disk, any later run completes them."""
-        moves = {"job": self._job, "files": [*files], "markers": [*markers], "stale": [*stale]}
+        moves: Moves = {"job": self._job, "files": [*files], "markers": [*markers], "stale": [*stale]}
+        moves["old"] = {name: _state(self._target / name) for name in (*files, *markers, *stale)}
         draft = self._parts / _SEALED
         draft.write_text(json.dumps(moves))
         sync(draft)
         sync(self._parts)
+        if not all(self.path_of(name).exists() for name in _coming(moves)):
+            raise BridgeError(f"Files that were written for {self.output} are gone from {self.folder}. Try again.")
         draft.replace(self.folder / _SEALED)
         sync(self.folder)
-        self._publish(moves)
-
-    def _sealed_moves(self) -> dict[str, Any] | None:
-        return json.loads((self.folder / _SEALED).read_text()) if (self.folder / _SEALED).exists() else None
+        self._publish(moves, _coming(moves))
+        self._published = True
 
     @property
     def _target(self) -> Path:
-        return self.output if self._inside else self.folder / _WHOLE
+        return self.output if self._inside else self._parts / _WHOLE
 
-    def _publish(self, moves: dict[str, Any]) -> None:
+    def _publish(self, moves: Moves, waiting: Sequence[str]) -> None:
         target = self._target
-        files, markers = ([n for n in moves[kind] if self.path_of(n).exists()] for kind in ("files", "markers"))
-        # The old markers go first, so that no reader ever finds a mixture.
-        for name in (*reversed(markers), *moves["stale"]):
-            (target / name).unlink(missing_ok=True)
+        files, markers = ([name for name in waiting if name in own] for own in ({*moves["files"]}, {*moves["markers"]}))
+        if waiting:
+            # The old markers go first, so that no reader ever finds a mixture.
+            self._set_aside([*reversed(markers), *moves["stale"], *files])
         for folder in sorted({parent for name in moves["stale"] for parent in Path(name).parents[:-1]}, reverse=True):
-            with suppress(OSError):  # Even an empty iteration folder makes a folder look like Megatron's.
+            with suppress(OSError):
                 (target / folder).rmdir()
         for names in (files, markers):
             for name in names:
@@ -181,26 +176,45 @@ class Staging:
         if not self._inside:
             target.rename(self.output)
             sync(self.output.parent)
-        self._published = True
+        for old in self._parts.glob("*.old"):
+            old.unlink()
+
+    def _set_aside(self, names: Sequence[str]) -> None:
+        """All of the old files or none: that one is immutable, mounted or another user's shows only now."""
+        moved = []
+        try:
+            for path in (self._target / name for name in names):
+                if os.path.lexists(path):
+                    moved.append((path.rename(self._parts / f"{uuid.uuid4().hex}.old"), path))
+        except OSError as error:
+            for aside, path in reversed(moved):
+                aside.rename(path)
+            (self.folder / _SEALED).unlink()
+            raise type(error)(
+                f"{error.filename} cannot be replaced ({error.strerror}), so {self.output} was left as it was."
+            ) from error
 
     def _clear(self, keep: str) -> None:
-        for path in self.folder.iterdir():
-            if path.name in (_LOCK, keep):
-                continue
-            if path.is_dir():
+        doomed = [path for path in self.folder.iterdir() if path.name not in (_LOCK, keep)]
+        # Renamed first: where locks fail, another run then loses all its files at once, and cannot add to them.
+        for path in [path.rename(self.folder / f"{uuid.uuid4().hex}.gone") for path in doomed]:
+            if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
                 path.unlink()
 
     def remove(self) -> None:
-        """Does nothing unless this process holds the lock. Files on their way into place stay: the old may be gone."""
+        """Does nothing unless this process holds the lock, and all that is staged is its own and spent.
+
+        Files on their way into place stay: the old may be gone.
+        """
         if self._lock is not None and (self._published or not (self.folder / _SEALED).exists()):
-            self._discard()
+            others = {path.name for path in self.folder.glob("*/") if not path.suffix} - {self._parts.name}
+            if not others:
+                self._discard()
         self.release()
 
     def _discard(self) -> None:
-        if self._job is not None and not self._published and not self._parts.exists():
-            return  # Where locks fail, another run has taken the folder.
         self._clear(keep=_SEALED)
         (self.folder / _SEALED).unlink(missing_ok=True)
         (self.folder / _LOCK).unlink(missing_ok=True)
@@ -218,8 +232,12 @@ def _digest(text: str) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
 
 
-def _all_there(moves: dict[str, Any], folder: Path, waiting: Container[str] = ()) -> bool:
-    return all(name in waiting or (folder / name).exists() for name in moves["files"] + moves["markers"])
+def _coming(moves: Moves) -> list[str]:
+    return [*moves["files"], *moves["markers"]]
+
+
+def _state(path: Path) -> list[int] | None:
+    return [(status := path.lstat()).st_size, status.st_mtime_ns] if os.path.lexists(path) else None
 
 
 def sync(path: Path) -> None:

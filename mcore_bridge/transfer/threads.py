@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
@@ -33,7 +34,7 @@ def run_all(jobs: Iterable[Job], work: Callable[[Job], object], threads: int | N
         return
     with ThreadPoolExecutor(threads) as pool:
         try:
-            workers = [pool.submit(drain) for _ in range(threads)]
+            workers = [pool.submit(copy_context().run, drain) for _ in range(threads)]
             wait(workers, return_when=FIRST_EXCEPTION)
         finally:
             stop.set()

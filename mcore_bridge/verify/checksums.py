@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import MANIFEST
+from mcore_bridge.formats.manifest import MANIFEST, read_checksums
 from mcore_bridge.formats.torch_dist.folders import root_of
-from mcore_bridge.transfer.file_writer import crc_of
-from mcore_bridge.transfer.manifest import read_checksums
+from mcore_bridge.transfer.checksums import crc_of
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.threads import run_all
 from mcore_bridge.verify.written import added_side_files, usurpers

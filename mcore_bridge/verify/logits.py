@@ -11,7 +11,7 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.formats.huggingface.hub import absolute
+from mcore_bridge.formats.paths import absolute
 from mcore_bridge.runtime.model import torch_dtype
 from mcore_bridge.runtime.vision import with_sample_image
 from mcore_bridge.sizes import parse_size

@@ -8,10 +8,10 @@ from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.formats.huggingface import writer
-from mcore_bridge.formats.output import Output
+from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import Store
-from mcore_bridge.transfer.executor import Job
+from mcore_bridge.transfer.delivery import SCRATCH_PREFIX, Delivery
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.verify.trace import Subject
 
@@ -33,12 +33,14 @@ class Scratch:
             shutil.rmtree(folder, ignore_errors=True)
 
     def write(self, store: Store, output: Output) -> Path:
-        self._folders.append(self._ranks.first(lambda: Path(tempfile.mkdtemp(prefix=".check-", dir=self._parent))))
-        Job(output, self._folders[-1], {}, None, ranks=self._ranks).run(lambda files: files.write(store, None))
+        self._folders.append(self._ranks.first(lambda: Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self._parent))))
+        Delivery(self._folders[-1], ranks=self._ranks).write(output, lambda files: files.write(store, None))
         return self._folders[-1]
 
     def model(self, source: Checkpoint, to_mcore: bool) -> Checkpoint:
-        companions, weights = huggingface.companion_files(source.description, None), source.weights
+        # The weights can be checked whatever is wrong with the tokenizer.
+        assets = [OutputFile.copying(*asset) for asset in source.description.assets.items() if asset[1].is_file()]
+        companions, weights = huggingface.companion_files(source.description, None, assets=assets), source.weights
         if to_mcore:
             layout, origin = Layout(source.model.arch.uniform_layers), str(source.path)
             laid_out = megatron.lay_out(source.model, weights, layout, companions, _SHARD_BYTES, 1, origin, Account())

@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.checkpoints.huggingface import ADAPTER_CONFIG
 from mcore_bridge.checkpoints.sources import HUGGINGFACE_ENTRIES, open_checkpoint
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.formats.torch_dist.folders import COMMON, METADATA, TRACKER
 

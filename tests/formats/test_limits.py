@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from fuzz.targets import TARGETS
 from mcore_bridge import BridgeError
 from mcore_bridge.formats import safetensors
-from mcore_bridge.formats.checksum import Checksum
+from mcore_bridge.formats.checksum import Checksum, Claim
 from mcore_bridge.formats.files import read_json
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
@@ -146,7 +146,7 @@ def test_an_archives_pickle_is_checked_unless_torch_saved_no_checksums(tmp_path)
 @given(st.lists(st.tuples(st.integers(0, 39), st.integers(1, 25)), max_size=12), st.booleans())
 def test_a_checksum_is_checked_exactly_when_all_bytes_were_seen(reads, damaged):
     data = memoryview(random.Random(0).randbytes(40))
-    checksum, seen = Checksum(zlib.crc32(data) ^ damaged, 100, 40, "chunk"), set()
+    checksum, seen = Checksum(Claim(None, 100, 40, zlib.crc32(data) ^ damaged, "chunk")), set()
     for start, size in reads:
         seen |= set(range(40)[start : start + size])
         if damaged and len(seen) == 40:

@@ -7,7 +7,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,9 +16,9 @@ from mcore_bridge import BridgeError, ExportArguments, export
 from mcore_bridge.checkpoints.sources import detect_format
 from mcore_bridge.transfer.file_writer import FileWriter
 from mcore_bridge.transfer.staging import Staging
+from tests.support.faults import MOVES, contents, interrupted
 
-MOVES = ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
-STEPS = ("pwrite", "open", "os.truncate", *MOVES)
+INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture(autouse=True)
@@ -37,42 +36,6 @@ def source(tiny):
 def convert(source, output, **options):
     source = {"mcore_model" if detect_format(str(source)) == "torch_dist" else "model": source}
     return export(ExportArguments(**source, output_dir=output, **{"max_shard_size": "2MB"} | options))
-
-
-def contents(folder, hidden=True):
-    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {name: path.read_bytes() for name, path in files.items() if hidden or not name.startswith(".")}
-
-
-def interrupted(work, folder, step, counted=STEPS, signal_number=signal.SIGKILL):
-    """Runs `work` in a child that gets the signal at that step of its work in `folder`. Returns its exit code."""
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    steps, pwrite = itertools.count(), os.pwrite
-
-    def watch(event, args):
-        ours = event in counted and (event != "open" or str(args[0]).startswith(str(folder)))
-        if ours and next(steps) == step:
-            os.kill(os.getpid(), signal_number)
-
-    def torn_write(descriptor, data, offset):
-        pwrite(descriptor, data[:4096], offset)
-        watch("pwrite", ())
-        return pwrite(descriptor, data, offset)
-
-    code = 1
-    try:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.alarm(120)
-        os.pwrite = torn_write
-        sys.addaudithook(watch)
-        work()
-        code = 0
-    except SystemExit as stop:
-        code = stop.code
-    finally:
-        os._exit(code)
 
 
 def kill_while_writing(source, output, writes, **options):
@@ -125,8 +88,9 @@ def test_killed_at_each_rename_the_output_is_the_old_or_the_new_or_none(tiny, tm
             break
         found = contents(output, hidden=False)
         states.add("old" if found == old else "new" if found == new else "none")
-        # transformers needs no index beside a single file.
-        assert found in (old, new) or not looks_like_a_checkpoint(output) or found.items() < new.items()
+        # transformers needs no index beside a single file, and it is the first to go and the last to come.
+        unindexed = [{name: data for name, data in files.items() if name != INDEX} for files in (old, new)]
+        assert found in (old, new, *unindexed) or not looks_like_a_checkpoint(output)
         convert(tiny("llama"), output, **options)
         assert contents(output) == new and os.listdir(output.parent) == ["out"]
     assert states == ({"old", "none", "new"} if before else {"old", "new"})
@@ -156,17 +120,6 @@ def test_ctrl_c(cli, source, tmp_path):
     assert not (tmp_path / "out").exists()
     assert "was already there" in cli.ok(*words).out
     cli.ok("verify", source, tmp_path / "out")
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    command = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk]
-    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a small tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def fill(disk):
@@ -276,14 +229,19 @@ def test_a_second_run_is_turned_away(cli, tiny, tmp_path, monkeypatch, made):
     cli.ok("verify", tiny("llama"), output)
 
 
+def begin(staging, job):
+    staging.acquire(job)
+    staging.start(job)
+
+
 def test_without_locks_the_later_run_wins_whole(cli, tiny, tmp_path, monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
     earlier, later = Staging(tmp_path / "out", inside=False), Staging(tmp_path / "out", inside=False)
-    earlier.acquire("one job", False)
-    later.acquire("another", False)
+    begin(earlier, "one job")
+    begin(later, "another")
     later.path_of("weights").write_text("later")
     with pytest.raises(FileNotFoundError):
         earlier.path_of("weights").write_text("earlier")
@@ -296,7 +254,7 @@ def test_without_locks_the_later_run_wins_whole(cli, tiny, tmp_path, monkeypatch
 def test_an_error_among_the_renames_loses_no_staged_file(tmp_path, monkeypatch):
     """A save from memory cannot be made again, and by then the old markers are gone."""
     staging = Staging(tmp_path, inside=True)
-    staging.acquire("a save", True)
+    begin(staging, "a save")
     staging.path_of("sub/weights").write_text("new")
     (tmp_path / "sub").touch()
     with pytest.raises(OSError):
@@ -304,7 +262,7 @@ def test_an_error_among_the_renames_loses_no_staged_file(tmp_path, monkeypatch):
     staging.remove()
     (tmp_path / "sub").unlink()
     following = Staging(tmp_path, inside=True)
-    following.acquire("the next save", True)
+    begin(following, "the next save")
     following.remove()
     assert contents(tmp_path) == {"sub/weights": b"new"}
 

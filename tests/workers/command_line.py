@@ -1,6 +1,7 @@
 """The command line on real ranks."""
 
 import io
+import shutil
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from mcore_bridge import ExportArguments, export
 from mcore_bridge.cli.main import main
+from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.transfer import file_writer
 from tests.support.models import assert_same_bits
 
@@ -45,3 +47,14 @@ def fails_on_one_rank(source, out):
         command(["convert", source, out], 2, "error: rank 1 lost its disk")
     assert not Path(out).exists()
     command(["convert", source, out], 0, "already there")
+
+
+def ranks_that_read_two_saves(source, out):
+    """The tracker moves on between the ranks' looks at it."""
+    if dist.get_rank() == 0:
+        shutil.copytree(f"{source}/iter_0000001", f"{source}/iter_0000002")
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(folders, "read_pointer", lambda _: str(1 + dist.get_rank()))
+        command(["convert", source, out], 2, "did not find the same source")
+    assert not Path(out).exists()

@@ -4,6 +4,7 @@ import re
 from pathlib import Path, PureWindowsPath
 
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.files import read_pointer
 
 # DeepSpeed's holds a folder's name, and mmengine's a path on the machine that trained.
 POINTERS = ("latest", "last_checkpoint")
@@ -33,8 +34,7 @@ def last_save(path: Path) -> Path:
         if len(present) == 1:
             return present[0]
         raise BridgeError(f"{path} has no `latest` file to tell which save is the last. {way_out}")
-    with pointer.open("rb") as file:
-        text = file.read(4096).decode("utf-8-sig", "replace").strip()
+    text = read_pointer(pointer)
     name = PureWindowsPath(text).name  # which splits at either kind of slash
     if name in ("", "..") or not name.isprintable() or len(name) > 255 or not (path / name).exists():
         raise BridgeError(f"{pointer} names {text[:200]!r}, which is not in {path}. {way_out}")

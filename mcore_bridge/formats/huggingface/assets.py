@@ -1,47 +1,79 @@
-"""The files that travel with the weights: tokenizer, chat templates, processors and remote code."""
+"""Which files travel with the weights: tokenizer, chat templates, processors and remote code."""
 
-from fnmatch import fnmatch
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.huggingface import cache
+from mcore_bridge.formats.manifest import MANIFEST, listed_files
+from mcore_bridge.formats.torch_dist.folders import is_root
 
 CONFIG = "config.json"
 ARGS = "args.json"
-MANIFEST = "mcore_bridge_manifest.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 APART = "outside_model/tensors.safetensors"
+TOKENIZER_CONFIG, FAST_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
+# transformers needs these only where there is no tokenizer.json.
+_VOCABULARIES = ("*.model", "*.tiktoken", "*.tokenizer", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
+TOKENIZER = (
+    *("tokenizer*", *_VOCABULARIES, "added_tokens.json", "special_tokens_map.json"),
+    *("*.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+# What a loader reads beside the weights.
+LOADED = (CONFIG, "generation_config.json", "*processor_config.json", *TOKENIZER)
+_LICENCES = ("LICENSE*", "NOTICE*")
+PATTERNS = (*LOADED, *_LICENCES, "*.json", "*.py", "*.txt")
+# These describe one particular copy of the weights, or the trainer's progress.
+_BOOKKEEPING = (
+    *(".*", "*.index.json", ARGS, MANIFEST, ADAPTER_CONFIG, "metadata.json", "latest_*.txt", "progress.txt"),
+    *("trainer_state.json", "*_results.json", "zero_to_*.py"),
+)
+_LOGS = ("log[._s-]*", "logging*", "*[._-]log[._s-]*", "std[oe][ur][tr]*", "nohup*", "slurm*", "wandb*")
 
-PATTERNS = (
-    "*.json",
-    "*.jinja",
-    "*.model",
-    "*.py",
-    "*.tiktoken",
-    "*.tokenizer",
-    "*.txt",
-    "tokenizer*",
-    "LICENSE*",
-    "NOTICE*",
-    "additional_chat_templates/*.jinja",
-)
-# These describe one particular copy of the weights, or the training run.
-_LEFT_BEHIND = (
-    ".*",
-    "*.index.json",
-    ARGS,
-    MANIFEST,
-    "adapter_config.json",
-    "metadata.json",
-    "latest_*.txt",
-    "progress.txt",
-    "trainer_state.json",
-    "*_results.json",
-    "zero_to_*.py",
-)
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """As `Path.glob` matches a name that is relative to the folder: `*` does not cross folders."""
+    depth = name.count("/")
+    return any(pattern.count("/") == depth and fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def find_assets(folder: Path) -> dict[str, Path]:
-    """By their names relative to the folder; `config.json` is among them."""
-    found = {path for pattern in PATTERNS for path in folder.glob(pattern) if path.is_file()}
-    return {
-        path.relative_to(folder).as_posix(): path
-        for path in sorted(found)
-        if not any(fnmatch(path.name, pattern) for pattern in _LEFT_BEHIND)
-    }
+    """By their names relative to the folder; `config.json` is among them.
+
+    So is a file that a loader needs and that is not there to be read, for whoever copies it to refuse.
+    """
+    names = _candidates(folder)
+    needed = [name for name in names if matches(name, LOADED)]
+    others = [name for name in names if not matches(name, (*LOADED, *_LOGS)) and (folder / name).is_file()]
+    if is_root(folder):  # A trainer works here, so a script or a text is more likely the run's than the model's.
+        vouched = (*_LICENCES, *(["*.py"] if _names_code(folder) else []))
+        written = listed_files(folder)
+        others = [name for name in others if name in written or matches(name, vouched)]
+    return {name: folder / name for name in sorted({*needed, *others, *_never_fetched(folder)})}
+
+
+def left_behind(folder: Path, carried: Collection[str]) -> list[str]:
+    """The files of a kind that travels, and that did not."""
+    return [name for name in _candidates(folder) if name not in carried]
+
+
+def _candidates(folder: Path) -> list[str]:
+    paths = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
+    names = (path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
+    return sorted(n for n in names if matches(n, PATTERNS) and not matches(os.path.basename(n), _BOOKKEEPING))
+
+
+def _names_code(folder: Path) -> bool:
+    with suppress(BridgeError):  # Whoever uses a damaged config reports it.
+        return any("auto_map" in read_json(path) for path in folder.glob("*config.json"))
+    return False
+
+
+def _never_fetched(folder: Path) -> list[str]:
+    published = cache.published_files(folder) or ()
+    spare = _VOCABULARIES if FAST_TOKENIZER in published else ()
+    return [name for name in published if matches(name, LOADED) and not matches(name, spare)]

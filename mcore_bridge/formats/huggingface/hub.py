@@ -11,6 +11,7 @@ from mcore_bridge.errors import BridgeError, first_line
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface import assets
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, read_index
+from mcore_bridge.formats.paths import absolute
 
 # Told, from any thread, the model's id, the bytes that just came, and the total that is known so far.
 download_watcher: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("download_watcher", default=None)
@@ -23,11 +24,6 @@ def is_hub_id(name: str) -> bool:
         and not os.path.lexists(name.partition("/")[0])
         and not name.endswith((".safetensors", *state_dict.SUFFIXES))
     )
-
-
-def absolute(path: str | os.PathLike[str]) -> Path:
-    """Without following links, so that a file in the hub's cache stays beside its config."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def locate(name: str, *, weights: bool) -> Path:

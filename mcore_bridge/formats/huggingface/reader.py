@@ -4,7 +4,9 @@ from pathlib import Path
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import safetensors
+from mcore_bridge.formats.checksum import Checksum, Claim
 from mcore_bridge.formats.files import COPY_AGAIN, inside, read_json
+from mcore_bridge.formats.manifest import Checksums, listed_files
 from mcore_bridge.mapping.store import Store
 
 INDEX = "model.safetensors.index.json"
@@ -36,7 +38,16 @@ def open_weights(path: Path) -> tuple[Store, list[Path]]:
     if path.is_dir() and (weight_map := _trusted_index(path)):
         return _open_shards(path / INDEX, weight_map)
     file = _only_file(path) if path.is_dir() else path
-    return safetensors.store_of(safetensors.read_header(file), file), [file]
+    return safetensors.store_of(_read_header(file, listed_files(file.parent)), file), [file]
+
+
+def _read_header(file: Path, written: Checksums) -> safetensors.Entries:
+    """safetensors has no checksums, but a folder that we wrote has a manifest."""
+    entries = safetensors.read_header(file)
+    if file.name not in written:
+        return entries
+    checksum = Checksum(Claim(file, 0, file.stat().st_size, written[file.name][1], str(file), by_manifest=True))
+    return {name: (info, location._replace(checksum=checksum)) for name, (info, location) in entries.items()}
 
 
 def _trusted_index(folder: Path) -> dict[str, str] | None:
@@ -68,10 +79,10 @@ def _only_file(folder: Path) -> Path:
 
 def _open_shards(index: Path, weight_map: dict[str, str]) -> tuple[Store, list[Path]]:
     entries: safetensors.Entries = {}
-    files = []
+    files, written = [], listed_files(index.parent)
     for shard in sorted(set(weight_map.values())):
         files.append(index.parent / shard)
-        found = safetensors.read_header(files[-1])
+        found = _read_header(files[-1], written)
         if unlisted := [name for name in found if weight_map.get(name) != shard]:
             raise BridgeError(
                 f"{files[-1]} holds {some_of(unlisted)}, which {index} does not place there. "

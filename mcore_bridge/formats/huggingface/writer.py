@@ -10,8 +10,6 @@ from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.formats.output import Output, OutputFile, pack
 from mcore_bridge.mapping.store import TensorInfo, total_bytes
 
-_SHARDS = f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"
-
 
 def lay_out(
     tensors: Mapping[str, TensorInfo], companions: Sequence[OutputFile], max_shard_size: int, writers: int = 1
@@ -35,5 +33,4 @@ def lay_out(
     return Output(
         files=[*shards, *(file for file in companions if file.name != CONFIG)],
         markers=[*config, OutputFile.holding(INDEX, json_bytes(index))],
-        replaces=(SINGLE_FILE, _SHARDS),
     )

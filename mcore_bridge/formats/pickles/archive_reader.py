@@ -4,11 +4,12 @@ import io
 import struct
 import zipfile
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.checksum import Checksum
+from mcore_bridge.formats.checksum import Checksum, Claim
 from mcore_bridge.formats.chunks import Location
 from mcore_bridge.formats.files import checked_shape, parsing, refuse_lfs_pointer, size_of
 from mcore_bridge.formats.pickles import inert
@@ -33,7 +34,7 @@ class _Storage(NamedTuple):
     path: Path
     offset: int
     nbytes: int
-    crc: int  # 0 if torch was told not to compute it
+    checksum: Checksum | None  # one for all views of it; None if torch was told not to compute it
 
 
 class _Part(io.RawIOBase):
@@ -87,10 +88,15 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
                 raise ValueError(f"the member {member.filename} is damaged")
             return offset
 
+        @cache
+        def located(kind: str, key: object) -> _Storage:
+            member = members[f"data/{key}"]
+            claim = Claim(path, start + data_offset(member), member.file_size, member.CRC, origin)
+            return _Storage(kind, path, claim.start, claim.size, Checksum(claim) if claim.crc else None)
+
         def storage(reference: Any) -> _Storage:
             _, kind, key, *_ = reference
-            member = members[f"data/{key}"]
-            return _Storage(kind.named, path, start + data_offset(member), member.file_size, member.CRC)
+            return located(kind.named, key)
 
         def read(member: zipfile.ZipInfo) -> bytes:
             """`archive.read` would refuse the zero CRCs that torch can be told to write."""
@@ -125,11 +131,8 @@ def as_tensor(value: Any, origin: object) -> StoredTensor | None:
         if type(first) is not int or first < 0 or (all(shape) and (last + 1) * dtype.itemsize > storage.nbytes):
             raise ValueError("it reaches past its storage")
         info = TensorInfo(shape, dtype)
-        whole = info.nbytes == storage.nbytes
-        checksum = Checksum(storage.crc, storage.offset, storage.nbytes, str(origin)) if whole and storage.crc else None
-        return StoredTensor(
-            info, Location(storage.path, storage.offset + first * dtype.itemsize, strides, checksum), whole
-        )
+        location = Location(storage.path, storage.offset + first * dtype.itemsize, strides, storage.checksum)
+        return StoredTensor(info, location, info.nbytes == storage.nbytes)
 
 
 def dtype_named(value: Any) -> DType:

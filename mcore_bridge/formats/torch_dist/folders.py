@@ -1,14 +1,15 @@
 """Megatron's folders: a root with a tracker, and one folder per iteration."""
 
-import json
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.files import read_pointer
 
 TRACKER = "latest_checkpointed_iteration.txt"
 METADATA = ".metadata"
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
+RELEASE = "release"
 
 
 def iteration_name(iteration: int) -> str:
@@ -25,8 +26,10 @@ def is_iteration(path: Path) -> bool:
 
 def root_of(path: Path) -> Path:
     """Where the files that describe all iterations are. A lone iteration folder is its own root."""
-    named_as_iteration = path.name == "release" or path.name.startswith("iter_")
-    return path.parent if named_as_iteration and not is_root(path) else path
+    if path.name != RELEASE and not path.name.startswith("iter_"):
+        return path
+    model_of_its_own = is_root(path) or (any(path.glob("*.safetensors")) and not _holds_a_save(path))
+    return path if model_of_its_own else path.parent
 
 
 def iteration_folder(path: Path) -> Path:
@@ -39,18 +42,20 @@ def iteration_folder(path: Path) -> Path:
         if len(present) == 1:
             return present[0]
         raise BridgeError(f"{path} has no {TRACKER} to tell which iteration is complete. {way_out}")
-    with tracker.open("rb") as file:
-        data = file.read(64)
-    text = data.decode(json.detect_encoding(data), "replace").strip()  # PowerShell's `>` writes UTF-16.
-    if text != "release" and not (text.isascii() and text.isdigit()):
+    text = read_pointer(tracker)[:64]
+    if text != RELEASE and not (text.isascii() and text.isdigit()):
         raise BridgeError(f"{tracker} holds {text!r}, not an iteration number or `release`. {way_out}")
-    folder = path / (text if text == "release" else iteration_name(int(text)))
+    folder = path / (text if text == RELEASE else iteration_name(int(text)))
     if not folder.is_dir():
         raise BridgeError(f"{tracker} names {folder.name}, which does not exist. {way_out}")
     return folder
 
 
+def _holds_a_save(path: Path) -> bool:
+    return is_iteration(path) or any(path.glob("mp_rank_*/"))
+
+
 def _iterations(root: Path) -> list[Path]:
-    """Not mmengine's `iter_500.pth` folders."""
+    """Not mmengine's `iter_500.pth` folders, nor any other that only has such a name."""
     numbered = (path for path in root.glob("iter_[0-9]*") if not path.suffix)
-    return sorted(path for path in (*numbered, root / "release") if path.is_dir())
+    return sorted(path for path in (*numbered, root / RELEASE) if path.is_dir() and _holds_a_save(path))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.checksum import Checksum
+from mcore_bridge.formats.checksum import Checksum, Claim
 from mcore_bridge.formats.chunks import Location
 from mcore_bridge.formats.files import COPY_AGAIN
 from mcore_bridge.formats.pickles import archive_reader
@@ -51,7 +51,8 @@ class Locator:
             signature, crc = _DESCRIPTOR.unpack(file.read(_DESCRIPTOR.size).ljust(_DESCRIPTOR.size))
         if signature != b"PK\x07\x08":
             return None
-        return Location(span.path, start, strides, Checksum(crc, start, info.nbytes, origin) if crc else None)
+        checksum = Checksum(Claim(span.path, start, info.nbytes, crc, origin)) if crc else None
+        return Location(span.path, start, strides, checksum)
 
     def _parse(self, info: TensorInfo, span: Span, origin: str) -> Location:
         tensor = archive_reader.as_tensor(archive_reader.load(*span), origin)
@@ -65,6 +66,8 @@ class Locator:
                 header = file.read(size)
             if b"/data.pkl" in header:  # Then these bytes alone tell the layout.
                 self._headers[info, span.length] = header, tensor.location.strides
+        if checksum := tensor.location.checksum:
+            checksum.claim = checksum.claim._replace(origin=origin)
         return tensor.location
 
 

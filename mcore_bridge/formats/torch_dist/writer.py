@@ -72,7 +72,7 @@ def lay_out(
         OutputFile.holding(f"{folder}/{BACKENDS}", json_bytes(BACKEND_VERSIONS)),
         OutputFile.holding(TRACKER, str(ITERATION).encode()),
     ]
-    return Output([*files, *companions], markers, replaces=[f"{folder}/__*_*.distcp"])
+    return Output([*files, *companions], markers)
 
 
 def _open_segment(segments: list[Segment]) -> Segment:

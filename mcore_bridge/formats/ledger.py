@@ -1,0 +1,106 @@
+"""The files that a job has read, each as it was when first read, so that one output comes from one state of them."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from mcore_bridge.errors import BridgeError, some_of
+
+_SAMPLE_BYTES, _READ_BYTES = 4096, 1 << 20
+_HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{40}|[0-9a-f]{64})")
+
+
+class Stamp(NamedTuple):
+    """Equal for one state of a file, also on another node or in a later run."""
+
+    size: int
+    crc: int
+    version: int | str | None = None  # None if the CRC is of all the file, which then needs no other proof
+
+    @classmethod
+    def of_content(cls, path: Path) -> "Stamp":
+        size = crc = 0
+        with path.open("rb") as file:
+            while block := file.read(_READ_BYTES):
+                size, crc = size + len(block), crc32(block, crc)
+        return cls(size, crc)
+
+    @classmethod
+    def of_weights(cls, path: Path) -> "Stamp":
+        """Without reading them all. The samples tell saves apart where an archive or an image gave them one time."""
+        with path.open("rb", buffering=0) as file:
+            status, crc = os.fstat(file.fileno()), 0
+            for offset in (0, status.st_size // 2, max(status.st_size - _SAMPLE_BYTES, 0)):
+                crc = crc32(os.pread(file.fileno(), _SAMPLE_BYTES, offset), crc)
+        # The hub's cache names a file after its hash, while its time is that of each node's download.
+        blob = _HUB_BLOB.fullmatch(os.readlink(path)) if path.is_symlink() else None
+        return cls(status.st_size, crc, blob[1] if blob else status.st_mtime_ns)
+
+    def holds_for(self, path: Path) -> bool:
+        try:
+            return self == (self.of_content if self.version is None else self.of_weights)(path)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return False
+
+
+class Ledger:
+    """Every reader in `formats` enters a file here before it believes any of it, so none can be forgotten.
+
+    A tracker is not entered. It only chooses the files, and may move on while they are read.
+    """
+
+    def __init__(self, stamps: Mapping[Path, Stamp] | None = None) -> None:
+        self.stamps = dict(stamps or {})
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def require_unchanged(self) -> None:
+        if changed := [path for path, stamp in self.stamps.items() if not stamp.holds_for(path)]:
+            raise _changed(changed)
+
+    @contextmanager
+    def blamed_first(self) -> Iterator[None]:
+        """Report a changed file in the place of the error that it caused, which would call a sound file damaged."""
+        try:
+            yield
+        except (BridgeError, FileNotFoundError) as error:
+            try:
+                self.require_unchanged()
+            except BridgeError as changed:
+                raise changed from error
+            raise
+
+
+_current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+
+
+def enter_weights(path: Path) -> None:
+    if (ledger := _current.get()) and path not in ledger.stamps:
+        ledger.stamps[path] = Stamp.of_weights(path)
+
+
+def enter_content(path: Path, content: bytes | None = None) -> None:
+    """For a small file, which may be saved again with the same content. `content` is what was just read of it."""
+    if ledger := _current.get():
+        stamp = Stamp.of_content(path) if content is None else Stamp(len(content), crc32(content))
+        if ledger.stamps.setdefault(path, stamp) != stamp:
+            raise _changed([path])
+
+
+def _changed(paths: list[Path]) -> BridgeError:
+    return BridgeError(
+        f"The source changed while it was read: {some_of(map(str, paths), 3)}. "
+        "Wait until nothing writes to it, and try again."
+    )

@@ -1,0 +1,208 @@
+"""Takes an output from its layout to its place: checks, staging, writing, commit."""
+
+import errno
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.checksum import Seen
+from mcore_bridge.formats.contents import Replacement
+from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.manifest import MANIFEST, Checksums, listed_files, manifest_file
+from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.transfer import vacancy
+from mcore_bridge.transfer.agreement import require_agreement
+from mcore_bridge.transfer.checksums import finish_checksums, has_checksum
+from mcore_bridge.transfer.file_writer import FileWriter
+from mcore_bridge.transfer.progress import Progress
+from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.transfer.staging import Staging, is_sealed, sealed_job, staged_bytes, sync
+from mcore_bridge.version import __version__
+
+SCRATCH_PREFIX = ".check-mcore-bridge-"  # of the folders in an output that its check makes and removes
+
+
+@dataclass
+class Delivery:
+    """One output on its way into one folder. Every method is collective."""
+
+    folder: Path
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # the source and the options, for the manifest
+    # The files that the values come from. None if they come from memory, so that no later run is the same job.
+    inputs: Ledger | None = None
+    exist_ok: bool = False
+    ranks: Ranks = field(default_factory=Ranks)
+    progress: Progress = field(default_factory=Progress)
+    resumes: bool = True  # False where the bytes pass through a model, and so can only be written in one go
+
+    def __post_init__(self) -> None:
+        self.replacement = Replacement(None)
+        self.arrived = False  # the output is in place, perhaps since an earlier run
+        self.resumed_bytes = 0
+        self.source_warnings: list[str] = []
+        self._staging: Staging | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.source_warnings, *self.replacement.warnings(self.folder)]
+
+    @property
+    def staging(self) -> Staging:
+        assert self._staging is not None, "only within `begun`"
+        return self._staging
+
+    def rehearse(self, output: Output) -> None:
+        """Raise what the real run would raise before its first byte."""
+        job = self._agreed_job(output)
+
+        def look() -> Replacement:
+            whole = sealed_job(self.folder) == job and bool(staged_bytes(self.folder) or self._is_in_place(output))
+            vacancy.require_empty(self.folder, self.exist_ok or whole)
+            return Replacement(None) if whole else self._survey(output, room=True)
+
+        self.replacement = self.ranks.first(look)
+
+    @contextmanager
+    def begun(self, output: Output) -> Iterator[None]:
+        """Holds the folder. The job counts as unfinished until the outermost of these blocks ends.
+
+        So a caller may check or upload the output within it: no other run can replace the files meanwhile,
+        and after a kill the same command finds them as its own.
+        """
+        if self._staging is not None:
+            yield
+            return
+        ranks, job = self.ranks, self._agreed_job(output)
+        self._staging = staging = Staging(self.folder, inside=ranks.first(self.folder.exists))
+        try:
+            self.arrived, self.replacement = ranks.first(lambda: self._prepare(output, job))
+            self.resumed_bytes = output.size if self.arrived else 0
+            staging.join(job)
+            yield
+            ranks.first(staging.remove)
+        except BaseException as error:
+            self._after_failure(error)
+            raise
+        finally:
+            staging.release()
+            self._staging = None
+
+    def _after_failure(self, error: BaseException) -> None:
+        if self.arrived and self.inputs is not None:
+            return
+        resumable = self.resumes and self.inputs is not None
+        # Bad input would fail again in the same place, so its leftovers are of no use.
+        if isinstance(error, BridgeError) or not resumable or not staged_bytes(self.folder):
+            self.staging.remove()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            resume = f": it resumes from {self.staging.folder}" if self.staging.folder.exists() else ""
+            raise BridgeError(
+                f"The disk filled up while {self.folder} was written. Free some space and try again{resume}."
+            ) from error
+
+    def _agreed_job(self, output: Output) -> str:
+        """A key that is equal only for runs which write the same weights to the same places."""
+        if self.inputs is None:
+            return self.ranks.first(lambda: uuid.uuid4().hex)
+        require_agreement(self.inputs, self.ranks)
+        self.ranks.own(self.inputs.require_unchanged)
+        digest = hashlib.sha256(json.dumps([__version__, self.provenance], default=str).encode())
+        digest.update(ascii(sorted(self.inputs.stamps.items())).encode())
+        for file in (file for file in output.all_files if not file.copy_of):  # Those are copied anew each time.
+            digest.update(
+                ascii((file.name, file.size, [part.offset for part in file.segments])).encode() + file.content
+            )
+        jobs = self.ranks.gather(digest.hexdigest())
+        if len(set(jobs)) > 1:
+            self.ranks.raise_on_all(BridgeError("The ranks were given different options. Start all with one command."))
+        return jobs[0]
+
+    def _prepare(self, output: Output, job: str) -> tuple[bool, Replacement]:
+        if not is_sealed(self.folder):  # So that a folder which is refused is not even locked.
+            vacancy.require_empty(self.folder, self.exist_ok)
+            self._survey(output)
+        whole = self.staging.acquire(job) and self._is_in_place(output)
+        vacancy.require_empty(self.folder, self.exist_ok or whole)
+        replacement = self._survey(output, room=not whole)
+        for scratch in self.folder.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(scratch, ignore_errors=True)
+        if whole:
+            return True, Replacement(None, leftovers=replacement.leftovers)
+        self.staging.start(job, self.resumes)
+        return False, replacement
+
+    def _survey(self, output: Output, room: bool = False) -> Replacement:
+        inputs = list(self.inputs.stamps) if self.inputs else []
+        replacement = vacancy.survey(self.folder, output, inputs)
+        if room:
+            vacancy.require_room(self.folder, output, staged_bytes(self.folder))
+        return replacement
+
+    def _is_in_place(self, output: Output) -> bool:
+        """Whether what an earlier run of this job put there is still what this one would write."""
+        written = listed_files(self.folder)
+        copies = {file.name: file.copy_of for file in output.all_files if file.copy_of}
+        return (
+            bool(written)
+            and all(has_checksum(path, written.get(name)) for name, path in copies.items())
+            and all(has_checksum(self.folder / name, checksum) for name, checksum in written.items())
+        )
+
+    def shares(self, output: Output) -> list[list[OutputFile]]:
+        """The files of each rank. No two write to one file, which is unsafe on some network file systems."""
+        shares: list[list[OutputFile]] = [[] for _ in range(self.ranks.size)]
+        total = max(sum(file.size for file in output.files if file.segments), 1)
+        position = 0
+        for file in output.all_files:
+            rank = int((position + file.size / 2) * self.ranks.size / total) if file.segments else 0
+            shares[rank].append(file)
+            position += file.size if file.segments else 0
+        return shares
+
+    def write(self, output: Output, fill: Callable[[FileWriter], object], threads: int | None = None) -> None:
+        """Put the output in place, unless it is there. `fill` writes this rank's segments."""
+        with self.begun(output):
+            if self.arrived:
+                return
+            ranks, files, seen = self.ranks, self.shares(output)[self.ranks.rank], Seen()
+            self.progress.begin("Writing", sum(file.size for file in files if file.segments))
+            rereads = self.inputs is not None and _may_have_checksums(self.inputs)
+            writer = ranks.own(lambda: FileWriter(self.staging, files, self.progress, ranks.rank, rereads))
+            with seen.watching():
+                ranks.own(lambda: fill(writer))
+            self.source_warnings += finish_checksums(seen, ranks, threads)
+            self.progress.begin("Syncing")
+            results = ranks.each(lambda: (writer.finish(threads), writer.resumed_bytes))
+            self.resumed_bytes = sum(resumed for _, resumed in results)
+            self.commit(output, {name: checksum for own, _ in results for name, checksum in own.items()})
+
+    def commit(self, output: Output, checksums: Checksums) -> None:
+        """Add the manifest to the staged files, and put them all in place."""
+        if self.inputs is not None:
+            self.ranks.own(self.inputs.require_unchanged)
+        self.replacement = self.ranks.first(lambda: self._commit(output, checksums))
+        self.arrived = True
+
+    def _commit(self, output: Output, checksums: Checksums) -> Replacement:
+        replacement = self._survey(output)  # Hours may have passed.
+        if replacement.replaced and not self.exist_ok:
+            vacancy.require_empty(self.folder, exist_ok=False)
+        manifest = manifest_file(self.provenance, {file.name: checksums[file.name] for file in output.all_files})
+        self.staging.path_of(manifest.name).write_bytes(manifest.content)
+        sync(self.staging.path_of(manifest.name))
+        files, markers = ([file.name for file in part] for part in ([manifest, *output.files], output.markers))
+        self.staging.commit(files, markers, replacement.removed)
+        return replacement
+
+
+def _may_have_checksums(inputs: Ledger) -> bool:
+    """Every format of weights has them but safetensors, for which only a manifest can."""
+    weights = (path for path, stamp in inputs.stamps.items() if stamp.version is not None)
+    return any(path.suffix != ".safetensors" or path.with_name(MANIFEST) in inputs.stamps for path in weights)

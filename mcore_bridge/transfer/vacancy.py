@@ -1,0 +1,169 @@
+"""Whether an output may go into a folder, and what it replaces there. Nothing here writes."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats import contents
+from mcore_bridge.formats.contents import Replacement
+from mcore_bridge.formats.files import read_pointer
+from mcore_bridge.formats.huggingface.assets import matches
+from mcore_bridge.formats.manifest import MANIFEST, Checksums, listed_files
+from mcore_bridge.formats.output import Output
+from mcore_bridge.formats.paths import nearest_folder
+from mcore_bridge.formats.torch_dist.folders import METADATA, RELEASE, TRACKER, root_of
+from mcore_bridge.formats.torch_dist.reader import open_torch_dist
+from mcore_bridge.transfer.checksums import has_checksum
+from mcore_bridge.transfer.staging import STAGING, is_sealed
+
+_BLOCK_BYTES = 4096  # what even the smallest file takes
+_MAX_LINKS = 40  # as in Linux
+_OPTIMIZER = re.compile(r"optimizer|opt_param_scheduler")
+
+
+def require_vacant(folder: Path, exist_ok: bool) -> None:
+    """The quick part of `survey`. It lets a folder pass in which a killed run may only have to be finished."""
+    require_empty(folder, exist_ok or is_sealed(folder))
+
+
+def require_empty(folder: Path, exist_ok: bool) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise FileExistsError(f"{nearest} exists and is not a folder. Choose another output.")
+    if exist_ok or nearest != folder:
+        return
+    # A freshly made volume has lost+found.
+    if present := sorted(set(os.listdir(folder)) - {STAGING, "lost+found"}):
+        if signs := _signs_of_training(folder, _telling_files(folder), listed_files(folder)):
+            raise FileExistsError(contents.training_refusal(folder, signs))
+        raise FileExistsError(
+            f"{folder} already exists and holds {some_of(present, 3)}. "
+            "Choose another output, or pass --exist_ok to write into it."
+        )
+
+
+def survey(folder: Path, output: Output, inputs: Collection[Path]) -> Replacement:
+    """What the output would replace. Raises unless all of that can be done, and none of it harms an input."""
+    require_apart(folder, inputs, "output")
+    new = [MANIFEST, *(file.name for file in output.all_files)]
+    written = listed_files(folder)
+    present = _telling_files(folder, output.replaces)
+    present |= {name for name in (*new, *written) if _is_file_or_link(folder / name)}
+    if signs := _signs_of_training(folder, present, written):
+        raise BridgeError(contents.training_refusal(folder, signs))
+    # A small file that the user has edited is no longer ours to delete.
+    weights = {name for kind in contents.KINDS for name in kind.files_in(written)}
+    spent = {
+        name
+        for name in present.difference(new)
+        if name in weights or matches(name, output.replaces) or has_checksum(folder / name, written.get(name))
+    }
+    replacement = contents.plan_replacement(folder, present, new, spent)
+    copied = [file.copy_of for file in output.all_files if file.copy_of]
+    _require_changeable(folder, [*new, *replacement.removed], [*inputs, *copied])
+    return replacement
+
+
+def _is_file_or_link(path: Path) -> bool:
+    return os.path.lexists(path) and not path.is_dir()
+
+
+def _telling_files(folder: Path, more: Iterable[str] = ()) -> set[str]:
+    """Also the folders among them that a trainer's save can be, such as mmengine's `iter_500.pth`."""
+    if not folder.is_dir():
+        return set()
+    patterns = (*contents.TELLING, *more)
+    found = {path for pattern in patterns if "/" in pattern for path in folder.glob(pattern)}
+    found |= {path for path in folder.iterdir() if matches(path.name, patterns)}
+    names = {path.relative_to(folder).as_posix(): path for path in found}
+    return {name for name, path in names.items() if not path.is_dir() or contents.signs_of_training([name])}
+
+
+def _signs_of_training(folder: Path, present: Collection[str], written: Checksums) -> list[str]:
+    signs = contents.signs_of_training(present)
+    if (folder / TRACKER).is_file() and (text := read_pointer(folder / TRACKER)) not in ("", RELEASE):
+        signs += [] if text.lstrip("0") in ("", "1") else [f"{TRACKER} says {text[:20]}"]
+    for name in () if signs else contents.FIRST_ITERATIONS:
+        index = f"{name}/{METADATA}"
+        if index in present and not has_checksum(folder / index, written.get(index)):
+            with suppress(BridgeError):  # What cannot be opened cannot be resumed either.
+                saved = open_torch_dist(folder / name)
+                if any(_OPTIMIZER.search(str(key)) for key in (*saved.training_state, *saved.common)):
+                    signs.append(f"optimizer state in {name}")
+    return signs
+
+
+def _require_changeable(folder: Path, names: Iterable[str], inputs: Collection[Path]) -> None:
+    home, places = nearest_folder(folder), {path for name in inputs for path in _places_of(name)}
+    parents = {home}
+    for path in (folder / name for name in names) if home == folder else ():
+        if path.parent.resolve() / path.name in places:
+            raise BridgeError(f"{path} is a file of the source, which is never written to. Choose another output.")
+        nearest = next(parent for parent in path.parents if os.path.lexists(parent))
+        if path.is_dir() or not nearest.is_dir():
+            raise BridgeError(f"Something else is in the way of {path}. Move it, or choose another output.")
+        parents.add(nearest)
+    for parent in sorted(parents):
+        if not parent.resolve().is_relative_to(home.resolve()):
+            raise BridgeError(
+                f"{parent} leads to {parent.resolve()}, outside the output, and nothing is changed through such a "
+                "link. Remove the link, or choose another output."
+            )
+        if os.path.ismount(parent) and parent != home:
+            raise BridgeError(f"{parent} is a mount point, which files cannot be moved into. Choose another output.")
+        require_writable(parent)
+
+
+def _places_of(path: Path) -> Iterable[Path]:
+    """Each link on the way to a file, and the file."""
+    for _ in range(_MAX_LINKS):
+        path = path.parent.resolve() / path.name
+        yield path
+        if not path.is_symlink():
+            return
+        path = path.parent / os.readlink(path)
+
+
+def require_writable(folder: Path) -> None:
+    if not os.access(folder, os.W_OK | os.X_OK):
+        cause = "is on a read-only file system" if os.statvfs(folder).f_flag & os.ST_RDONLY else "is write-protected"
+        raise PermissionError(f"{folder} {cause}. Make it writable, or choose another place.")
+
+
+def require_apart(path: Path, inputs: Collection[Path], what: str) -> None:
+    """Raises if something written at `path` would be, or become, a part of a folder that an input lies in."""
+    folders = {folder.resolve() for file in {file.parent for file in inputs} for folder in (file, root_of(file))}
+    for place in {path.resolve(), path.parent.resolve() / path.name}:
+        if place in folders:
+            raise BridgeError(f"{path} holds the input's files, and is never written to. Choose another {what}.")
+        added = next(part for part in (*reversed(place.parents), place) if part == place or not part.exists())
+        if added.parent in folders and is_reserved(added.name):
+            raise BridgeError(
+                f"{path} would be taken for a part of the input {added.parent}, because of the name {added.name}. "
+                f"Choose another {what}."
+            )
+
+
+def is_reserved(name: str) -> bool:
+    """An `iter_0000010-hf` beside the iterations, which is the default output of one, misleads no reader."""
+    numbered = name.startswith("iter_") and not Path(name).suffix
+    return bool(contents.iteration_of(name)) if numbered else matches(name, contents.RESERVED)
+
+
+def require_room(folder: Path, output: Output, staged_bytes: int) -> None:
+    needed = sum(file.size + -file.size % _BLOCK_BYTES for file in output.all_files) - staged_bytes
+    if (free := free_bytes(folder)) is not None and needed > free:
+        raise OSError(
+            f"{folder} needs {needed:,} more bytes, and its disk has {free:,} free. "
+            "Free some space, or choose another output."
+        )
+
+
+def free_bytes(path: Path) -> int | None:
+    """None on a file system that does not tell, as some object-store mounts do not."""
+    usage = shutil.disk_usage(nearest_folder(path))
+    return usage.free if usage.total else None

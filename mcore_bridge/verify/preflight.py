@@ -1,0 +1,41 @@
+"""Refuses a check's own arguments before anything is written or run. It needs no torch."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.paths import absolute, nearest_folder
+from mcore_bridge.training import read_messages
+from mcore_bridge.transfer.vacancy import is_reserved, require_apart, require_writable
+
+
+def require_messages(messages: str | None, has_tokenizer: bool) -> None:
+    if messages is not None:
+        read_messages(messages)
+        if not has_tokenizer:
+            raise BridgeError("--messages needs the model's tokenizer. Pass a model that has one with --model.")
+
+
+def require_place_for_report(
+    report: str | None, inputs: Collection[Path], messages: str | None, output: Path | None = None
+) -> None:
+    """The page may replace an earlier page, but no file of a model, and may not become one."""
+    if report is None:
+        return
+    path = absolute(report, to_be_made=True)
+    is_file = isinstance(messages, str | Path) and not str(messages).lstrip().startswith(("[", "{"))
+    read = [*inputs, *([absolute(str(messages))] if is_file else [])]
+    if path.is_file() and any(file.exists() and path.samefile(file) for file in read):
+        raise BridgeError(f"{path} is a file of the input, which is never written to. Name another --report.")
+    home = nearest_folder(path.parent)
+    if path.is_dir() or (output and output.resolve().is_relative_to(path.resolve())):
+        raise BridgeError(f"{path} is a folder. Give --report a file's name, such as {path / 'report.html'}.")
+    if home != path.parent and (blocking := home / path.relative_to(home).parts[0]).exists():
+        raise BridgeError(f"{blocking} is not a folder. Name another --report.")
+    require_apart(path, inputs, "--report")
+    within = (
+        path.resolve().relative_to(output.resolve()) if output and output.resolve() in path.resolve().parents else None
+    )
+    if within and is_reserved(within.parts[0]):
+        raise BridgeError(f"{path} would be taken for a part of the output. Name another --report, ending in .html.")
+    require_writable(path if path.exists() else home)

@@ -101,6 +101,11 @@ class Delivery:
         # Bad input would fail again in the same place, so its leftovers are of no use.
         if isinstance(error, BridgeError) or not resumable or not staged_bytes(self.folder):
             self.staging.remove()
+        if isinstance(error, FileNotFoundError) and str(error.filename).startswith(str(self.staging.folder)):
+            raise BridgeError(
+                f"What was written for {self.folder} is gone from {self.staging.folder}. It was deleted, or another "
+                "run has taken over on a file system without locks. Wait for that run, or try again."
+            ) from error
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             resume = f": it resumes from {self.staging.folder}" if self.staging.folder.exists() else ""
             raise BridgeError(

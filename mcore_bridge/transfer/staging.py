@@ -147,8 +147,8 @@ class Staging:
         draft.write_text(json.dumps(moves))
         sync(draft)
         sync(self._parts)
-        if not all(self.path_of(name).exists() for name in _coming(moves)):
-            raise BridgeError(f"Files that were written for {self.output} are gone from {self.folder}. Try again.")
+        for name in _coming(moves):
+            self.path_of(name).stat()  # Raises before anything old is touched, if a file has gone.
         draft.replace(self.folder / _SEALED)
         sync(self.folder)
         self._publish(moves, _coming(moves))

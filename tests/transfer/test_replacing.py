@@ -165,7 +165,7 @@ def test_a_run_whose_staged_file_has_gone_commits_nothing(cli, tiny, tmp_path, m
         commit(staging, *moves)
 
     monkeypatch.setattr(Staging, "commit", robbed)
-    cli.refuses("convert", tiny("llama"), tmp_path / "out", "--to_hf", saying="are gone")
+    cli.refuses("convert", tiny("llama"), tmp_path / "out", "--to_hf", saying="is gone from")
     assert not (tmp_path / "out").exists()
 
 

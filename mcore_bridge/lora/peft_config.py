@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.config import Config
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mcore_bridge.lora.patterns import Patterns, endings
 
 CONFIG, WEIGHTS = ADAPTER_CONFIG, ADAPTER_WEIGHTS
 PREFIX = PEFT_PREFIX
@@ -36,6 +38,8 @@ class PeftConfig:
         for key, value in values.items():
             if value and key not in _UNDERSTOOD:
                 settings.refuse(key, "Merge this adapter with peft.")
+        # An adapter may list every module in each of these, so none is searched or compiled twice.
+        self._compiled, self._listed, self._patterns = cache(self._compile), cache(self._list), cache(self._index)
 
     def rank(self, name: str) -> int:
         return self._patterned("rank_pattern", name).count("r", 8)
@@ -47,30 +51,40 @@ class PeftConfig:
 
     def _patterned(self, table: str, name: str) -> Config:
         """The settings, with the value of the first pattern that ends `name`."""
-        for pattern, value in self.settings.section(table).values.items():
-            if self._matches(rf"(.*\.)?({pattern})", name):
-                return Config({"r": value, "lora_alpha": value}, f"{self.settings.origin} ({table})")
-        return self.settings
+        if (pattern := self._patterns(table).first(name)) is None:
+            return self.settings
+        value = self.settings.section(table).values[pattern]
+        return Config({"r": value, "lora_alpha": value}, f"{self.settings.origin} ({table})")
+
+    def _index(self, table: str) -> Patterns:
+        return Patterns(self.settings.section(table).values, self._compiled)
 
     def targets_module(self, name: str, is_plain_linear: bool) -> bool:
         """`is_plain_linear`: "all-linear" means this module too."""
-        if self._names(self.settings.get("exclude_modules", ()), name) or self.saves(name):
+        if self._names("exclude_modules", name) or self.saves(name):
             return False
         targets = self.settings.get("target_modules", ())
         if isinstance(targets, str):
-            return is_plain_linear if targets.lower() == "all-linear" else self._matches(targets, name)
-        return name in targets or (self._names(targets, name) and self._in_chosen_layers(name))
+            return is_plain_linear if targets.lower() == "all-linear" else self._names("target_modules", name)
+        listed = name in self._listed("target_modules")
+        return listed or (self._names("target_modules", name) and self._in_chosen_layers(name))
 
     def targets_parameter(self, name: str) -> bool:
-        return self._names(self.settings.get("target_parameters", ()), name)
+        return self._names("target_parameters", name)
 
     def saves(self, module: str) -> bool:
-        return any(f"{saved}." in f"{module}." for saved in self.settings.get("modules_to_save", ()))
+        """peft wraps each module whose name ends with an entry, even inside a word, with all that is in it."""
+        saved = self._listed("modules_to_save")
+        ends = [at for at, character in enumerate(f"{module}.") if character == "."] if saved else []
+        return any(module[start:end] in saved for end in ends for start in range(end + 1))
 
-    def _names(self, patterns: str | Iterable[str], name: str) -> bool:
-        if isinstance(patterns, str):
-            return self._matches(patterns, name)
-        return any(name == pattern or name.endswith(f".{pattern}") for pattern in patterns)
+    def _names(self, key: str, name: str) -> bool:
+        if isinstance(pattern := self.settings.get(key), str):
+            return self._compiled(pattern).fullmatch(name) is not None
+        return bool(pattern) and not self._listed(key).isdisjoint(endings(name))
+
+    def _list(self, key: str) -> frozenset[str]:
+        return frozenset(map(str, self.settings.items(key)))
 
     def _in_chosen_layers(self, name: str) -> bool:
         chosen = self.settings.get("layers_to_transform", [])
@@ -79,9 +93,9 @@ class PeftConfig:
             layer is not None and int(layer[1]) in ([chosen] if isinstance(chosen, int) else chosen)
         )
 
-    def _matches(self, pattern: str, name: str) -> bool:
+    def _compile(self, pattern: str) -> re.Pattern[str]:
         try:
-            return re.fullmatch(pattern, name) is not None
+            return re.compile(pattern)
         except re.error as error:
             raise BridgeError(f"{self.settings.origin}: {pattern!r} is not a regular expression ({error}).") from None
 

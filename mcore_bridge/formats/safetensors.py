@@ -3,7 +3,11 @@
 import json
 import struct
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, deserialize
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.chunks import ChunkStore, Location, row_major
@@ -39,22 +43,54 @@ def read_header(path: Path) -> Entries:
             )
         start = _LENGTH.size + length
         require_size(path, start)
-        header = parse_json(file.read(length), f"The header of {path}")
+        text = file.read(length)
+    header = parse_json(text, f"The header of {path}")
     header.pop("__metadata__", None)
     entries: Entries = {}
     end = 0
     with parsing(path, "safetensors file"):
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             name.encode()  # JSON can hold half of a surrogate pair, which no file can be written with.
-            if entry["dtype"] not in _DTYPES:
-                raise BridgeError(f"{path}: {name} has the dtype {entry['dtype']!r}, which is not supported.")
-            info = TensorInfo(checked_shape(entry["shape"]), _DTYPES[entry["dtype"]])
+            info = _info_of(entry, f"{path}: {name}")
             if entry["data_offsets"] != [end, end + info.nbytes]:
                 raise ValueError(f"the offsets of {name} do not fit its shape and its neighbours")
             entries[name] = info, Location(path, start + end, row_major(info.shape))
             end += info.nbytes
     require_size(path, start + end)
+    if (surplus := path.stat().st_size - start - end) > 0:
+        raise BridgeError(
+            f"{path} has {surplus:,} bytes after its last tensor, so safetensors refuses it. {COPY_AGAIN}"
+        )
+    if (objection := _objection_to(text)) not in (None, _objection_to_sound_header()):
+        raise BridgeError(f"safetensors refuses the header of {path} ({objection}). {COPY_AGAIN}")
     return entries
+
+
+def _info_of(entry: Mapping[str, Any], origin: str) -> TensorInfo:
+    """safetensors counts values. We count elements, as torch does."""
+    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        raise BridgeError(f"{origin} has the dtype {entry['dtype']!r}, which is not supported.")
+    shape = checked_shape(entry["shape"])
+    if dtype.packed == 1:
+        return TensorInfo(shape, dtype)
+    if not shape or shape[-1] % dtype.packed:
+        raise BridgeError(f"{origin} is {dtype.safetensors} with rows that end inside a byte, which is not supported.")
+    return TensorInfo((*shape[:-1], shape[-1] // dtype.packed), dtype)
+
+
+def _objection_to(header: bytes) -> str | None:
+    """The library's own verdict. It is not given the file, which it would map into memory."""
+    try:
+        deserialize(_LENGTH.pack(len(header)) + header)
+    except SafetensorError as error:
+        return str(error)
+    return None
+
+
+@cache
+def _objection_to_sound_header() -> str | None:
+    """That the tensors' bytes are missing, which the library checks last."""
+    return _objection_to(b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}')
 
 
 def store_of(entries: Entries, origin: object) -> ChunkStore:
@@ -69,7 +105,8 @@ def lay_out(file_name: str, tensors: Mapping[str, TensorInfo], metadata: Mapping
     table: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, info in ordered:
-        table[name] = {"dtype": info.dtype.safetensors, "shape": info.shape, "data_offsets": [end, end + info.nbytes]}
+        shape = (*info.shape[:-1], *(size * info.dtype.packed for size in info.shape[-1:]))
+        table[name] = {"dtype": info.dtype.safetensors, "shape": shape, "data_offsets": [end, end + info.nbytes]}
         end += info.nbytes
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -11,10 +11,12 @@ class DType:
     itemsize: int
     safetensors: str
     storage: str | None = None  # torch's typed storage class; the newer dtypes have none
+    packed: int = 1  # how many values along the last axis make one element
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.name
+        """Whether each element is one real number, which a cast may round."""
+        return "float" in self.name and self.packed == 1
 
     @property
     def carrier(self) -> str:
@@ -35,6 +37,10 @@ DTYPES = {
         DType("float8_e4m3fn", 1, "F8_E4M3"),
         DType("float8_e5m2", 1, "F8_E5M2"),
         DType("float8_e8m0fnu", 1, "F8_E8M0"),
+        DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ"),
+        DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ"),
+        DType("float4_e2m1fn_x2", 1, "F4", packed=2),
+        DType("complex64", 8, "C64", "ComplexFloatStorage"),
         DType("int64", 8, "I64", "LongStorage"),
         DType("int32", 4, "I32", "IntStorage"),
         DType("int16", 2, "I16", "ShortStorage"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mcore_bridge.mapping.boxes import Box, shape_of, volume
+from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.threads import run_all
@@ -45,8 +46,7 @@ def compare_tensors(first: Store, second: Store, progress: Progress, threads: in
         for start in range(0, volume(box), _STEP_ELEMENTS):
             ours, theirs = blocks[:, start : start + _STEP_ELEMENTS]
             if (changed := ours != theirs).any():
-                with np.errstate(all="ignore"):
-                    gap = np.abs(decode(ours[changed], dtype) - decode(theirs[changed], dtype)).max()
+                gap = _largest_gap(ours[changed], theirs[changed], dtype)
                 with lock:
                     count, largest = unequal.get(name, (0, 0.0))
                     unequal[name] = count + int(changed.sum()), float(np.maximum(largest, gap))
@@ -55,6 +55,17 @@ def compare_tensors(first: Store, second: Store, progress: Progress, threads: in
     progress.begin("Comparing", sum(first.tensors[name].nbytes for name in comparable))
     run_all(((name, box) for name in comparable for box in first.tensors[name].blocks()), compare, threads)
     for name, (count, largest) in unequal.items():
-        total = first.tensors[name].nbytes // first.tensors[name].dtype.itemsize
-        differences[name] = f"{count:,} of {total:,} values differ, by up to {largest:.3g}"
+        info = first.tensors[name]
+        how = "bytes differ" if info.dtype.packed > 1 else f"values differ, by up to {largest:.3g}"
+        differences[name] = f"{count:,} of {info.nbytes // info.dtype.itemsize:,} {how}"
     return TensorsReport(not differences, len(names), {n: differences[n] for n in names if n in differences})
+
+
+def _largest_gap(ours: np.ndarray, theirs: np.ndarray, dtype: DType) -> float:
+    if dtype.packed > 1:
+        return 0.0
+    one, two = (
+        bits.view(np.complex64) if dtype.name == "complex64" else decode(bits, dtype) for bits in (ours, theirs)
+    )
+    with np.errstate(all="ignore"):
+        return float(np.abs(one - two).max())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import Any
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.families.config import Config
+from mcore_bridge.families.counts import FEW, unfilled
 from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, same_bits
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, same_bits
+
+_MOST_LABELS = 1 << 20
 
 
 def restated(config: Mapping[str, Any], keys: Sequence[str], value: Any) -> dict[str, Any]:
@@ -37,6 +40,7 @@ class Description:
     origin: str
     assets: Mapping[str, Path] = field(default_factory=dict)  # with config.json, unless it was rebuilt
     quantization: dict[str, Any] | None = None  # taken out of the config, which describes the plain weights
+    fault: str | None = None  # why no model may be made of it
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Description":
@@ -57,7 +61,16 @@ class Description:
 
     @cached_property
     def model(self) -> Model:
+        if self.fault:
+            raise BridgeError(self.fault)
         return Model.from_config(Config(self.config, self.origin))
+
+    def held_against(self, tensors: Iterable[TensorInfo], origin: object, few: int = FEW) -> "Description":
+        """It gives no model if it counts more layers or experts than the tensors of `origin` could fill."""
+        if counts := unfilled(self.model.arch, tensors, few):
+            way_out = "Check that the config belongs to these weights and that the checkpoint is complete."
+            return replace(self, fault=f"{self.origin} does not fit {origin}: it counts {counts}. {way_out}")
+        return self
 
     def stated_dtype(self, default: str) -> str:
         return self.config.get("dtype") or self.config.get("torch_dtype") or default
@@ -77,6 +90,8 @@ class Description:
         model = self.model
         if model.arch.head and model.arch.head.labels == labels:
             return self
+        if labels > _MOST_LABELS:
+            raise BridgeError(f"num_labels is {labels:,}, past the limit of {_MOST_LABELS:,}. Correct it.")
         names = {str(label): f"LABEL_{label}" for label in range(labels)}
         stem = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", model.family.model_class)
         classifier = f"{stem}For{'Token' if per_token else 'Sequence'}Classification"

@@ -11,6 +11,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.huggingface import EMBEDDING, HEAD
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families import blocks
+from mcore_bridge.families.config import CountError
 from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule, copies_in
@@ -30,7 +31,11 @@ _TRANSPOSED = partial(_OTHER_SPELLINGS[0], transposed=True)
 def conform(checkpoint: Checkpoint) -> Checkpoint:
     """No value changes. Whatever still does not fit is left for the plan to name."""
     try:
+        counted = checkpoint.description.held_against(checkpoint.weights.tensors.values(), checkpoint.path)
+        checkpoint = replace(checkpoint, known_description=counted)
         model = checkpoint.model
+    except CountError:
+        raise
     except BridgeError:  # Tensors can be compared and listed without a family.
         return checkpoint
     account, description, family = checkpoint.account, checkpoint.description, model.family

@@ -15,7 +15,8 @@ def describe(name: str) -> tuple[str, Description, DType]:
         name = str(absolute(name))
         if _holds_weights(name):
             checkpoint = open_checkpoint(name)
-            return name, checkpoint.description, main_dtype(checkpoint.weights.tensors)
+            tensors = checkpoint.weights.tensors
+            return name, checkpoint.description.held_against(tensors.values(), name, few=0), main_dtype(tensors)
     description = Description.of_model(name)
     stated = description.stated_dtype("float32")
     return name, description, parse_float_dtype(stated, f"dtype in {description.origin}")

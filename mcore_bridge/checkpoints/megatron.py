@@ -9,6 +9,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.architecture import Architecture, Dialect
+from mcore_bridge.families.counts import unfilled
 from mcore_bridge.families.differences import differing_settings, in_words
 from mcore_bridge.families.megatron_args import to_args
 from mcore_bridge.families.mtp import count_in_megatron
@@ -51,13 +52,15 @@ def view_as_huggingface(
 ) -> Checkpoint:
     """`stored` has the names of Megatron's sharded state dict, in any layout."""
     stored = without_prefix(account.skip_matching(stored, options.skip))
-    description = describe(folder, stored, args, options, account)
+    description = describe(folder, stored, args, options, account).held_against(stored.tensors.values(), folder)
     model, origin = description.model, f"The args saved in {folder}"
     if model.arch.delta_net:
         model = model.in_dialect(_dialect(format_name, stored, folder))
         account.notes.append(f"The checkpoint's tensor names are those of the {model.arch.dialect} dialect.")
     dtypes = {name: parse_float_dtype(kind, origin) for name, kind in (args.get(_ORIGINAL_DTYPES) or {}).items()}
     trained_as = architecture_as_trained(args, model.arch, origin)
+    if counts := unfilled(trained_as, stored.tensors.values()):
+        raise BridgeError(f"{origin} count {counts}. The checkpoint is damaged; use another.")
     weights = huggingface_view(model, stored, str(folder), account, dtypes)
     _compare(model.arch, trained_as, description.origin, folder, account)
     if isinstance(tokens := args.get("vocab_size"), int) and tokens > model.arch.vocab_size:

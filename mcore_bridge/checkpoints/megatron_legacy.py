@@ -37,7 +37,11 @@ def open_megatron_legacy(path: Path, options: OpenOptions) -> Checkpoint:
     saved = open_legacy(path)
     # Only the model's rules know how a tensor was cut, and one part of each is enough to find the model.
     parts = store_of({name: piece for shard in saved.shards for name, piece in shard.entries.items()}, saved.folder)
-    model = megatron.describe(saved.folder, parts, saved.args, options, Account()).model
+    description = megatron.describe(saved.folder, parts, saved.args, options, Account())
+    if not any(map(_GROUPED.fullmatch, parts.tensors)):  # Such a matrix holds any number of experts.
+        pieces = (info for shard in saved.shards for info, _ in shard.entries.values())
+        description = description.held_against(pieces, saved.folder)
+    model = description.model
     files = [shard.path for shard in saved.shards]
     return megatron.view_as_huggingface(
         FORMAT, saved.folder, _join(saved, model), saved.args, files, options, Account()

@@ -11,6 +11,7 @@ from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Description, OpenOptions
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, survey_checkpoint, two_models
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.families.config import CountError
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.torch_dist.folders import iteration_folder
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
@@ -30,6 +31,8 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
         summary |= _contents(saved.folder, saved.weights.tensors, saved.files) | {"layout": _layout(saved)}
         try:
             summary["family"] = open_checkpoint(name, options).model.family.model_type
+        except CountError:
+            raise
         except BridgeError as error:
             summary["problem"] = str(error)
         return summary
@@ -38,7 +41,7 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     try:
         checkpoint = open_checkpoint(name, options)
     except BridgeError as error:
-        if survey is None:
+        if survey is None or isinstance(error, CountError):
             raise
         return summary | _contents(survey.path, survey.tensors, survey.files) | {"problem": str(error)}
     summary |= _contents(checkpoint.path, checkpoint.weights.tensors, checkpoint.files)

@@ -21,6 +21,7 @@ from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 _BODY = re.compile(r"(|.*?\.)model\.(embed_tokens\.|layers\.\d+\.)")
 _ENDS = re.compile(r"(|.*?\.)(model\.norm|lm_head)\.")
 _OWN_MODULES = ("model.", "lm_head.", "score.", "transformer.")
+_PASS_THE_BASE = "If they were frozen and left out, pass --model with the weights that training started from."
 
 
 def prefixes_of(names: Collection[str]) -> list[str]:
@@ -52,10 +53,17 @@ def open_trained(
         account.notes.append("Split XTuner's shards into separate experts.")
     weights = tidy(weights, description, (), account, origin)
     files = list(checkpoint.files)
+    if description and _supported_model(description):
+        counted = description.held_against(weights.tensors.values(), origin)
+        if counted.fault and not complete:  # What was frozen is in the base.
+            start = _frozen_base(f"{origin} lacks most tensors of the model in {description.origin}", options)
+            counted = description.held_against(JoinedStore(start.weights, weights).tensors.values(), start.path)
+        description = counted
     if description and (model := _supported_model(description)):
-        weights = stacked_experts.split_live_experts(with_published_names(model, weights, account), model, origin)
+        weights = with_published_names(model, weights, account)
         if mtp := model.family.mtp:  # transformers does not build these layers, so their absence is no freezing.
             description = with_mtp_layers(description, mtp.count_in(weights.tensors, model.arch), origin, account)
+        weights = stacked_experts.split_live_experts(weights, description.model, origin)
         names = dict.fromkeys(link.far.name for rule in description.model.rules for link in rule.links)
         if not complete and (missing := [name for name in names if name not in weights.tensors]):
             frozen, frozen_files = _frozen_weights(missing, adapter, options, origin)
@@ -114,31 +122,34 @@ def _remove_prefix(stored: Store, prefix: str, account: Account) -> tuple[Store,
     return RenamedStore(stored, inside), RenamedStore(stored, outside) if outside else None
 
 
+def _frozen_base(problem: str, options: OpenOptions) -> Checkpoint:
+    name = options.model or (options.fallback if isinstance(options.fallback, str) else None)
+    if name is None:
+        raise BridgeError(f"{problem}. {_PASS_THE_BASE}")
+    path = locate(name, weights=True)
+    if holds_weights(path):
+        return conform(open_huggingface(path, OpenOptions(dequantise_to=options.dequantise_to)))
+    if not state_dict.holds_bin_files(path):
+        raise BridgeError(f"{problem}, and {path} has no weights. {_PASS_THE_BASE}")
+    saved, own = state_dict.read_folder(path), Description.of_folder(path)
+    if own.quantization:
+        raise BridgeError(f"{problem}, and {path} is quantised. {_PASS_THE_BASE}")
+    return conform(
+        Checkpoint("", path, tidy(store_of(saved.entries, path), own, (), Account(), path), saved.files, own)
+    )
+
+
 def _frozen_weights(
     missing: Sequence[str],
     adapter: PeftTensors | None,
     options: OpenOptions,
     origin: Path,
 ) -> tuple[Store, Sequence[Path]]:
-    name = options.model or (options.fallback if isinstance(options.fallback, str) else None)
-    problem = f"{origin} lacks {some_of(missing)}"
-    way_out = "If they were frozen and left out, pass --model with the weights that training started from."
-    if name is None:
-        raise BridgeError(f"{problem}. {way_out}")
-    path = locate(name, weights=True)
-    if holds_weights(path):
-        start = open_huggingface(path, OpenOptions(dequantise_to=options.dequantise_to))
-    elif state_dict.holds_bin_files(path):
-        saved, own = state_dict.read_folder(path), Description.of_folder(path)
-        if own.quantization:
-            raise BridgeError(f"{problem}, and {path} is quantised. {way_out}")
-        start = Checkpoint("", path, tidy(store_of(saved.entries, path), own, (), Account(), path), saved.files, own)
-    else:
-        raise BridgeError(f"{problem}, and {path} has no weights. {way_out}")
-    base = conform(start).weights
+    start = _frozen_base(f"{origin} lacks {some_of(missing)}", options)
+    base = start.weights
     if adapter:  # A new head is in no base model, and the adapter replaces it whole anyway.
         tuned = {name.removeprefix(peft_state.PEFT_PREFIX): name for name in adapter.tensors.tensors}
         base = JoinedStore(RenamedStore(adapter.tensors, tuned), base)
     if absent := [name for name in missing if name not in base.tensors]:
-        raise BridgeError(f"Neither {origin} nor {path} has {some_of(absent)}. {way_out}")
+        raise BridgeError(f"Neither {origin} nor {start.path} has {some_of(absent)}. {_PASS_THE_BASE}")
     return RenamedStore(base, {name: name for name in missing}), start.files

@@ -1,10 +1,22 @@
 """Checked access to a table of settings: a `config.json`, or the args that Megatron saved."""
 
-import math
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from mcore_bridge.errors import BridgeError
+
+MOST_LAYERS, MOST_CHANNELS = 4096, 1 << 16
+# A list with an entry for each layer or channel is made as soon as one of these is read.
+_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers", "depth"), MOST_LAYERS),
+    **dict.fromkeys(("num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_num_layers"), MOST_LAYERS),
+    "head_dim": MOST_CHANNELS,
+}
+
+
+class CountError(BridgeError):
+    """A count is past its limit. Unlike other faults of a config, it stops even a command that needs no model."""
 
 
 class Config:
@@ -30,11 +42,13 @@ class Config:
         value = self.number(key, default)
         if value != int(value) or value < minimum:
             self._reject(key, f"a whole number of at least {minimum}")
+        if value > _LIMITS.get(key, value):
+            raise CountError(f"{self.origin}: {key} is {int(value):,}, past the limit of {_LIMITS[key]:,}. Correct it.")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._required(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= sys.float_info.max:
             self._reject(key, "a number")
         return float(value)
 

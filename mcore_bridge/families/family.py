@@ -8,6 +8,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.families import blocks
 from mcore_bridge.families.architecture import Architecture, Head, Moe, SlidingWindow, Tower
 from mcore_bridge.families.config import Config
+from mcore_bridge.families.counts import require_modest
 from mcore_bridge.families.mtp import MtpNames
 from mcore_bridge.families.rope import Rope, read_rope, write_rope
 from mcore_bridge.families.towers import with_tower
@@ -59,10 +60,12 @@ class Family:
             raise BridgeError(
                 f"{config.origin}: {arch.kv_heads} key-value heads do not divide {arch.heads} attention heads."
             )
-        if head := _read_head(config):
+        head = _read_head(config)
+        mtp_layers = text.count(self.mtp.count_key, 0, minimum=0) if self.mtp and not head else 0
+        require_modest(replace(arch, mtp_layers=mtp_layers), config.origin)
+        if head:
             return replace(arch, head=head, tied_embeddings=False)
         tied = config.flag("tie_word_embeddings", arch.tied_embeddings) if nested else arch.tied_embeddings
-        mtp_layers = text.count(self.mtp.count_key, 0, minimum=0) if self.mtp else 0
         return replace(arch, tied_embeddings=tied, mtp_layers=mtp_layers)
 
     def read(self, config: Config) -> Architecture:

@@ -15,6 +15,7 @@ from mcore_bridge.families.architecture import (
     SlidingWindow,
 )
 from mcore_bridge.families.config import Config
+from mcore_bridge.families.counts import require_modest
 from mcore_bridge.families.megatron_args import to_args
 from mcore_bridge.families.mtp import count_in_megatron
 from mcore_bridge.families.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, read_scaling
@@ -122,7 +123,7 @@ def _read(args: Config) -> Architecture:
     head_dim = args.count("v_head_dim") if latent else args.count("kv_channels", hidden // heads)
     moe = _read_moe(args, layers) if args.get("num_experts") else None
     biased = args.flag("add_bias_linear")
-    return Architecture(
+    arch = Architecture(
         layers=layers,
         hidden_size=hidden,
         heads=heads,
@@ -146,6 +147,8 @@ def _read(args: Config) -> Architecture:
         max_positions=args.count("max_position_embeddings"),
         attention_dropout=args.number("attention_dropout", 0.0),
     )
+    require_modest(arch, args.origin)
+    return arch
 
 
 def _read_latent(args: Config, norm_eps: float) -> LatentAttention:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mcore_bridge.families.architecture import Architecture, SampleImage, Tower
 from mcore_bridge.families.blocks import Scope
-from mcore_bridge.families.config import Config
+from mcore_bridge.families.config import MOST_CHANNELS, MOST_LAYERS, Config
 from mcore_bridge.families.rope import rope_table
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import VISUAL
@@ -62,7 +62,7 @@ def _patch(vision: Config) -> Shape:
 def _sections(text: Config, default: list[int]) -> list[int]:
     table = rope_table(text)
     sections = table.items("mrope_section") or default
-    if len(sections) != 3 or not all(type(size) is int and size >= 0 for size in sections):
+    if len(sections) != 3 or not all(type(size) is int and 0 <= size <= MOST_CHANNELS for size in sections):
         table.refuse("mrope_section", "It must give three counts: time, height and width.")
     return sections
 
@@ -99,6 +99,9 @@ def qwen3_tower(config: Config, text: Config, arch: Architecture, taps: list[int
     vision = config.section("vision_config").with_defaults({**defaults, "deepstack_visual_indexes": taps})
     hidden, size = vision.count("hidden_size"), vision.count("intermediate_size")
     merged = hidden * vision.count("spatial_merge_size") ** 2
+
+    if len(vision.items("deepstack_visual_indexes")) > MOST_LAYERS:
+        vision.refuse("deepstack_visual_indexes", "It may have an entry for each of the tower's layers at most.")
 
     def merger(name: str, normed: int) -> Tensors:
         yield from _biased(f"{name}.norm", normed)

@@ -1,6 +1,6 @@
 """What a logits check did not reach, so that its verdict claims no more than it saw."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from mcore_bridge.errors import some_of
 from mcore_bridge.families.architecture import Architecture, Moe
@@ -9,9 +9,11 @@ from mcore_bridge.families.rope import TYPE_NAMES
 from mcore_bridge.mapping.rules import copies_in
 from mcore_bridge.verify.trace import Run, Subject
 
+# For each layer, the experts that some token was sent to.
+Choices = dict[int, set[int]]
 
-def not_reached(subjects: Sequence[Subject], run: Run, chosen: Mapping[int, set[int]]) -> list[str]:
-    """`chosen` holds, for each layer, the experts that some token was sent to."""
+
+def not_reached(subjects: Sequence[Subject], run: Run, chosen: Choices) -> list[str]:
     gaps: list[str] = []
     for subject in subjects:
         arch = subject.checkpoint.model.arch
@@ -21,7 +23,7 @@ def not_reached(subjects: Sequence[Subject], run: Run, chosen: Mapping[int, set[
     return list(dict.fromkeys(gaps))
 
 
-def _unchosen_experts(moe: Moe, chosen: Mapping[int, set[int]]) -> Iterator[str]:
+def _unchosen_experts(moe: Moe, chosen: Choices) -> Iterator[str]:
     if not all(chosen.get(layer) for layer in moe.layers):
         yield "any experts that no token chose, which this model's code does not let us count"
         return

@@ -17,24 +17,14 @@ from mcore_bridge.runtime.vision import with_sample_image
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
-from mcore_bridge.verify.coverage import not_reached
+from mcore_bridge.verify.coverage import Choices, not_reached
 from mcore_bridge.verify.megatron_side import trace_megatron
 from mcore_bridge.verify.page import write_page
 from mcore_bridge.verify.prompt import make_tokens
 from mcore_bridge.verify.report import TOLERANCES, LogitsReport
 from mcore_bridge.verify.router_ties import RouterTies
 from mcore_bridge.verify.settings import compare_settings
-from mcore_bridge.verify.trace import (
-    EMBEDDING,
-    LOGITS,
-    Choices,
-    Run,
-    Subject,
-    Trace,
-    layer_name,
-    release_memory,
-    token_errors,
-)
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, layer_name, release_memory, token_errors
 from mcore_bridge.verify.transformers_side import trace_transformers
 
 # Loading holds the stored values, and copies of fused tensors, beside the model itself.

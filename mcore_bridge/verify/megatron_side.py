@@ -21,20 +21,10 @@ from mcore_bridge.runtime.groups import model_parallel
 from mcore_bridge.runtime.loadable import loadable
 from mcore_bridge.runtime.model import build_chunks
 from mcore_bridge.runtime.ranks import device
+from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.router_ties import RouterTies
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
-from mcore_bridge.verify.trace import (
-    EMBEDDING,
-    LOGITS,
-    Choices,
-    Run,
-    Subject,
-    Trace,
-    flatten,
-    layer_name,
-    record,
-    round_weights,
-)
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
 # The local spec computes in true float32 on any device. Transformer Engine's GEMMs would use TF32.
 _PLAIN = {"transformer_impl": "local", "moe_grouped_gemm": False, "perform_initialization": False}

@@ -16,8 +16,6 @@ EMBEDDING, LOGITS = "the embedding", "the output layer"
 
 # Each stage's output as [tokens, width], in float32 on the CPU.
 Trace = dict[str, torch.Tensor]
-# For each layer, the experts that some token was sent to.
-Choices = dict[int, set[int]]
 
 
 @dataclass(frozen=True)

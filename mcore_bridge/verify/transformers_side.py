@@ -22,19 +22,9 @@ from mcore_bridge.formats.huggingface.assets import APART, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX
 from mcore_bridge.runtime.ranks import device
 from mcore_bridge.runtime.vision import transformers_inputs
+from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
-from mcore_bridge.verify.trace import (
-    EMBEDDING,
-    LOGITS,
-    Choices,
-    Run,
-    Subject,
-    Trace,
-    flatten,
-    layer_name,
-    record,
-    round_weights,
-)
+from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
 
 def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:

@@ -28,13 +28,24 @@ RECORDED = "Megatron settings, recorded in the output's args.json"
 _OF_A_MEGATRON_OUTPUT = {"dialect": "megatron", "layer_keys": None}
 
 
-# Every other setting is taken to change the bytes that are written, so a new one cannot resume onto other bytes.
-_NOT_SHAPING = ("output_dir", "exist_ok", "push_to_hub", "dry_run", "threads", "max_memory")
 _PATHS = ("mcore_model", "checkpoint", "mcore_adapter", "strategy_dir", "adapter_config")
 
 
 def _flag(group: str, text: str = "", default: Any = None) -> Any:
     return field(default=default, metadata={"group": group, "help": text})
+
+
+@dataclass
+class Origins:
+    """Where the completed arguments came from, which their fields no longer show."""
+
+    adapters: list[str]
+    given: dict[str, Any]  # of the settings that could have been inherited
+    source: str = ""
+    named_model: str | None = None  # An inherited base model yields to the run's record. A named one does not.
+    settings_folder: Path | None = None  # of the first adapter with an args.json
+    inherited_from: list[Path] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger.current_or_new)
 
 
 @dataclass(kw_only=True)
@@ -128,25 +139,13 @@ class ExportArguments:
         self._normalise()
         if self.mcore_model and self.checkpoint:
             raise BridgeError("Both mcore_model and checkpoint are given. Choose one source.")
-        self._adapters = [name for name in (self.mcore_adapter, *(self.adapters or ())) if name]
-        self._given = {name: getattr(self, name) for name in args_file.INHERITED if getattr(self, name) is not None}
-        # An inherited base model yields to a config that the checkpoint carries. A named one does not.
-        named_model = self.model
-        self._settings_folder: Path | None = None
-        self._read = Ledger()  # what settings were inherited from
-        if self._adapters:
-            with self._read.recording():
-                self._inherit_from_adapters()
-        source = self.mcore_model or self.checkpoint or self.model
-        if not source:
-            raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
-        self._source: str = source
-        self._named_model = named_model if self.mcore_model or self.checkpoint else None
-        self._choose_direction()
-        if os.path.exists(source):
-            with self._read.recording():
-                self._inherit(Path(source))
-        self._choose_output()
+        self._origins = origins = Origins(
+            [name for name in (self.mcore_adapter, *(self.adapters or ())) if name],
+            {name: getattr(self, name) for name in args_file.INHERITED if getattr(self, name) is not None},
+        )
+        with origins.ledger.recording():
+            self._find_source(origins)
+        self._choose_output(origins)
         self.merge_lora = self.to_hf if self.merge_lora is None else self.merge_lora
         for name, default in _OF_A_MEGATRON_OUTPUT.items():
             if self.to_hf and getattr(self, name) != default:
@@ -161,7 +160,9 @@ class ExportArguments:
                 "precision check, so check the conversion without it."
             )
         self.no_save_optim = self.no_save_rng = self.no_load_optim = self.no_load_rng = self.finetune = True
-        if has_experts(source, self._named_model):
+        with origins.ledger.recording():
+            is_moe = has_experts(origins.source, origins.named_model)
+        if is_moe:
             self.moe_grouped_gemm = True
             self.sequence_parallel |= self.tensor_model_parallel_size > 1
         self._complete = True
@@ -170,12 +171,6 @@ class ExportArguments:
         if "_complete" in vars(self):  # Other settings were derived from this one.
             raise FrozenInstanceError(f"{name} cannot be changed after construction. Make new ExportArguments.")
         super().__setattr__(name, value)
-
-    def _shaping(self) -> dict[str, Any]:
-        """The settings that decide which bytes are written. A given one may win where an inherited one would not."""
-        names = (f.name for f in fields(self) if f.name not in _NOT_SHAPING and f.metadata["group"] != CHECK)
-        settings = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return settings | {"given": [*self._given, *(["model"] if self._named_model else [])]}
 
     def _normalise(self) -> None:
         adapters = [self.adapters] if isinstance(self.adapters, str | os.PathLike) else self.adapters
@@ -211,36 +206,49 @@ class ExportArguments:
             if choices and value not in (*choices, option.default):
                 raise BridgeError(f"{option.name} is {value!r}; choose {' or '.join(choices)}.")
 
-    def _choose_direction(self) -> None:
+    def _find_source(self, origins: Origins) -> None:
+        named_model = self.model
+        if origins.adapters:
+            self._inherit_from_adapters(origins)
+        origins.source = self.mcore_model or self.checkpoint or self.model or ""
+        if not origins.source:
+            raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
+        origins.named_model = named_model if self.mcore_model or self.checkpoint else None
+        self._choose_direction(origins.source)
+        if os.path.exists(origins.source):
+            self._inherit(Path(origins.source), origins)
+
+    def _choose_direction(self, source: str) -> None:
         if self.to_mcore and self.to_hf:
             raise BridgeError("Both to_mcore and to_hf are set. Choose one direction.")
         if not (self.to_mcore or self.to_hf):
             try:
-                plain = self._source == self.model and not self.mcore_adapter
-                self.to_mcore = plain and bool(self.adapters or detect_format(self._source) == huggingface.FORMAT)
+                plain = source == self.model and not self.mcore_adapter
+                self.to_mcore = plain and bool(self.adapters or detect_format(source) == huggingface.FORMAT)
             except BridgeError as error:
                 raise BridgeError(f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}") from None
             self.to_hf = not self.to_mcore
 
-    def _inherit(self, checkpoint: Path) -> None:
+    def _inherit(self, checkpoint: Path, origins: Origins) -> None:
+        origins.inherited_from += filter(None, [args_file.path_for(checkpoint)])
         for name, value in args_file.inheritable(checkpoint).items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
 
-    def _inherit_from_adapters(self) -> None:
+    def _inherit_from_adapters(self, origins: Origins) -> None:
         """Before the base model's settings, so that the adapter's win."""
         from mcore_bridge.lora.sources import adapter_folder, base_of  # A plain copy is spared the import.
 
         has_base = self.model or self.mcore_model or self.checkpoint
-        folders = [adapter_folder(name, weights=False) for name in self._adapters]
-        self._settings_folder = next((folder for folder in folders if args_file.path_for(folder)), None)
-        if self._settings_folder:
-            self._inherit(self._settings_folder)
+        folders = [adapter_folder(name, weights=False) for name in origins.adapters]
+        origins.settings_folder = next((folder for folder in folders if args_file.path_for(folder)), None)
+        if origins.settings_folder:
+            self._inherit(origins.settings_folder, origins)
         if not has_base:
-            self.mcore_model, self.model = base_of(self._settings_folder or folders[0])
+            self.mcore_model, self.model = base_of(origins.settings_folder or folders[0])
 
-    def _choose_output(self) -> None:
-        name = self._adapters[-1] if self._adapters else self._source
+    def _choose_output(self, origins: Origins) -> None:
+        name = origins.adapters[-1] if origins.adapters else origins.source
         source = absolute(name.rpartition("/")[2] if is_hub_id(name) else name)
         if self.output_dir is None:
             name = source.stem if source.is_file() else source.name
@@ -250,7 +258,9 @@ class ExportArguments:
         self.output_dir = str(output)
         require_vacant(output, self.exist_ok)
         inputs = [
-            Path(name) for name in (self._source, self._named_model, *self._adapters) if name and not is_hub_id(name)
+            Path(name)
+            for name in (origins.source, origins.named_model, *origins.adapters)
+            if name and not is_hub_id(name)
         ]
         for path in inputs:
             folder = folder_of(path)

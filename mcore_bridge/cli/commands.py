@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict, fields
 
@@ -15,10 +16,13 @@ from mcore_bridge.cli.unify import run as run_unify
 from mcore_bridge.cli.verify import open_options
 from mcore_bridge.cli.verify import run as run_verify
 from mcore_bridge.conversion import run_export
+from mcore_bridge.conversion.request import Request
+from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.registry import all_families, how_checked
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
+from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.transfer.memory import peak_bytes
@@ -26,8 +30,7 @@ from mcore_bridge.transfer.ranks import Ranks
 
 
 def convert(flags: Namespace, ranks: Ranks) -> int:
-    ranks.own(lambda: _name_the_source(flags))
-    return export(flags, ranks)
+    return export(flags, ranks, _name_the_source)
 
 
 def _name_the_source(flags: Namespace) -> None:
@@ -63,11 +66,16 @@ def _format_of(name: str) -> str:
     return detect_format(name)
 
 
-def export(flags: Namespace, ranks: Ranks) -> int:
-    given = {option.name: getattr(flags, option.name) for option in fields(ExportArguments) if option.name in flags}
+def export(flags: Namespace, ranks: Ranks, prepare: Callable[[Namespace], None] = lambda _: None) -> int:
+    def request() -> Request:
+        with Ledger().recording():  # so that what telling the source's format has parsed is not parsed again
+            prepare(flags)
+            given = {f.name: getattr(flags, f.name) for f in fields(ExportArguments) if f.name in flags}
+            return resolve(ExportArguments(**given))
+
     with show_progress() as progress, redirect_stdout(sys.stderr):
         earlier_peak = peak_bytes()
-        result = run_export(ranks.own(lambda: ExportArguments(**given)), progress, ranks, earlier_peak)
+        result = run_export(ranks.own(request), progress, ranks, earlier_peak)
     passed = result.precision is None or result.precision.passed
     return render.finish(flags.json, passed, asdict(result), render.export_lines(result))
 
@@ -77,7 +85,7 @@ def verify(flags: Namespace, ranks: Ranks) -> int:
 
 
 def inspect(flags: Namespace, ranks: Ranks) -> int:
-    with show_progress() as progress:
+    with show_progress() as progress, Ledger().recording():
         progress.begin("Reading the checkpoint")
         summary = summarise(flags.path, open_options(flags))
     if flags.json:

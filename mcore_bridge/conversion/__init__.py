@@ -1,4 +1,4 @@
-"""One conversion: open the inputs, lay out the output, write it, check it."""
+"""One conversion: resolve, open, transform, lay out, write, check."""
 
 from mcore_bridge.conversion.result import ExportResult
 from mcore_bridge.conversion.run import export, run_export

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from mcore_bridge.arguments import ExportArguments
-from mcore_bridge.checkpoints import megatron
+from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, PeftTensors
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.plan import Plan
+from mcore_bridge.conversion.request import Checking, Request
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.manifest import read_checksums
@@ -27,17 +26,18 @@ from mcore_bridge.verify.trace import Subject
 from mcore_bridge.verify.written import Written, only_written, usurpers
 
 
-def check_output(args: ExportArguments, inputs: Inputs, plan: Plan, parallel: Parallel, ranks: Ranks) -> LogitsReport:
+def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Plan, ranks: Ranks) -> LogitsReport:
+    writing = request.writing
     # The check's attention is the local one, which has no context parallelism.
-    sizes = replace(parallel, context_parallel_size=1) if ranks.size > 1 else Parallel()
+    sizes = replace(writing.parallel, context_parallel_size=1) if ranks.size > 1 else Parallel()
     options = CheckOptions(
-        args.test_convert_dtype, args.messages, args.max_memory, args.report, sizes, ranks, args.trust_remote_code
+        checking.dtype, checking.messages, request.max_memory, checking.report, sizes, ranks, checking.trust_remote_code
     )
-    base, folder = ranks.own(lambda: inputs.base_with_weights), Path(str(args.output_dir))
+    base, folder = ranks.own(lambda: inputs.base_with_weights), request.folder
     names = list(ranks.own(lambda: read_checksums(folder)))
     with Scratch(folder, ranks) as scratch, only_written(folder, names) as written:
         if not inputs.adapters:
-            source = replace(scratch.runnable(base), round_to=args.torch_dtype)
+            source = replace(scratch.runnable(base), round_to=writing.dtype.name if writing.dtype else None)
             return compare_logits(source, _as_subject(written, ranks), options)
         # peft needs its base in transformers. If that took a conversion, the conversion is checked first.
         plain = scratch.runnable(base)
@@ -46,11 +46,11 @@ def check_output(args: ExportArguments, inputs: Inputs, plan: Plan, parallel: Pa
             report = compare_logits(Subject(base), replace(plain, original=replace(base, trained_as=None)), options)
             if not report.passed:
                 return report
-        unmerged = _unmerged(args, inputs, plain, scratch)
+        unmerged = _unmerged(inputs, plain, scratch)
         if plan.format == sources.PEFT:
             output = replace(unmerged, adapters=[written.view], unchecked=_passed_over(written))
         else:
-            output = _merged_in_float32(args, inputs, plan, written, scratch, ranks)
+            output = _merged_in_float32(inputs, plan, written, scratch, ranks)
         return compare_logits(unmerged, output, options)
 
 
@@ -64,8 +64,8 @@ def _passed_over(written: Written) -> list[str]:
     return [f"{written.folder / name}, which was not written, though {effect}" for name, effect in found.items()]
 
 
-def _unmerged(args: ExportArguments, inputs: Inputs, plain: Subject, scratch: Scratch) -> Subject:
-    description, sites, adapters = sources.fit_all(plain.checkpoint.description, inputs.adapters, args._given)
+def _unmerged(inputs: Inputs, plain: Subject, scratch: Scratch) -> Subject:
+    description, sites, adapters = sources.fit_all(plain.checkpoint.description, inputs.adapters, inputs.reading.given)
     folders, unchecked = [], list(plain.unchecked)
     for saved, adapter in zip(inputs.adapters, adapters, strict=True):
         if saved.folder and isinstance(saved.saved, PeftTensors):
@@ -80,9 +80,7 @@ def _unmerged(args: ExportArguments, inputs: Inputs, plain: Subject, scratch: Sc
     return Subject(replace(plain.checkpoint, known_description=description), folders, None, original, unchecked)
 
 
-def _merged_in_float32(
-    args: ExportArguments, inputs: Inputs, plan: Plan, written: Written, scratch: Scratch, ranks: Ranks
-) -> Subject:
+def _merged_in_float32(inputs: Inputs, plan: Plan, written: Written, scratch: Scratch, ranks: Ranks) -> Subject:
     """Rounding a merged weight to 16 bits moves the logits by more than a small fault does.
 
     So a float32 merge is run in the output's place, and the output must be that merge, rounded.
@@ -90,7 +88,9 @@ def _merged_in_float32(
 
     def merge(adapters: Sequence[sources.SavedAdapter], given: Mapping[str, Any]) -> Checkpoint:
         exact = sources.merged(replace(inputs.base_with_weights, account=Account()), adapters, given, FLOAT32)
-        return scratch.model(replace(exact, weights=CastStore(exact.weights, FLOAT32)), args.to_mcore)
+        return scratch.model(
+            replace(exact, weights=CastStore(exact.weights, FLOAT32)), plan.format != huggingface.FORMAT
+        )
 
     if inputs.adapter_alone:
         unchecked = [read_by_us(written.folder, plan.format), *_passed_over(written)]
@@ -100,7 +100,7 @@ def _merged_in_float32(
     weights = output.checkpoint.weights
     if all(info.dtype == FLOAT32 for info in weights.tensors.values()):
         return output
-    exact = merge(inputs.adapters, args._given)
+    exact = merge(inputs.adapters, inputs.reading.given)
     rounded = CastStore(exact.weights, main_dtype(weights.tensors))
     report = ranks.own(lambda: compare_tensors(rounded, CastStore(weights, main_dtype(rounded.tensors)), Progress()))
     if not report.passed:

@@ -1,105 +1,71 @@
-"""From the inputs to an output that is laid out to the byte."""
+"""From the model or adapter that is to be written, to an output that is laid out to the byte."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcore_bridge.arguments import INHERITED, PARALLEL, RECORDED, ExportArguments
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.conversion.inputs import Inputs
+from mcore_bridge.conversion.request import Request
+from mcore_bridge.conversion.targets import TARGETS, LaidOut
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.megatron_args import stock_gaps
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface import cache
-from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import APART, left_behind
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist.folders import root_of
-from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.layout import Layout
-from mcore_bridge.mapping.rules import never_rounded
-from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, main_dtype
-from mcore_bridge.sizes import parse_size
+from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 
 
 @dataclass(frozen=True)
 class Plan:
-    format: str
     source: Checkpoint  # merged and cast, as it is to be written
+    companions: Sequence[OutputFile]
+    format: str
     store: Store  # with the output's names
     output: Output
-    companions: Sequence[OutputFile] = ()
-    layout: Layout | None = None  # of a Megatron model
+    layout: Layout | None  # of a Megatron model
 
 
-def make_plan(args: ExportArguments, inputs: Inputs, parallel: Parallel, writers: int) -> Plan:
-    if args.via == "model" and inputs.base.model.arch.delta_net:
-        raise BridgeError("Through the model, the delta net's norm would lose its dtype. Convert with --via files.")
-    if args.via == "model" and (apart := inputs.base.apart):
-        raise BridgeError(f"The model has no place for {some_of(apart.tensors)}. Convert with --via files.")
+def make_plan(request: Request, inputs: Inputs, source: Checkpoint, writers: int) -> Plan:
+    _require_possible(request, inputs, writers)
     if inputs.adapter_alone:
-        return _plan_adapter(args, inputs, parallel)
-    source = _transformed(args, inputs)
-    model, weights, origin = source.model, source.weights, str(source.path)
-    companions = _companions(args, source)
+        return _plan_adapter(request, inputs)
+    companions = _companions(request, source)
     _name_what_stays_behind(source, companions)
-    shard_size = parse_size(args.max_shard_size, "max_shard_size")
-    if args.to_hf:
-        source.account.warnings += model.family.output_warnings(model.arch)
-        output = huggingface_writer.lay_out(weights.tensors, companions, shard_size, writers)
-        return Plan(huggingface.FORMAT, source, *_with_tensors_apart(weights, output, source), companions)
-    if gaps := stock_gaps(model.arch):
-        source.account.warnings.append(
-            f"Stock Megatron lacks {'; and '.join(gaps)}. It would load these weights and compute something "
-            "else. A model from Bridge.build_model has all of it."
-        )
-    model = model.in_dialect(args.dialect)
-    if model is not source.model and args.test_convert_precision:
+    laid_out = TARGETS[request.writing.target].lay_out_model(source, companions, request.writing, writers)
+    return Plan(source, companions, *_with_tensors_apart(laid_out, source))
+
+
+def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
+    writing, base, arch = request.writing, inputs.base, inputs.base.model.arch
+    writing.parallel.check_model(arch)
+    if writing.via_model or (request.checking and ranks > 1):
+        writing.parallel.check_world(ranks)
+    elif request.checking and writing.parallel.smallest_world > 1:
+        base.account.notes.append("The check ran on one rank. Under torchrun it runs at the sizes given.")
+    if writing.via_model and arch.delta_net:
+        raise BridgeError("Through the model, the delta net's norm would lose its dtype. Convert with --via files.")
+    if writing.via_model and base.apart:
+        raise BridgeError(f"The model has no place for {some_of(base.apart.tensors)}. Convert with --via files.")
+    if request.checking and not inputs.adapter_alone and arch.delta_net and writing.dialect == "swift":
         raise BridgeError("Only ms-swift can run the swift dialect. Drop --test_convert_precision.")
-    layout = Layout(_stacked(args, source), local=args.transformer_impl == "local")
-    store, output = megatron.lay_out(model, weights, layout, companions, shard_size, writers, origin, source.account)
-    return Plan(megatron.FORMAT, source, *_with_tensors_apart(store, output, source), companions, layout)
 
 
-def _transformed(args: ExportArguments, inputs: Inputs) -> Checkpoint:
-    """A pure copy is spared the imports."""
-    source, dtype = inputs.base, DTYPES.get(args.torch_dtype or "")
-    if source.format != megatron.FORMAT and (args.to_hf or inputs.adapters):  # No rule has seen these tensors yet.
-        source.require_fit()
-    if inputs.adapters:
-        from mcore_bridge.lora.sources import merged
-
-        source = merged(source, inputs.adapters, args._given, dtype)
-    if dtype:
-        from mcore_bridge.transforms.cast import CastStore
-
-        kept = {name: name for name in never_rounded(source.model.rules) if name in source.weights.tensors}
-        weights = JoinedStore(CastStore(source.weights, dtype), RenamedStore(source.weights, kept))
-        source = replace(source, weights=weights)
-    if args.quant_method:
-        from mcore_bridge.checkpoints.quantised import in_fp8
-
-        source = in_fp8(source)
-    return source
-
-
-def _stacked(args: ExportArguments, source: Checkpoint) -> bool:
-    return args.layer_keys == "stacked" if args.layer_keys else source.model.arch.uniform_layers
-
-
-def _with_tensors_apart(store: Store, output: Output, source: Checkpoint) -> tuple[Store, Output]:
+def _with_tensors_apart(laid_out: LaidOut, source: Checkpoint) -> LaidOut:
     """They go into a subfolder, since some servers load every safetensors file that they find."""
     if source.apart is None:
-        return store, output
+        return laid_out
+    store, output = laid_out.store, laid_out.output
     if shared := store.tensors.keys() & source.apart.tensors.keys():
         raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Use --skip.")
     source.account.notes.append(f"Saved apart, in {APART}: {some_of(source.apart.tensors)}.")
-    file = safetensors.lay_out(APART, source.apart.tensors)
-    return JoinedStore(store, source.apart), replace(output, files=[*output.files, file])
+    files = [*output.files, safetensors.lay_out(APART, source.apart.tensors)]
+    return laid_out._replace(store=JoinedStore(store, source.apart), output=replace(output, files=files))
 
 
 def _has_own_config(source: Checkpoint) -> bool:
@@ -109,22 +75,21 @@ def _has_own_config(source: Checkpoint) -> bool:
     return beside and source.format in (huggingface.FORMAT, megatron.FORMAT)
 
 
-def _companions(args: ExportArguments, source: Checkpoint) -> list[OutputFile]:
+def _companions(request: Request, source: Checkpoint) -> list[OutputFile]:
+    reading, writing = request.reading, request.writing
     plain = {name: info for name, info in source.weights.tensors.items() if info.dtype.itemsize > 1}
-    dtype = None if _has_own_config(source) and not args.torch_dtype else main_dtype(plain)
-    kept = (INHERITED, RECORDED, PARALLEL)
-    settings = {option.name: getattr(args, option.name) for option in fields(args) if option.metadata["group"] in kept}
+    dtype = None if _has_own_config(source) and not writing.dtype else main_dtype(plain)
     # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
-    settings |= {"model": args.model, "tuner_type": "full", "torch_dtype": args.torch_dtype}
-    earlier = args_file.read(args._settings_folder or source.path)
+    own = {"model": reading.model, "tuner_type": "full", "torch_dtype": writing.dtype and writing.dtype.name}
+    earlier = args_file.read(reading.settings_folder or source.path)
     files = [
-        *huggingface.companion_files(source.description, dtype, bool(args.quant_method)),
-        args_file.lay_out(earlier, settings),
+        *huggingface.companion_files(source.description, dtype, writing.quantises),
+        args_file.lay_out(earlier, {**writing.recorded, **own}),
     ]
-    if args.additional_saved_files or args.stop_words:
+    if writing.extra_files or writing.stop_words:
         from mcore_bridge.conversion.extra_files import with_extras
 
-        return with_extras(files, source, args.additional_saved_files or (), args.stop_words or ())
+        return with_extras(files, source, writing.extra_files, writing.stop_words)
     return files
 
 
@@ -144,25 +109,22 @@ def _name_what_stays_behind(source: Checkpoint, companions: Sequence[OutputFile]
         )
 
 
-def _plan_adapter(args: ExportArguments, inputs: Inputs, parallel: Parallel) -> Plan:
+def _plan_adapter(request: Request, inputs: Inputs) -> Plan:
     from mcore_bridge.lora import outputs, sources
     from mcore_bridge.lora.adapter import combine
 
-    description, sites, adapters = sources.fit_all(inputs.base.description, inputs.adapters, args._given)
+    reading, target = request.reading, TARGETS[request.writing.target]
+    description, sites, adapters = sources.fit_all(inputs.base.description, inputs.adapters, reading.given)
     files = [*inputs.base.files, *(file for adapter in adapters for file in adapter.files)]
-    source = replace(inputs.base, known_description=description, files=files)
-    adapter, dtype = combine(adapters), DTYPES.get(args.torch_dtype or "")
+    source, adapter = replace(inputs.base, known_description=description, files=files), combine(adapters)
     # The rank, the targets and the like are those of what is written, not those of the training.
-    trained = args_file.read(args._settings_folder) if args._settings_folder else {}
+    trained = args_file.read(reading.settings_folder) if reading.settings_folder else {}
     settings = {key: value for key, value in trained.items() if key not in args_file.INHERITED}
-    settings |= {"model": args.model, "mcore_model": args.mcore_model}
+    settings |= {"model": reading.model, "mcore_model": reading.mcore_model}
     source.account.notes.append("The output is the adapter alone. --merge_lora true writes a whole model.")
-    if args.to_hf:
-        store, output = outputs.lay_out_peft(adapter, sites, settings, dtype)
-    else:
+    if not target.keeps_saved_base:
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
-        shape = _stacked(args, source), parallel, parse_size(args.max_shard_size, "max_shard_size")
-        store, output = outputs.lay_out_megatron(adapter, sites, settings, dtype, *shape, source.account)
+    laid_out = target.lay_out_adapter(adapter, sites, source, settings, request.writing)
     tokenizer = [copy_asset(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
-    output = replace(output, files=[*output.files, *tokenizer])
-    return Plan(sources.PEFT if args.to_hf else sources.MEGATRON, source, *_with_tensors_apart(store, output, source))
+    output = replace(laid_out.output, files=[*laid_out.output.files, *tokenizer])
+    return Plan(source, tokenizer, *_with_tensors_apart(laid_out._replace(output=output), source))

@@ -3,14 +3,16 @@
 from dataclasses import fields
 from typing import Any
 
-from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.conversion.request import Request
 from mcore_bridge.families.megatron_args import to_args, to_flags
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.mapping.store import Store, main_dtype
 
+_RECORDED = ("sequence_parallel", "moe_grouped_gemm", "transformer_impl", "finetune", "no_load_optim", "no_load_rng")
 
-def training_flags(args: ExportArguments, source: Checkpoint, store: Store, parallel: Parallel) -> list[str]:
+
+def training_flags(request: Request, source: Checkpoint, store: Store) -> list[str]:
+    writing, parallel, folder = request.writing, request.writing.parallel, str(request.folder)
     arch, dtype = source.model.arch, main_dtype(store.tensors).name
     settings: dict[str, Any] = {
         **to_args(arch, parallel.tensor),
@@ -25,17 +27,10 @@ def training_flags(args: ExportArguments, source: Checkpoint, store: Store, para
     for option in fields(parallel):
         if (size := getattr(parallel, option.name)) != option.default:
             settings[flag_names.get(option.name, option.name)] = size
-    for name in (
-        "sequence_parallel",
-        "moe_grouped_gemm",
-        "transformer_impl",
-        "finetune",
-        "no_load_optim",
-        "no_load_rng",
-    ):
-        settings[name] = getattr(args, name)
+    recorded = {**writing.recorded, "transformer_impl": "local" if writing.local_spec else "transformer_engine"}
+    settings |= {name: recorded[name] for name in _RECORDED}
     if source.description.tokenizer_folder:
-        settings |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": args.output_dir}
+        settings |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": folder}
     # Without the last flag, a mistyped path trains from random weights.
-    settings |= {"ckpt_format": "torch_dist", "load": args.output_dir, "exit_on_missing_checkpoint": True}
+    settings |= {"ckpt_format": "torch_dist", "load": folder, "exit_on_missing_checkpoint": True}
     return to_flags(settings)

@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
 from mcore_bridge.errors import BridgeError, some_of
 
+Parsed = TypeVar("Parsed")
 _SAMPLE_BYTES, _READ_BYTES = 4096, 1 << 20
 _HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{40}|[0-9a-f]{64})")
 
@@ -57,6 +59,28 @@ class Ledger:
 
     def __init__(self, stamps: Mapping[Path, Stamp] | None = None) -> None:
         self.stamps = dict(stamps or {})
+        self._parsed: dict[tuple[object, Path], Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"stamps": self.stamps, "_parsed": {}}
+
+    @classmethod
+    def current_or_new(cls) -> "Ledger":
+        return _current.get() or cls()
+
+    def handed_on(self, binding: Collection[Path]) -> "Ledger":
+        """A ledger for one job, which may start long after this one was begun.
+
+        If a file has changed meanwhile, the job reads all anew, but for the `binding` ones.
+        """
+        is_fresh = all(stamp.holds_for(path) for path, stamp in self.stamps.items())
+        ledger = Ledger({path: stamp for path, stamp in self.stamps.items() if is_fresh or path in binding})
+        ledger._parsed = self._parsed if is_fresh else {}
+        self.forget_parsed()
+        return ledger
+
+    def forget_parsed(self) -> None:
+        self._parsed = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -84,6 +108,21 @@ class Ledger:
 
 
 _current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+
+
+def parsed_once(parse: Callable[[Path], Parsed]) -> Callable[[Path], Parsed]:
+    """Within one ledger, each path is parsed once. An index can take seconds, and several steps look at it."""
+
+    @wraps(parse)
+    def remembered(path: Path) -> Parsed:
+        ledger = _current.get()
+        if ledger is None:
+            return parse(path)
+        if (parse, path) not in ledger._parsed:
+            ledger._parsed[parse, path] = parse(path)
+        return ledger._parsed[parse, path]
+
+    return remembered
 
 
 def enter_weights(path: Path) -> None:

@@ -20,6 +20,7 @@ from mcore_bridge.formats.files import (
     refuse_lfs_pointer,
     require_size,
 )
+from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.output import SEGMENT_BYTES, OutputFile, Segment, Values
 from mcore_bridge.mapping.boxes import flat_range, whole
 from mcore_bridge.mapping.dtypes import DTYPES
@@ -31,6 +32,7 @@ _LENGTH = struct.Struct("<Q")
 Entries = dict[str, tuple[TensorInfo, Location]]
 
 
+@parsed_once
 def read_header(path: Path) -> Entries:
     require_size(path, _LENGTH.size)
     refuse_lfs_pointer(path)

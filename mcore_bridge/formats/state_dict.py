@@ -9,6 +9,7 @@ from typing import Any
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import COPY_AGAIN, size_of
 from mcore_bridge.formats.huggingface.reader import read_index
+from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.pickles import archive_reader
 from mcore_bridge.formats.pickles.inert import Inert
 from mcore_bridge.formats.safetensors import Entries
@@ -55,6 +56,7 @@ def entries_of(table: Mapping[Any, Any], path: Path) -> Entries:
     return entries
 
 
+@parsed_once
 def read_file(path: Path) -> StateDict:
     table = load_table(path)
     nest = next((key for key in _NESTED_UNDER if isinstance(table.get(key), dict)), None)

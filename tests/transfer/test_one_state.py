@@ -12,6 +12,7 @@ import torch
 
 from mcore_bridge import Bridge, BridgeError, ExportArguments, export
 from mcore_bridge.conversion import run
+from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.formats import safetensors
 from tests.support import torch_dist
 from tests.support.adapters import save_adapter
@@ -78,7 +79,7 @@ def test_each_setting_is_in_the_resume_key_unless_it_is_known_not_to_matter(tiny
     args = ExportArguments(model=tiny("llama"), output_dir=tmp_path, num_labels=2, threads=2, max_memory="9GB")
     stated = {option.name for option in fields(args) if getattr(args, option.name) is not None}
     harmless = {"output_dir", "exist_ok", "dry_run", "threads", "max_memory"}
-    assert stated - args._shaping().keys() == harmless | {
+    assert stated - resolve(args).shaping.keys() == harmless | {
         *("test_convert_precision", "test_convert_dtype", "trust_remote_code")
     }
 
@@ -190,7 +191,7 @@ def test_no_other_run_replaces_an_output_during_its_check(cli, tiny, tmp_path, m
         with pytest.raises(BridgeError, match="Another run"):
             export(ExportArguments(model=tiny("qwen3"), output_dir=tmp_path / "out", exist_ok=True))
 
-    once_after(monkeypatch, run, "_write", second_run)
+    once_after(monkeypatch, run, "write", second_run)
     cli.ok("convert", tiny("llama"), tmp_path / "out", "--to_hf", "--test_convert_precision")
 
 

@@ -6,6 +6,7 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.checksum import Checksum, Claim
 from mcore_bridge.formats.files import COPY_AGAIN, inside, read_json
+from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.manifest import Checksums, listed_files
 from mcore_bridge.mapping.store import Store
 
@@ -19,6 +20,7 @@ def holds_weights(path: Path) -> bool:
     return path.suffix == ".safetensors" or path.name == INDEX
 
 
+@parsed_once
 def read_index(path: Path) -> dict[str, str]:
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

@@ -1,0 +1,35 @@
+"""The model as it is to be written: adapters merged, then cast, then quantised."""
+
+from dataclasses import replace
+
+from mcore_bridge.checkpoints import megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.conversion.inputs import Inputs
+from mcore_bridge.conversion.request import Writing
+from mcore_bridge.conversion.targets import TARGETS
+from mcore_bridge.mapping.rules import never_rounded
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore
+
+
+def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
+    """Each step wraps the store, so nothing is computed yet. Each imports what it needs, which spares a pure copy."""
+    source = inputs.base
+    if inputs.adapter_alone:
+        return source
+    if source.format != megatron.FORMAT and (inputs.adapters or not TARGETS[writing.target].applies_rules):
+        source.require_fit()  # No rule has seen these tensors yet.
+    if inputs.adapters:
+        from mcore_bridge.lora.sources import merged
+
+        source = merged(source, inputs.adapters, inputs.reading.given, writing.dtype)
+    if writing.dtype:
+        from mcore_bridge.transforms.cast import CastStore
+
+        kept = {name: name for name in never_rounded(source.model.rules) if name in source.weights.tensors}
+        weights = JoinedStore(CastStore(source.weights, writing.dtype), RenamedStore(source.weights, kept))
+        source = replace(source, weights=weights)
+    if writing.quantises:
+        from mcore_bridge.checkpoints.quantised import in_fp8
+
+        source = in_fp8(source)
+    return source

@@ -13,9 +13,9 @@ import torch
 from megatron.core import dist_checkpointing, parallel_state
 from safetensors.torch import load_file, save_file
 
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel

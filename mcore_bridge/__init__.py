@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from mcore_bridge.version import __version__
 
 if TYPE_CHECKING:
+    from mcore_bridge.architecture.family import Family
     from mcore_bridge.arguments import ExportArguments
     from mcore_bridge.bridge import Bridge
     from mcore_bridge.conversion import ExportResult, export
     from mcore_bridge.errors import BridgeError, PrecisionError
-    from mcore_bridge.families.family import Family
-    from mcore_bridge.families.registry import register_family
+    from mcore_bridge.registry import register_family
     from mcore_bridge.runtime.cpu import cpu_support
 
 __all__ = [
@@ -36,8 +36,8 @@ _HOMES = {
     "ExportArguments": "arguments",
     "ExportResult": "conversion",
     "export": "conversion",
-    "Family": "families.family",
-    "register_family": "families.registry",
+    "Family": "architecture.family",
+    "register_family": "registry",
 }
 
 

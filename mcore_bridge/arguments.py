@@ -6,11 +6,11 @@ from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import args_file, huggingface
 from mcore_bridge.checkpoints.sources import detect_format
 from mcore_bridge.checkpoints.summary import has_experts
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import is_hub_id
 from mcore_bridge.formats.ledger import Ledger

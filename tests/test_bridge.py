@@ -4,9 +4,9 @@ from megatron.core import parallel_state
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.families.registry import Model
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.parallel import Parallel
+from mcore_bridge.registry import Model
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.experts import GroupedExperts
 from mcore_bridge.runtime.live_layout import changed_settings

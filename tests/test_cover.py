@@ -6,8 +6,8 @@ from functools import cache
 
 import pytest
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.parallel import Parallel
 from tests import test_bridge
 from tests.families import test_in_the_bridge
 from tests.runtime import test_stock_loaders

@@ -4,17 +4,18 @@ import argparse
 import inspect
 import re
 from dataclasses import MISSING, fields, is_dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import get_args, get_type_hints
 
 import pytest
+from mcore_bridge.families.architecture import Architecture, Tower
+from mcore_bridge.families.config import Config
 
 import mcore_bridge
 from mcore_bridge import training
 from mcore_bridge.cli import convert_mindspore, parser
 from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Tower
-from mcore_bridge.families.config import Config
 from mcore_bridge.verify.report import LogitsReport
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -65,11 +66,16 @@ def parts(kind):
                 yield from parts(inner)
 
 
+def public_home(kind):
+    homes = ("mcore_bridge.families.rope", "mcore_bridge.families.architecture")
+    return next(home for home in homes if getattr(import_module(home), kind.__name__, None) is kind)
+
+
 def describe_part(kind):
     """With each field's place and default, since a family calls the constructor."""
     for place, field in enumerate(fields(kind)):
         default = f"{type(field.default).__name__}()" if is_dataclass(field.default) else repr(field.default)
-        line = f"{kind.__module__}.{kind.__name__}.{field.name}, argument {place}"
+        line = f"{public_home(kind)}.{kind.__name__}.{field.name}, argument {place}"
         yield line if field.default is MISSING else f"{line} = {default}"
 
 
@@ -90,8 +96,9 @@ def surface():
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield signature("mcore_bridge.training.mmengine_hook.HFCheckpointHook", HFCheckpointHook)
-    for value in (LogitsReport, Architecture, Config, blocks.Scope, blocks):
+    for value in (LogitsReport, Architecture, Config, blocks.Scope):
         yield from describe(value.__name__, value)
+    yield from describe("mcore_bridge.families.blocks", blocks)
     for kind in dict.fromkeys(parts(Architecture)):
         yield from describe_part(kind)
     yield from flags("mcore-bridge", parser.build_parser())

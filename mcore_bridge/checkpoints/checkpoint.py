@@ -8,16 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.counts import FEW, unfilled
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.counts import FEW, unfilled
-from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, same_bits
+from mcore_bridge.registry import Model
 
 _MOST_LABELS = 1 << 20
 

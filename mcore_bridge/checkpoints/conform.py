@@ -7,15 +7,15 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import CountError
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.huggingface import EMBEDDING, HEAD
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families import blocks
-from mcore_bridge.families.config import CountError
-from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule, copies_in
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
+from mcore_bridge.registry import Model
 
 # transformers 5 fuses all experts in memory, and so in a trainer's state dict.
 _OTHER_SPELLINGS = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, restated
-from mcore_bridge.families.transformers4 import with_older_spellings
+from mcore_bridge.checkpoints.transformers4 import with_older_spellings
 from mcore_bridge.formats.files import folder_of, json_bytes
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import CONFIG

@@ -5,16 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.architecture.counts import unfilled
+from mcore_bridge.architecture.definition import Architecture, Dialect
+from mcore_bridge.architecture.differences import differing_settings, in_words
+from mcore_bridge.architecture.megatron_args import to_args
+from mcore_bridge.architecture.mtp import count_in_megatron
+from mcore_bridge.architecture.saved_args import architecture_as_trained, architecture_from_args
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.architecture import Architecture, Dialect
-from mcore_bridge.families.counts import unfilled
-from mcore_bridge.families.differences import differing_settings, in_words
-from mcore_bridge.families.megatron_args import to_args
-from mcore_bridge.families.mtp import count_in_megatron
-from mcore_bridge.families.registry import Model, plainest_config
-from mcore_bridge.families.saved_args import architecture_as_trained, architecture_from_args
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
@@ -23,6 +22,7 @@ from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, Layout, Placement, extra_state_keys
 from mcore_bridge.mapping.offsets import rounded_by_offset
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
+from mcore_bridge.registry import Model, plainest_config
 
 FORMAT = "torch_dist"
 

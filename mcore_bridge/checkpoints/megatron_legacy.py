@@ -9,7 +9,6 @@ from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
 from mcore_bridge.formats.megatron_legacy import Legacy, Shard, open_legacy
 from mcore_bridge.formats.safetensors import store_of
@@ -17,6 +16,7 @@ from mcore_bridge.mapping.boxes import Box, whole
 from mcore_bridge.mapping.layout import EXPERTS, HEAD_KEY, Layout, Placement
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import Store, TensorInfo
+from mcore_bridge.registry import Model
 
 FORMAT = "megatron_legacy"
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.mapping.store import Store
+from mcore_bridge.registry import Model
 from mcore_bridge.transforms import fp8
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
 

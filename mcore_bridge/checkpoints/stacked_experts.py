@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.plan import MappedStore
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
+from mcore_bridge.registry import Model
 
 SHARD_SETTINGS = ("moe_implementation", "expert_in_one_shard")  # what XTuner adds to a config
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.architecture.config import CountError
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Description, OpenOptions
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, survey_checkpoint, two_models
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.config import CountError
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.torch_dist.folders import iteration_folder
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist

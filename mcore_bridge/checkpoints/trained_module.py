@@ -11,12 +11,12 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.conform import conform, with_mtp_layers, with_published_names
 from mcore_bridge.checkpoints.huggingface import open_huggingface, tidy
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.registry import Model
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.huggingface.reader import holds_weights
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
+from mcore_bridge.registry import Model
 
 _BODY = re.compile(r"(|.*?\.)model\.(embed_tokens\.|layers\.\d+\.)")
 _ENDS = re.compile(r"(|.*?\.)(model\.norm|lm_head)\.")

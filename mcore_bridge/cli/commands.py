@@ -19,12 +19,12 @@ from mcore_bridge.conversion import run_export
 from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.registry import all_families, how_checked
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist.folders import root_of
+from mcore_bridge.registry import all_families, how_checked
 from mcore_bridge.transfer.memory import peak_bytes
 from mcore_bridge.transfer.ranks import Ranks
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, PeftTensors
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.conversion.request import Checking, Request
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.manifest import read_checksums
 from mcore_bridge.lora import outputs, sources
 from mcore_bridge.mapping.dtypes import FLOAT32

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mcore_bridge.architecture.definition import Dialect
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
-from mcore_bridge.families.architecture import Dialect
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.mapping.dtypes import DType
 

@@ -4,10 +4,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.arguments import CHECK, INHERITED, PARALLEL, RECORDED, ExportArguments, Origins
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.conversion.request import Checking, Reading, Request, Writing
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist.folders import root_of

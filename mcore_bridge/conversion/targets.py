@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mcore_bridge.architecture.megatron_args import stock_gaps
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.conversion.request import TargetName, Writing
-from mcore_bridge.families.megatron_args import stock_gaps
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.layout import Layout

@@ -3,9 +3,9 @@
 from dataclasses import fields
 from typing import Any
 
+from mcore_bridge.architecture.megatron_args import to_args, to_flags
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.conversion.request import Request
-from mcore_bridge.families.megatron_args import to_args, to_flags
 from mcore_bridge.mapping.store import Store, main_dtype
 
 _RECORDED = ("sequence_parallel", "moe_grouped_gemm", "transformer_impl", "finetune", "no_load_optim", "no_load_rng")

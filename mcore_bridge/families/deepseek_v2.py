@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Routing
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family
-from mcore_bridge.families.latent import latent_attention, with_latent_attention, write_latent_attention
-from mcore_bridge.families.routing import read_groups, with_routed_experts, write_routed_experts
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Routing
+from mcore_bridge.architecture.family import Family
+from mcore_bridge.architecture.latent import latent_attention, with_latent_attention, write_latent_attention
+from mcore_bridge.architecture.routing import read_groups, with_routed_experts, write_routed_experts
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, sliding_layers, with_window
-from mcore_bridge.families.routing import with_sigmoid_experts
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import Family, sliding_layers, with_window
+from mcore_bridge.architecture.routing import with_sigmoid_experts
 
 
 class Dots1(Family):

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Activation, Architecture, Multipliers, Norms, Scores
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, sliding_layers, with_attention_bias, with_window, with_window_rope
-from mcore_bridge.families.rope import Rope, read_rope_of
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Activation, Architecture, Multipliers, Norms, Scores
+from mcore_bridge.architecture.family import Family, sliding_layers, with_attention_bias, with_window, with_window_rope
+from mcore_bridge.architecture.rope import Rope, read_rope_of
 from mcore_bridge.mapping.rules import Rule
 
 _SHARED = {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096}

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Norms
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Norms
+from mcore_bridge.architecture.family import Family
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -1,10 +1,10 @@
 from dataclasses import replace
 
-from mcore_bridge.families import mtp
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family
-from mcore_bridge.families.routing import with_sigmoid_experts
+from mcore_bridge.architecture import mtp
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import Family
+from mcore_bridge.architecture.routing import with_sigmoid_experts
 
 
 class Glm4Moe(Family):

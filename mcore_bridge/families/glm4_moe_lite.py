@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from mcore_bridge.families import blocks, mtp
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family
-from mcore_bridge.families.latent import latent_attention, with_latent_attention
-from mcore_bridge.families.routing import with_sigmoid_experts
+from mcore_bridge.architecture import blocks, mtp
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import Family
+from mcore_bridge.architecture.latent import latent_attention, with_latent_attention
+from mcore_bridge.architecture.routing import with_sigmoid_experts
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Activation, Architecture, Scores
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import (
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Activation, Architecture, Scores
+from mcore_bridge.architecture.family import (
     Family,
     sliding_layers,
     with_attention_bias,

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from mcore_bridge.families.architecture import Architecture, Multipliers
-from mcore_bridge.families.config import Config
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Multipliers
 from mcore_bridge.families.llama import Llama
 
 

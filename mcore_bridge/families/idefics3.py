@@ -1,7 +1,7 @@
-from mcore_bridge.families.architecture import Architecture, Tower
-from mcore_bridge.families.config import Config
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Tower
+from mcore_bridge.architecture.towers import idefics3_tower
 from mcore_bridge.families.llama import Llama
-from mcore_bridge.families.towers import idefics3_tower
 
 
 class Idefics3(Llama):

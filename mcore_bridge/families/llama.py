@@ -1,9 +1,9 @@
 from dataclasses import replace
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, with_attention_bias
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import Family, with_attention_bias
 
 
 class Llama(Family):

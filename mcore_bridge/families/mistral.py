@@ -1,8 +1,8 @@
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, sliding_layers, with_window
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import Family, sliding_layers, with_window
 
 
 class Mistral(Family):

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Norms
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import (
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Norms
+from mcore_bridge.architecture.family import (
     Family,
     sliding_layers,
     with_attention_bias,
@@ -12,7 +12,7 @@ from mcore_bridge.families.family import (
     with_window,
     with_window_rope,
 )
-from mcore_bridge.families.rope import Rope, read_rope_of
+from mcore_bridge.architecture.rope import Rope, read_rope_of
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, with_window
-from mcore_bridge.families.rope import rope_table
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import Family, with_window
+from mcore_bridge.architecture.rope import rope_table
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -2,10 +2,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, SharedExpert
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import (
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, SharedExpert
+from mcore_bridge.architecture.family import (
     Family,
     sliding_layers,
     sparse_layers,

@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Tower
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.delta_net import Inputs, inputs_by_part
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Tower
+from mcore_bridge.architecture.delta_net import Inputs, inputs_by_part
+from mcore_bridge.architecture.rope import Rope, read_text_rope
+from mcore_bridge.architecture.towers import qwen3_tower
 from mcore_bridge.families.qwen2_moe import with_gated_shared_expert
 from mcore_bridge.families.qwen3_next import HybridQwen
-from mcore_bridge.families.rope import Rope, read_text_rope
-from mcore_bridge.families.towers import qwen3_tower
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mcore_bridge.families import blocks, mtp
-from mcore_bridge.families.architecture import Architecture, Norms, Scores
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.delta_net import Inputs, delta_net, inputs_by_head, with_delta_net
-from mcore_bridge.families.family import Family, sparse_layers
+from mcore_bridge.architecture import blocks, mtp
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Norms, Scores
+from mcore_bridge.architecture.delta_net import Inputs, delta_net, inputs_by_head, with_delta_net
+from mcore_bridge.architecture.family import Family, sparse_layers
 from mcore_bridge.families.qwen2_moe import with_gated_shared_expert
 from mcore_bridge.mapping.rules import Rule
 

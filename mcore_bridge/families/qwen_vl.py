@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Tower
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import Family, sparse_layers, with_attention_bias, with_experts
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Tower
+from mcore_bridge.architecture.family import Family, sparse_layers, with_attention_bias, with_experts
+from mcore_bridge.architecture.rope import Rope, read_text_rope
+from mcore_bridge.architecture.towers import qwen2_5_tower, qwen3_tower
 from mcore_bridge.families.qwen2 import Qwen2
-from mcore_bridge.families.rope import Rope, read_text_rope
-from mcore_bridge.families.towers import qwen2_5_tower, qwen3_tower
 from mcore_bridge.mapping.rules import Rule
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.registry import Model
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, values
 from mcore_bridge.lora.fusion import Group, fused_a, fused_b, fused_rank
 from mcore_bridge.lora.peft_config import PeftConfig
@@ -18,6 +17,7 @@ from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, Layout, Placeme
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
+from mcore_bridge.registry import Model
 
 # A live factor has a block of columns for each site and a scale for each block, so it is not ms-swift's.
 MARK = ".lora_blocks_"

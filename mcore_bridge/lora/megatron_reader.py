@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints import args_file
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.config import Config
 from mcore_bridge.formats.files import decode_text, parsing, read_small
 from mcore_bridge.formats.torch_dist.reader import TorchDist
 from mcore_bridge.lora.adapter import Adapter, Factor, values

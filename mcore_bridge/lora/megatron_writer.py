@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Matrix, common_dtype
 from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
 from mcore_bridge.lora.megatron_names import factor_key, rows_by_rank, saved_key

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import args_file, megatron
 from mcore_bridge.checkpoints.checkpoint import Account
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.output import Output, OutputFile

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.config import Config
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mcore_bridge.lora.patterns import Patterns, endings
 

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, VISUAL
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.registry import Model
 
 # transformers 5 names a MoE block's modules otherwise in memory than on disk, and peft saves the former.
 _IN_MEMORY = (

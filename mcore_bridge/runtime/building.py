@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.families.registry import Model
 from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.registry import Model
 from mcore_bridge.runtime.notices import without_notices
 
 with without_notices():

@@ -10,11 +10,11 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.megatron_args import to_args
+from mcore_bridge.architecture.parallel import Parallel
+from mcore_bridge.architecture.rope import YarnScaling
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.megatron_args import to_args
-from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.families.rope import YarnScaling
 
 FIELDS = frozenset(option.name for option in fields(TransformerConfig))
 _ACTIVATIONS = {

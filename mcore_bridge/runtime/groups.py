@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
-from mcore_bridge.families.parallel import Parallel
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.runtime.ranks import join_world, world
 
 

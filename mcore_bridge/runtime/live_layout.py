@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.megatron_args import to_args
 from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule

@@ -11,7 +11,6 @@ import torch
 
 from mcore_bridge.checkpoints.megatron import common_state
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.checksum import Seen
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import OutputFile
@@ -24,6 +23,7 @@ from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
+from mcore_bridge.registry import Model
 from mcore_bridge.runtime.notices import without_notices
 from mcore_bridge.transfer.checksums import finish_checksums
 from mcore_bridge.transfer.delivery import Delivery

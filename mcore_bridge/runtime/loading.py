@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.mapping.boxes import Box, positions, whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.plan import Correspondence

@@ -14,9 +14,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.megatron_args import padded_vocab_size, to_args
-from mcore_bridge.families.rope import Llama3Scaling, YarnScaling
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.megatron_args import padded_vocab_size, to_args
+from mcore_bridge.architecture.rope import Llama3Scaling, YarnScaling
 from mcore_bridge.runtime import modules, specs
 from mcore_bridge.runtime.attention import cap_scores, honour_masks
 from mcore_bridge.runtime.inputs import CheckedModel

@@ -9,8 +9,8 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.spec_utils import ModuleSpec
 
+from mcore_bridge.architecture.definition import Head, Multipliers
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Head, Multipliers
 
 
 class ScaledResidual:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.router import TopKRouter
 
+from mcore_bridge.architecture.definition import ExpertGroups
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import ExpertGroups
 
 
 class Router(TopKRouter):

@@ -11,8 +11,8 @@ from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture
 from mcore_bridge.runtime import modules
 from mcore_bridge.runtime.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
 from mcore_bridge.runtime.experts import GroupedExperts

@@ -1,9 +1,9 @@
 """A conversion through the built model, as a second way to the same tensors."""
 
-from mcore_bridge.families.parallel import Parallel
-from mcore_bridge.families.registry import Model
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.registry import Model
 from mcore_bridge.runtime.building import build_for_training
 from mcore_bridge.runtime.groups import model_parallel
 from mcore_bridge.runtime.live_model import Destination, LiveModel

@@ -10,9 +10,9 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
+from mcore_bridge.architecture.definition import Tower
+from mcore_bridge.architecture.towers import LANGUAGE_MODEL
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Tower
-from mcore_bridge.families.towers import LANGUAGE_MODEL
 from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.runtime.inputs import CheckedModel
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from mcore_bridge.architecture.definition import Architecture, Moe
+from mcore_bridge.architecture.differences import longest_sequence, ranges_of
+from mcore_bridge.architecture.rope import TYPE_NAMES
 from mcore_bridge.errors import some_of
-from mcore_bridge.families.architecture import Architecture, Moe
-from mcore_bridge.families.differences import longest_sequence, ranges_of
-from mcore_bridge.families.rope import TYPE_NAMES
 from mcore_bridge.mapping.rules import copies_in
 from mcore_bridge.verify.trace import Run, Subject
 

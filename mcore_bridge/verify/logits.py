@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import huggingface
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.runtime.model import torch_dtype
 from mcore_bridge.runtime.vision import with_sample_image

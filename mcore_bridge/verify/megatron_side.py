@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import megatron
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.runtime import stock_loader

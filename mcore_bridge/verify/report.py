@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcore_bridge.families.differences import in_words
+from mcore_bridge.architecture.differences import in_words
 
 # The largest logit difference that passes, as a fraction of the largest logit.
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import product
 
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.differences import differing_settings
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.differences import differing_settings
 from mcore_bridge.verify.report import ConfigDifference
 
 

@@ -16,10 +16,10 @@ from transformers.utils import logging
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.registry import Model
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.huggingface.assets import APART, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX
+from mcore_bridge.registry import Model
 from mcore_bridge.runtime.ranks import device
 from mcore_bridge.runtime.vision import transformers_inputs
 from mcore_bridge.verify.coverage import Choices

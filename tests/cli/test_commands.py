@@ -6,7 +6,7 @@ import pytest
 
 from mcore_bridge import ExportArguments
 from mcore_bridge.cli.parser import parse
-from mcore_bridge.families.registry import FAMILIES
+from mcore_bridge.registry import FAMILIES
 from tests.support import torch_dist
 from tests.support.models import read_tensors
 from tests.support.torchrun import ROOT

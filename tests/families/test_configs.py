@@ -4,9 +4,9 @@ import pytest
 from transformers import AutoConfig
 
 from mcore_bridge import BridgeError
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.registry import FAMILIES, Model
-from mcore_bridge.families.rope import Llama3Scaling, Rope, YarnScaling
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.rope import Llama3Scaling, Rope, YarnScaling
+from mcore_bridge.registry import FAMILIES, Model
 from tests.support import torch_dist
 from tests.support.models import LLAMA3, YARN, edit_json, read_json
 

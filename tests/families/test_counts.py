@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mcore_bridge import Bridge, BridgeError
-from mcore_bridge.families.family import Family
+from mcore_bridge.architecture.family import Family
 from tests.support import torch_dist
 from tests.support.models import edit_json, read_json, read_tensors
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.megatron_args import stock_gaps
-from mcore_bridge.families.registry import FAMILIES, Model
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.megatron_args import stock_gaps
+from mcore_bridge.registry import FAMILIES, Model
 from tests.support import torch_dist
 from tests.support.models import (
     FAMILY_VARIANTS,

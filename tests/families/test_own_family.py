@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mcore_bridge import BridgeError, Family, register_family
-from mcore_bridge.families.registry import FAMILIES
+from mcore_bridge.registry import FAMILIES
 from tests.support import torch_dist
 from tests.support.manual import example
 from tests.support.models import assert_same_bits, edit_json, edit_tensors

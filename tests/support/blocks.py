@@ -7,8 +7,8 @@ model has are not blocks, and neither are settings that only matter to training.
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Literal, get_args, get_origin, get_type_hints
 
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.registry import Model
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.registry import Model
 from tests.support.models import tiny_config
 
 

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mcore_bridge import ExportArguments, PrecisionError, export
-from mcore_bridge.families import blocks
+from mcore_bridge.architecture import blocks
 from tests.support import torch_dist
 from tests.support.models import edit_json, edit_tensors, rope
 

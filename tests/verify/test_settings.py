@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.differences import differing_settings
-from mcore_bridge.families.registry import Model
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.differences import differing_settings
+from mcore_bridge.registry import Model
 from tests.support import torch_dist
 from tests.support.models import VARIANTS, YARN, edit_json, edit_tensors, rope, tiny_config
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 
+from mcore_bridge.architecture.megatron_args import to_args
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.families.megatron_args import to_args
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel

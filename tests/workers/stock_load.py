@@ -7,8 +7,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.families.parallel import Parallel
 from mcore_bridge.runtime.config import transformer_config
 from mcore_bridge.runtime.cpu import cpu_support
 from mcore_bridge.runtime.groups import model_parallel

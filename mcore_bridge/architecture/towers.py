@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture, SampleImage, Tower
-from mcore_bridge.families.blocks import Scope
-from mcore_bridge.families.config import MOST_CHANNELS, MOST_LAYERS, Config
-from mcore_bridge.families.rope import rope_table
+from mcore_bridge.architecture.blocks import Scope
+from mcore_bridge.architecture.config import MOST_CHANNELS, MOST_LAYERS, Config
+from mcore_bridge.architecture.definition import Architecture, SampleImage, Tower
+from mcore_bridge.architecture.rope import rope_table
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.mapping.rules import Rule

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mcore_bridge.families.registry import Model
+from mcore_bridge.registry import Model
 
 
 def with_older_spellings(config: Mapping[str, Any], model: Model) -> dict[str, Any]:

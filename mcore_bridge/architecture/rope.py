@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mcore_bridge.families.config import Config
+from mcore_bridge.architecture.config import Config
 
 
 @dataclass(frozen=True)

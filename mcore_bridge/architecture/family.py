@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.counts import require_modest
+from mcore_bridge.architecture.definition import Architecture, Head, Moe, SlidingWindow, Tower
+from mcore_bridge.architecture.mtp import MtpNames
+from mcore_bridge.architecture.rope import Rope, read_rope, write_rope
+from mcore_bridge.architecture.towers import with_tower
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families import blocks
-from mcore_bridge.families.architecture import Architecture, Head, Moe, SlidingWindow, Tower
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.counts import require_modest
-from mcore_bridge.families.mtp import MtpNames
-from mcore_bridge.families.rope import Rope, read_rope, write_rope
-from mcore_bridge.families.towers import with_tower
 from mcore_bridge.mapping.rules import Rule
 
 # Settings that transformers honours in any model, and the values at which they do nothing.

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import (
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.counts import require_modest
+from mcore_bridge.architecture.definition import (
     Architecture,
     ExpertGroups,
     LatentAttention,
@@ -14,11 +15,10 @@ from mcore_bridge.families.architecture import (
     SharedExpert,
     SlidingWindow,
 )
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.counts import require_modest
-from mcore_bridge.families.megatron_args import to_args
-from mcore_bridge.families.mtp import count_in_megatron
-from mcore_bridge.families.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, read_scaling
+from mcore_bridge.architecture.megatron_args import to_args
+from mcore_bridge.architecture.mtp import count_in_megatron
+from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, read_scaling
+from mcore_bridge.errors import BridgeError
 
 ASK_FOR_MODEL = "Pass --model with the Hugging Face model that this one was trained from."
 

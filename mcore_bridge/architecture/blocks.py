@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from mcore_bridge.families.architecture import Architecture
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
 from mcore_bridge.mapping.links import Window

@@ -4,8 +4,8 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.blocks import Scope
+from mcore_bridge.architecture.blocks import Scope
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
 from mcore_bridge.mapping.rules import Rule
 

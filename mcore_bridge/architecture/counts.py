@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.config import CountError
+from mcore_bridge.architecture.config import CountError
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.mapping.store import TensorInfo
 
 # Ten times what the largest published models have.

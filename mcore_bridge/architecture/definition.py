@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from mcore_bridge.families.rope import Rope
+from mcore_bridge.architecture.rope import Rope
 from mcore_bridge.mapping.boxes import Shape
 
 Dialect = Literal["megatron", "swift"]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from mcore_bridge.families.architecture import Architecture, DeltaNet
-from mcore_bridge.families.blocks import Linear, Scope
-from mcore_bridge.families.config import Config
+from mcore_bridge.architecture.blocks import Linear, Scope
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, DeltaNet
 from mcore_bridge.mapping.rules import Rule
 
 PARTS = ("query", "key", "value", "z", "beta", "alpha")

@@ -6,8 +6,8 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture
-from mcore_bridge.families.rope import LinearScaling, Rope, Scaling, YarnScaling
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.rope import LinearScaling, Rope, Scaling, YarnScaling
 
 # These only say which tensors there are, and how large. With a copied head, a zero bias or padded rows, two
 # models that differ in them compute the same, so their tensors or their logits must decide.

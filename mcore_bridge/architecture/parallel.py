@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.families.architecture import Architecture
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, Dialect
+from mcore_bridge.architecture.family import Family
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.architecture import Architecture, Dialect
-from mcore_bridge.families.config import Config
 from mcore_bridge.families.deepseek_v2 import DeepseekV2
 from mcore_bridge.families.deepseek_v3 import DeepseekV3, KimiK2
 from mcore_bridge.families.dots1 import Dots1
-from mcore_bridge.families.family import Family
 from mcore_bridge.families.gemma import Gemma2, Gemma3Text
 from mcore_bridge.families.glm4 import Glm4
 from mcore_bridge.families.glm4_moe import Glm4Moe

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture, ExpertGroups, Routing, SharedExpert
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.family import with_experts, with_moe, write_experts
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, ExpertGroups, Routing, SharedExpert
+from mcore_bridge.architecture.family import with_experts, with_moe, write_experts
 
 
 def with_sigmoid_experts(arch: Architecture, config: Config, layers: list[int] | None = None) -> Architecture:

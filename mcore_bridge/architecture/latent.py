@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture, LatentAttention
-from mcore_bridge.families.blocks import Scope
-from mcore_bridge.families.config import Config
-from mcore_bridge.families.rope import YarnScaling, rope_table
+from mcore_bridge.architecture.blocks import Scope
+from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.definition import Architecture, LatentAttention
+from mcore_bridge.architecture.rope import YarnScaling, rope_table
 from mcore_bridge.mapping.rules import Rule
 
 

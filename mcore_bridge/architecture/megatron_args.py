@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from mcore_bridge.families.architecture import Architecture, LatentAttention, Moe
-from mcore_bridge.families.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from mcore_bridge.architecture.definition import Architecture, LatentAttention, Moe
+from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 VOCAB_MULTIPLE = 128
 

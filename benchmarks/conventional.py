@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.runtime.config import transformer_config
-from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import model_parallel
-from mcore_bridge.runtime.model import build_chunks
+from mcore_bridge.modeling.config import transformer_config
+from mcore_bridge.modeling.cpu import cpu_support
+from mcore_bridge.modeling.groups import model_parallel
+from mcore_bridge.modeling.model import build_chunks
 
 
 def pairs(model: Any, arch: Architecture) -> Iterator[tuple[str, torch.Tensor | list[torch.Tensor]]]:

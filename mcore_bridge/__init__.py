@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from mcore_bridge.bridge import Bridge
     from mcore_bridge.conversion import ExportResult, export
     from mcore_bridge.errors import BridgeError, PrecisionError
+    from mcore_bridge.modeling.cpu import cpu_support
     from mcore_bridge.registry import register_family
-    from mcore_bridge.runtime.cpu import cpu_support
 
 __all__ = [
     "Bridge",
@@ -30,7 +30,7 @@ __all__ = [
 # Imported on first use, so that a name which needs torch costs nothing to those who do not use it.
 _HOMES = {
     "Bridge": "bridge",
-    "cpu_support": "runtime.cpu",
+    "cpu_support": "modeling.cpu",
     "BridgeError": "errors",
     "PrecisionError": "errors",
     "ExportArguments": "arguments",

@@ -17,6 +17,9 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.paths import PathName, absolute
+from mcore_bridge.live import building, fp8, loading
+from mcore_bridge.live.live_layout import changed_settings
+from mcore_bridge.live.live_model import BUCKET_BYTES, Destination, LiveModel
 from mcore_bridge.lora.adapter import Adapter
 from mcore_bridge.lora.outputs import lay_out_peft
 from mcore_bridge.lora.peft_writer import to_peft
@@ -24,11 +27,8 @@ from mcore_bridge.lora.sites import Sites
 from mcore_bridge.lora.sources import SavedAdapter, merged, open_adapter
 from mcore_bridge.mapping.dtypes import FLOAT32, DType, parse_float_dtype
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
-from mcore_bridge.runtime import building, fp8, loading
-from mcore_bridge.runtime.live_layout import changed_settings
-from mcore_bridge.runtime.live_model import BUCKET_BYTES, Destination, LiveModel
-from mcore_bridge.runtime.model import torch_dtype as to_torch
-from mcore_bridge.runtime.ranks import world
+from mcore_bridge.modeling.model import torch_dtype as to_torch
+from mcore_bridge.modeling.ranks import world
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.agreement import require_agreement
 from mcore_bridge.transfer.delivery import Delivery

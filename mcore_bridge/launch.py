@@ -12,7 +12,7 @@ def job_ranks(needs_model: bool) -> Iterator[Ranks]:
     if not under_torchrun():
         yield Ranks()
         return
-    from mcore_bridge.runtime.ranks import joined_world  # A single process is spared torch.
+    from mcore_bridge.modeling.ranks import joined_world  # A single process is spared torch.
 
     with joined_world(use_gpu=needs_model) as ranks:
         yield ranks

@@ -6,10 +6,10 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from mcore_bridge import Bridge, BridgeError, cpu_support
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.parallel import Parallel
+from mcore_bridge.live.live_layout import changed_settings
+from mcore_bridge.modeling.config import transformer_config
+from mcore_bridge.modeling.experts import GroupedExperts
 from mcore_bridge.registry import Model
-from mcore_bridge.runtime.config import transformer_config
-from mcore_bridge.runtime.experts import GroupedExperts
-from mcore_bridge.runtime.live_layout import changed_settings
 from tests.support.cases import EP2, ETP1, PP2, TP2, VPP2, Case, Tiny, against_transformers, out
 from tests.support.manual import example
 from tests.support.models import VARIANTS, assert_same_bits, rope, tiny_config

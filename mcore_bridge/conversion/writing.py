@@ -48,8 +48,8 @@ def _tell_replaced(delivery: Delivery, result: ExportResult) -> None:
 
 def _write_via_model(request: Request, plan: Plan, delivery: Delivery) -> None:
     delivery.progress.begin("Converting through the model")
-    from mcore_bridge.runtime.live_model import Destination
-    from mcore_bridge.runtime.via_model import convert_via_model
+    from mcore_bridge.live.live_model import Destination
+    from mcore_bridge.live.via_model import convert_via_model
 
     source, writing, to = plan.source, request.writing, Destination(delivery, plan.companions)
     convert_via_model(

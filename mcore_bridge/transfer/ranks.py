@@ -13,7 +13,7 @@ def under_torchrun() -> bool:
 
 
 class Ranks:
-    """A single process. `runtime.ranks.TorchRanks` is the same for many."""
+    """A single process. `modeling.ranks.TorchRanks` is the same for many."""
 
     rank = 0
     size = 1

@@ -12,8 +12,8 @@ from mcore_bridge.checkpoints import huggingface
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.paths import absolute
-from mcore_bridge.runtime.model import torch_dtype
-from mcore_bridge.runtime.vision import with_sample_image
+from mcore_bridge.modeling.model import torch_dtype
+from mcore_bridge.modeling.vision import with_sample_image
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks

@@ -13,14 +13,14 @@ from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
+from mcore_bridge.live import stock_loader
+from mcore_bridge.live.loadable import loadable
 from mcore_bridge.mapping.layout import Layout
-from mcore_bridge.runtime import stock_loader
-from mcore_bridge.runtime.config import transformer_config
-from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import model_parallel
-from mcore_bridge.runtime.loadable import loadable
-from mcore_bridge.runtime.model import build_chunks
-from mcore_bridge.runtime.ranks import device
+from mcore_bridge.modeling.config import transformer_config
+from mcore_bridge.modeling.cpu import cpu_support
+from mcore_bridge.modeling.groups import model_parallel
+from mcore_bridge.modeling.model import build_chunks
+from mcore_bridge.modeling.ranks import device
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.router_ties import RouterTies
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from mcore_bridge.runtime.ranks import device
+from mcore_bridge.modeling.ranks import device
 from mcore_bridge.verify.trace import release_memory
 
 Loader = Callable[[Callable[[str], bool]], None]  # fills the parameters whose names it is told

@@ -19,9 +19,9 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.huggingface.assets import APART, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX
+from mcore_bridge.modeling.ranks import device
+from mcore_bridge.modeling.vision import transformers_inputs
 from mcore_bridge.registry import Model
-from mcore_bridge.runtime.ranks import device
-from mcore_bridge.runtime.vision import transformers_inputs
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights

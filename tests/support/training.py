@@ -10,7 +10,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 
-from mcore_bridge.runtime.ranks import device
+from mcore_bridge.modeling.ranks import device
 
 
 def schedule(models, ids, step, **options):

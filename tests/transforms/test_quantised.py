@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from mcore_bridge import Bridge
+from mcore_bridge.live.loading import TensorStore, bits_of
 from mcore_bridge.mapping.dtypes import BFLOAT16
-from mcore_bridge.runtime.loading import TensorStore, bits_of
 from mcore_bridge.transforms.fp8 import Fp8Source
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
 from tests.support.models import assert_same_bits, edit_json, edit_tensors, load_model, read_json, read_tensors

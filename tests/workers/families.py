@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel
 
 from mcore_bridge import cpu_support
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.runtime.vision import transformers_inputs, with_sample_image
+from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.support import training
 from tests.support.models import (
     BALANCING_BIAS,

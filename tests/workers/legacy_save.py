@@ -9,10 +9,10 @@ from megatron.core import dist_checkpointing, parallel_state
 from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.runtime.config import transformer_config
-from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import model_parallel
-from mcore_bridge.runtime.model import build_chunks
+from mcore_bridge.modeling.config import transformer_config
+from mcore_bridge.modeling.cpu import cpu_support
+from mcore_bridge.modeling.groups import model_parallel
+from mcore_bridge.modeling.model import build_chunks
 
 
 def save_legacy(checkpoint, output, options):

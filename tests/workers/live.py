@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from mcore_bridge import Bridge, BridgeError, ExportArguments, cpu_support, export
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.formats import chunks as chunk_reader
-from mcore_bridge.runtime.shards import sharded_metadata
+from mcore_bridge.live.shards import sharded_metadata
 from mcore_bridge.transfer import file_writer
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.verify.tensors import compare_tensors

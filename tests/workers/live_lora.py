@@ -9,7 +9,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from mcore_bridge import BridgeError, ExportArguments, cpu_support, export
-from mcore_bridge.runtime.vision import transformers_inputs, with_sample_image
+from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.support import training
 from tests.support.adapters import peft_logits, with_adapter
 from tests.support.models import BALANCING_BIAS, assert_close, assert_same_bits, logits_of, tokens

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from peft import LoraConfig
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
-from mcore_bridge.runtime.ranks import world
+from mcore_bridge.modeling.ranks import world
 from tests.support import training
 from tests.support.models import assert_close, load_model, tokens
 from tests.workers.live import loaded

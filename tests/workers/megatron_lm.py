@@ -9,7 +9,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training import argument_utils, arguments, checkpointing, global_vars
 from megatron.training.models.gpt import GPTModelBuilder
 
-from mcore_bridge.runtime.cpu import cpu_support
+from mcore_bridge.modeling.cpu import cpu_support
 
 # What a user adds: the run's own sizes, and what a machine without CUDA kernels needs.
 OWN_FLAGS = """

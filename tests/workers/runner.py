@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from mcore_bridge.runtime.ranks import world
+from mcore_bridge.modeling.ranks import world
 
 SECONDS_FOR_A_CASE = 300
 

@@ -9,10 +9,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.runtime.config import transformer_config
-from mcore_bridge.runtime.cpu import cpu_support
-from mcore_bridge.runtime.groups import model_parallel
-from mcore_bridge.runtime.model import build_chunks
+from mcore_bridge.modeling.config import transformer_config
+from mcore_bridge.modeling.cpu import cpu_support
+from mcore_bridge.modeling.groups import model_parallel
+from mcore_bridge.modeling.model import build_chunks
 
 
 def load_and_run(checkpoint, reference, options, engine_keys):

@@ -14,7 +14,7 @@ from mcore_bridge.architecture.definition import Tower
 from mcore_bridge.architecture.towers import LANGUAGE_MODEL
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.layout import VISUAL
-from mcore_bridge.runtime.inputs import CheckedModel
+from mcore_bridge.modeling.inputs import CheckedModel
 
 Images = Mapping[str, torch.Tensor]
 _INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")

@@ -13,12 +13,12 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 
 from mcore_bridge.formats.output import OutputFile, Values
 from mcore_bridge.formats.torch_dist.writer import ITERATION
+from mcore_bridge.live import stock_saver
+from mcore_bridge.live.loading import bits_of
+from mcore_bridge.live.shards import sharded_metadata
 from mcore_bridge.mapping.boxes import Box, positions, whole
 from mcore_bridge.mapping.layout import Placement, extra_state_keys
 from mcore_bridge.mapping.store import Store, TensorInfo
-from mcore_bridge.runtime import stock_saver
-from mcore_bridge.runtime.loading import bits_of
-from mcore_bridge.runtime.shards import sharded_metadata
 from mcore_bridge.transfer.file_writer import FileWriter
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mcore_bridge.formats.chunks import row_major
+from mcore_bridge.live.live_layout import LiveLayout
+from mcore_bridge.live.shards import Name, Shard
 from mcore_bridge.mapping.boxes import Box, BoxIndex, Shape, positions, shape_of, split, volume
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link
-from mcore_bridge.runtime.live_layout import LiveLayout
-from mcore_bridge.runtime.shards import Name, Shard
 
 _ALIGNMENT = 16
 

@@ -18,10 +18,10 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.live.numbers import magnitude
+from mcore_bridge.live.shards import Shard
 from mcore_bridge.lora.live_plan import LivePlan, Target
-from mcore_bridge.runtime.experts import grouped_linear
-from mcore_bridge.runtime.numbers import magnitude
-from mcore_bridge.runtime.shards import Shard
+from mcore_bridge.modeling.experts import grouped_linear
 
 ATTRIBUTE = "lora_factors"
 

@@ -10,7 +10,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
-from mcore_bridge.runtime.modules import soft_cap
+from mcore_bridge.modeling.modules import soft_cap
 
 
 class LocalAttention(DotProductAttention):

@@ -9,7 +9,7 @@ from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
-from mcore_bridge.runtime.vision import transformers_inputs, with_sample_image
+from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.support.manual import example
 from tests.support.models import FAMILY_VARIANTS, SIZES, VARIANTS, assert_close, edit_tensors, load_model, tokens
 

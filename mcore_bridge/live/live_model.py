@@ -23,18 +23,18 @@ from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
+from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.registry import Model
-from mcore_bridge.runtime.notices import without_notices
 from mcore_bridge.transfer.checksums import finish_checksums
 from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.foreign import publish_megatron_save
 
 with without_notices():
-    from mcore_bridge.runtime import loading, lora, numbers, saving, shards
-    from mcore_bridge.runtime.exchange import Exchange, Parameters
-    from mcore_bridge.runtime.live_layout import LiveLayout, require_same_rows
-    from mcore_bridge.runtime.model import torch_dtype
-    from mcore_bridge.runtime.ranks import world
+    from mcore_bridge.live import loading, lora, numbers, saving, shards
+    from mcore_bridge.live.exchange import Exchange, Parameters
+    from mcore_bridge.live.live_layout import LiveLayout, require_same_rows
+    from mcore_bridge.modeling.model import torch_dtype
+    from mcore_bridge.modeling.ranks import world
 
 BUCKET_BYTES = 256 << 20
 

@@ -12,20 +12,20 @@ import torch.distributed as dist
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.registry import Model
-from mcore_bridge.runtime.notices import without_notices
 
 with without_notices():
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
     from megatron.core.transformer.enums import AttnBackend
 
-    from mcore_bridge.runtime.config import FIELDS, transformer_config
-    from mcore_bridge.runtime.cpu import cpu_support
-    from mcore_bridge.runtime.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
-    from mcore_bridge.runtime.model import build_chunks
-    from mcore_bridge.runtime.ranks import join_world
-    from mcore_bridge.runtime.shards import find_shards
+    from mcore_bridge.live.shards import find_shards
+    from mcore_bridge.modeling.config import FIELDS, transformer_config
+    from mcore_bridge.modeling.cpu import cpu_support
+    from mcore_bridge.modeling.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
+    from mcore_bridge.modeling.model import build_chunks
+    from mcore_bridge.modeling.ranks import join_world
 
 _PLACE_LAYERS = (
     "pipeline_model_parallel_layout",

@@ -17,11 +17,11 @@ from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.megatron_args import padded_vocab_size, to_args
 from mcore_bridge.architecture.rope import Llama3Scaling, YarnScaling
-from mcore_bridge.runtime import modules, specs
-from mcore_bridge.runtime.attention import cap_scores, honour_masks
-from mcore_bridge.runtime.inputs import CheckedModel
-from mcore_bridge.runtime.ranks import device
-from mcore_bridge.runtime.vision import VisionLanguageModel
+from mcore_bridge.modeling import modules, specs
+from mcore_bridge.modeling.attention import cap_scores, honour_masks
+from mcore_bridge.modeling.inputs import CheckedModel
+from mcore_bridge.modeling.ranks import device
+from mcore_bridge.modeling.vision import VisionLanguageModel
 
 # In the local layer spec, and in Transformer Engine's.
 _LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_kv_up_proj")

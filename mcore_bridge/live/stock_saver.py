@@ -16,7 +16,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.api import CheckpointException
 
 from mcore_bridge.errors import BridgeError, first_line
-from mcore_bridge.runtime.cpu import cpu_support
+from mcore_bridge.modeling.cpu import cpu_support
 
 # Where each version writes a file on rank 0 alone. An error there would leave the other ranks waiting for it.
 _ON_RANK_0 = (

@@ -9,11 +9,11 @@ import numpy as np
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.live.shards import Shard
 from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import Store, TensorInfo
-from mcore_bridge.runtime.shards import Shard
 
 _ORIGIN = "The live model"
 # Settings that change the logits and no tensor's shape.

@@ -8,9 +8,9 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from mcore_bridge import Bridge, BridgeError, ExportArguments, export
+from mcore_bridge.live.loading import TensorStore
 from mcore_bridge.mapping.dtypes import FLOAT16
 from mcore_bridge.mapping.offsets import OffsetStore
-from mcore_bridge.runtime.loading import TensorStore
 from tests.support.adapters import edit_adapter, save_adapter
 from tests.support.models import assert_same_bits, edit_tensors, read_tensors
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mcore_bridge.live.exchange_plan import Piece, Round, addressed_rounds, broadcast_rounds, pieces_by_tensor
+from mcore_bridge.live.live_layout import LiveLayout
+from mcore_bridge.live.shards import Name
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.rounding import cast_tensors
-from mcore_bridge.runtime.exchange_plan import Piece, Round, addressed_rounds, broadcast_rounds, pieces_by_tensor
-from mcore_bridge.runtime.live_layout import LiveLayout
-from mcore_bridge.runtime.ranks import device
-from mcore_bridge.runtime.shards import Name
+from mcore_bridge.modeling.ranks import device
 from mcore_bridge.transfer.ranks import Ranks
 
 Parameters = Callable[[Name], torch.Tensor]

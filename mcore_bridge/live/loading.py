@@ -7,13 +7,13 @@ import torch
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.live.numbers import require_loadable
+from mcore_bridge.live.shards import Name, Shard, dtype_of
 from mcore_bridge.mapping.boxes import Box, positions, whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import can_overflow
 from mcore_bridge.mapping.store import Store, TensorInfo, part_of
-from mcore_bridge.runtime.numbers import require_loadable
-from mcore_bridge.runtime.shards import Name, Shard, dtype_of
 from mcore_bridge.transfer.threads import run_all
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

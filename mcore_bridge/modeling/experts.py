@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker, get_expert_paral
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 
-from mcore_bridge.runtime.ranks import device
+from mcore_bridge.modeling.ranks import device
 
 
 def grouped_linear(tokens: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

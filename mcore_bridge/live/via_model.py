@@ -1,13 +1,13 @@
 """A conversion through the built model, as a second way to the same tensors."""
 
 from mcore_bridge.architecture.parallel import Parallel
+from mcore_bridge.live.building import build_for_training
+from mcore_bridge.live.live_model import Destination, LiveModel
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.modeling.groups import model_parallel
+from mcore_bridge.modeling.model import torch_dtype
 from mcore_bridge.registry import Model
-from mcore_bridge.runtime.building import build_for_training
-from mcore_bridge.runtime.groups import model_parallel
-from mcore_bridge.runtime.live_model import Destination, LiveModel
-from mcore_bridge.runtime.model import torch_dtype
 
 
 def convert_via_model(

@@ -13,11 +13,11 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.runtime import modules
-from mcore_bridge.runtime.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
-from mcore_bridge.runtime.experts import GroupedExperts
-from mcore_bridge.runtime.norms import Norm, NormAcrossHeads, NormedResidual
-from mcore_bridge.runtime.router import Router
+from mcore_bridge.modeling import modules
+from mcore_bridge.modeling.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
+from mcore_bridge.modeling.experts import GroupedExperts
+from mcore_bridge.modeling.norms import Norm, NormAcrossHeads, NormedResidual
+from mcore_bridge.modeling.router import Router
 
 
 def block_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:

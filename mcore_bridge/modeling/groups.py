@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mcore_bridge.architecture.parallel import Parallel
-from mcore_bridge.runtime.ranks import join_world, world
+from mcore_bridge.modeling.ranks import join_world, world
 
 
 def start_model_parallel(parallel: Parallel) -> None:

@@ -1,0 +1,1 @@
+"""Weights on their way into a live model and out of it."""

@@ -1,0 +1,1 @@
+"""The real Megatron model, and the parts that megatron-core lacks for it."""

@@ -1,1 +1,0 @@
-"""The live side: process groups, the real model, and its weights."""

@@ -10,7 +10,7 @@ from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.parallel import Parallel
 from tests import test_bridge
 from tests.families import test_in_the_bridge
-from tests.runtime import test_stock_loaders
+from tests.live import test_stock_loaders
 from tests.support.blocks import architecture_of, blocks_of, possible_blocks
 
 TENSOR, PIPELINE, EXPERT = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))

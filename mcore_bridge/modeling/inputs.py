@@ -152,7 +152,7 @@ def _require_meaning(mask: torch.Tensor, tokens: _Tokens, config: Any) -> None:
         )
     if config.transformer_impl != "local":
         raise BridgeError(
-            "attention_mask is not plain causal, and Transformer Engine's attention would ignore it. Pad on the "
+            "attention_mask is not plain causal, and Transformer Engine's kernels would ignore it. Pad on the "
             "right, pack documents with packed_seq_params, or build the model with transformer_impl='local'."
         )
     if config.window_size and (changed & later).any():

@@ -222,6 +222,6 @@ def test_inputs_that_are_not_taken(tiny):
 def test_transformer_engines_spec_refuses_the_masks_that_it_would_ignore(tiny):
     with loaded(tiny("llama")) as model:
         model.config.transformer_impl = "transformer_engine"  # Building with it takes a GPU.
-        with pytest.raises(BridgeError, match="Transformer Engine's attention would ignore it"):
+        with pytest.raises(BridgeError, match="Transformer Engine's kernels would ignore it"):
             model(IDS, None, PACKED)
         assert torch.equal(logits(model, IDS, None, CAUSAL), logits(model, IDS, None, None))

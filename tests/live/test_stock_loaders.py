@@ -38,7 +38,12 @@ SHARDED = [
 ]
 
 
-@pytest.mark.parametrize("case", [*ALONE, *SHARDED])
+@pytest.mark.parametrize("case", ALONE)
+def test_on_one_rank(launched, case):
+    launched(case)
+
+
+@pytest.mark.parametrize("case", SHARDED)
 def test_megatron_cores_loader_under_torchrun(launched, case):
     launched(case)
 

@@ -38,6 +38,7 @@ def paths(tiny, tmp_path_factory):
     return {"hf": hf, "lora": lora, "mcore": root / "mcore", "mcore_lora": root / "mcore_lora"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("line", "output_format", "adapted"), LINES)
 def test_a_line_works(cli, paths, tmp_path, line, output_format, adapted):
     words = [word.format(**paths) for word in line.split()]

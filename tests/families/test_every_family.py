@@ -39,7 +39,9 @@ def test_a_family_that_stock_megatron_cannot_train_says_what_it_lacks(variant):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [name if name in FAMILY_VARIANTS else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+)
 def test_logits_in_megatron_and_bits_on_the_way_back(tiny, tmp_path, variant):
     there = export(ExportArguments(model=tiny(variant), output_dir=tmp_path / "mcore", test_convert_precision=True))
     assert there.precision.max_difference < 2e-5 * there.precision.largest_logit

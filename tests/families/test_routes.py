@@ -6,6 +6,7 @@ from tests.support.adapters import peft_logits, save_adapter
 from tests.support.models import assert_close, assert_same_bits, logits_of
 
 
+@pytest.mark.slow
 @pytest.mark.oracle
 @pytest.mark.parametrize("variant", ["deepseek_v3-mtp", "gpt_oss", "qwen3_next-mtp", "gemma2", "gpt2", "qwen3_vl"])
 def test_the_check_a_layer_at_a_time(cli, mcore, tiny, variant):

@@ -51,6 +51,7 @@ def little_memory():
     assert peak < 48 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTILE_PICKLES)
 def test_a_hostile_pickle(little_memory, name):
     data, saying = HOSTILE_PICKLES[name]

@@ -2,13 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import args_file, huggingface
-from mcore_bridge.checkpoints.sources import detect_format
+from mcore_bridge.checkpoints.sources import detect_format, find
 from mcore_bridge.checkpoints.summary import has_experts
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
@@ -21,7 +22,7 @@ from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.vacancy import require_vacant
 
 WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
-LORA, OTHERS = "LoRA", "sources of other trainers"
+LORA, OTHERS, RECORD = "LoRA", "sources of other trainers", "the run's record"
 PARALLEL = "parallel sizes (the files load at any; these go into the printed flags and, under torchrun, the model)"
 INHERITED = "inherited from the source's args.json unless given"
 RECORDED = "Megatron settings, recorded in the output's args.json"
@@ -64,6 +65,11 @@ class ExportArguments:
     to_hf: bool = _flag(WHAT, "write a Hugging Face folder (the default for any other source)", False)
     skip: list[str] | None = _flag(WHAT, "glob patterns of source tensors to leave out")
 
+    config_from: Literal["model", "run"] = _flag(
+        RECORD, "whose settings and tokenizer win where --model and the run's own record differ", "model"
+    )
+    tokenizer: str | None = _flag(RECORD, "a folder or hub id whose tokenizer the output gets")
+    vocab_size: int | None = _flag(RECORD, "how many of the embedding's rows are tokens; the rest is trimmed")
     adapters: list[str] | None = _flag(LORA, "PEFT folders or hub ids, applied in order")
     mcore_adapter: str | None = _flag(LORA, "a Megatron adapter, applied before those")
     merge_lora: bool | None = _flag(LORA, "else the output is the adapter alone; default: true for to_hf only")
@@ -174,7 +180,7 @@ class ExportArguments:
 
     def _normalise(self) -> None:
         adapters = [self.adapters] if isinstance(self.adapters, str | os.PathLike) else self.adapters
-        for name in (*_PATHS, "model", "output_dir", "report", "adapters"):
+        for name in (*_PATHS, "model", "tokenizer", "output_dir", "report", "adapters"):
             for value in (adapters or ()) if name == "adapters" else [getattr(self, name)]:
                 if value is not None:
                     require_path(value, name)
@@ -185,6 +191,9 @@ class ExportArguments:
             self.model and _id_or_path(self.model),
             adapters and list(map(_id_or_path, adapters)),
         )
+        self.tokenizer = self.tokenizer and _id_or_path(self.tokenizer)
+        if self.vocab_size is not None and self.vocab_size < 1:
+            raise BridgeError(f"vocab_size is {self.vocab_size}, but it must be at least 1.")
         if (self.report or self.messages is not None) and not self.test_convert_precision:
             raise BridgeError("report and messages belong to the precision check. Add --test_convert_precision.")
         if self.push_to_hub is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", self.push_to_hub):
@@ -216,7 +225,7 @@ class ExportArguments:
         origins.named_model = named_model if self.mcore_model or self.checkpoint else None
         self._choose_direction(origins.source)
         if os.path.exists(origins.source):
-            self._inherit(Path(origins.source), origins)
+            self._inherit(_save_in(origins.source), origins)
 
     def _choose_direction(self, source: str) -> None:
         if self.to_mcore and self.to_hf:
@@ -266,6 +275,12 @@ class ExportArguments:
             folder = folder_of(path)
             if output.resolve() in (folder.resolve(), root_of(folder).resolve()):
                 raise BridgeError(f"{output} holds the input {path}, which is never written to. Choose another output.")
+
+
+def _save_in(source: str) -> Path:
+    with suppress(BridgeError):  # The conversion reports it.
+        return find(source, weights=False).path
+    return Path(source)
 
 
 def _id_or_path(name: str | os.PathLike[str]) -> str:

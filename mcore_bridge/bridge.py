@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from mcore_bridge.checkpoints import args_file, huggingface, megatron
+from mcore_bridge.checkpoints import args_file, huggingface
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.described import describe
 from mcore_bridge.checkpoints.quantised import fp8_matrices
+from mcore_bridge.checkpoints.settle import STRUCTURAL
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.ledger import Ledger
@@ -144,7 +145,7 @@ class Bridge:
         theirs = checkpoint.model.arch if checkpoint.known_description else arch
         for name, (ours, found) in arch.differences(theirs).items():
             conflict = f"{checkpoint.path} has {name} = {found}, but this model has {ours}."
-            if name in megatron.STRUCTURAL:
+            if name in STRUCTURAL:
                 raise BridgeError(conflict)
             if name not in ("head", "tied_embeddings", "mtp_layers"):  # These show in the tensors.
                 account.warnings.append(f"{conflict} It will compute something else with the same weights.")

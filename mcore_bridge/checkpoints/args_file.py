@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.checkpoints.layouts import record_folders
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of, json_bytes, read_json
 from mcore_bridge.formats.huggingface.assets import ARGS
 from mcore_bridge.formats.output import OutputFile
-from mcore_bridge.formats.torch_dist.folders import root_of
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "mcore_bridge_format_version"
@@ -36,7 +36,7 @@ _OF_ONE_RUN = ("to_mcore", "to_hf", "output_dir", "exist_ok", "mcore_model", "ad
 
 def path_for(checkpoint: Path) -> Path | None:
     folder = folder_of(checkpoint)
-    return next((place / ARGS for place in (folder, root_of(folder)) if (place / ARGS).is_file()), None)
+    return next((place / ARGS for place in record_folders(folder) if (place / ARGS).is_file()), None)
 
 
 def read(checkpoint: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import FEW, unfilled
@@ -32,6 +32,13 @@ def restated(config: Mapping[str, Any], keys: Sequence[str], value: Any) -> dict
     return {**config, **{key: restated(part, keys, value) for key, part in parts.items()}, **own}
 
 
+class AsTrained(NamedTuple):
+    """What a run's record says that its model computes, which the config in use may contradict."""
+
+    arch: Architecture
+    origin: str
+
+
 @dataclass(frozen=True)
 class Description:
     """All of a model but its weights."""
@@ -41,6 +48,9 @@ class Description:
     assets: Mapping[str, Path] = field(default_factory=dict)  # with config.json, unless it was rebuilt
     quantization: dict[str, Any] | None = None  # taken out of the config, which describes the plain weights
     fault: str | None = None  # why no model may be made of it
+    edited: Mapping[str, bytes] = field(default_factory=dict)  # small files that are written in the place of copies
+    taken_from: Mapping[str, str] = field(default_factory=dict)  # the settings that do not come from `origin`
+    as_trained: AsTrained | None = None
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Description":
@@ -65,6 +75,24 @@ class Description:
             raise BridgeError(self.fault)
         return Model.from_config(Config(self.config, self.origin))
 
+    @property
+    def is_supported(self) -> bool:
+        try:
+            return bool(self.model)
+        except BridgeError:
+            return False
+
+    @property
+    def trained_arch(self) -> Architecture | None:
+        """What the record says, but for the settings that the tensors have decided since."""
+        decided = {
+            name: getattr(self.model.arch, name) for name in ("head", "mtp_layers", "tied_embeddings", "vocab_size")
+        }
+        return replace(self.as_trained.arch, **decided) if self.as_trained else None
+
+    def noting(self, setting: str, origin: str) -> "Description":
+        return replace(self, taken_from={**self.taken_from, setting: origin})
+
     def held_against(self, tensors: Iterable[TensorInfo], origin: object, few: int = FEW) -> "Description":
         """It gives no model if it counts more layers or experts than the tensors of `origin` could fill."""
         if counts := unfilled(self.model.arch, tensors, few):
@@ -77,7 +105,7 @@ class Description:
 
     def with_config(self, config: dict[str, Any]) -> "Description":
         """It is written in the place of the config.json that would have been copied."""
-        return Description(config, self.origin, {name: path for name, path in self.assets.items() if name != CONFIG})
+        return replace(self, config=config, assets={name: path for name, path in self.assets.items() if name != CONFIG})
 
     def untied(self) -> "Description":
         """The same model with a head of its own."""
@@ -109,8 +137,8 @@ class Description:
 
 @dataclass(frozen=True)
 class OpenOptions:
-    model: str | None = None  # named by the user: it wins over a config that the checkpoint carries
-    fallback: str | Description | None = None  # for a checkpoint that carries none
+    model: str | Description | None = None  # named by the user; `settle` tells when it wins
+    fallback: str | Description | None = None  # an inherited base, or a config that another checkpoint lends
     skip: Sequence[str] = ()
     num_labels: int | None = None  # the checkpoint has a classification head, whatever its base model has
     dequantise_to: str | None = None
@@ -119,21 +147,9 @@ class OpenOptions:
     file_suffix: str | None = None
     fused_layout: str | None = None
     adapter_config: str | None = None
-
-    def find_description(self, *folders: Path) -> Description | None:
-        """`folders` are where the checkpoint may carry a config."""
-        if self.model:
-            return Description.of_model(self.model)
-        if own := next((folder for folder in folders if (folder / CONFIG).exists()), None):
-            return Description.of_folder(own)
-        if not isinstance(self.fallback, str):
-            return self.fallback
-        try:
-            return Description.of_model(self.fallback)
-        except BridgeError as error:
-            raise BridgeError(
-                f"The checkpoint's args.json names a base model that cannot be read: {error} Pass it with --model."
-            ) from error
+    config_from: str = "model"
+    tokenizer: str | None = None
+    vocab_size: int | None = None
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def with_mtp_layers(description: Description, held: int, origin: Path, account: 
     table = config[section] if section else config
     config = config | ({section: table | {key: held}} if section else {key: held})
     if key not in table:
-        return Description(config, description.origin, description.assets)
+        return replace(description, config=config)
     account.warnings.append(
         f"{description.origin} gives {key} = {counted}, but {origin} holds {held} layer(s) for multi-token "
         f"prediction. It is taken as {held}."

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, restated
+from mcore_bridge.checkpoints.record import read_record
+from mcore_bridge.checkpoints.settle import settle
 from mcore_bridge.checkpoints.transformers4 import with_older_spellings
 from mcore_bridge.formats.files import folder_of, json_bytes
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
@@ -23,8 +25,8 @@ _RECOMPUTED = ("*rotary_emb.inv_freq", "*rotary_emb.cos_cached", "*rotary_emb.si
 
 def open_huggingface(path: Path, options: OpenOptions) -> Checkpoint:
     stored, files = open_weights(path)
-    description = options.find_description(folder_of(path))
     account = Account()
+    description = settle(read_record(folder_of(path)), options, account)
     weights = tidy(stored, description, options.skip, account, path)
     checkpoint = Checkpoint(FORMAT, path, weights, files, description, account)
     if description and description.quantization:
@@ -51,7 +53,8 @@ def tidy(store: Store, description: Description | None, skip: Sequence[str], acc
 
 
 def copy_assets(description: Description) -> list[OutputFile]:
-    return [copy_asset(name, path) for name, path in description.assets.items()]
+    files = {name: copy_asset(name, path) for name, path in description.assets.items()}
+    return list((files | {name: OutputFile.holding(name, data) for name, data in description.edited.items()}).values())
 
 
 def companion_files(

@@ -1,40 +1,43 @@
 """Opens a Megatron checkpoint, and lays one out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture.counts import unfilled
 from mcore_bridge.architecture.definition import Architecture, Dialect
-from mcore_bridge.architecture.differences import differing_settings, in_words
 from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.architecture.mtp import count_in_megatron
-from mcore_bridge.architecture.saved_args import architecture_as_trained, architecture_from_args
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
+from mcore_bridge.checkpoints.layouts import is_critic
+from mcore_bridge.checkpoints.record import read_record
+from mcore_bridge.checkpoints.settle import settle
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
-from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, Layout, Placement, extra_state_keys
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_BIAS_KEY, HEAD_KEY, Layout, Placement, extra_state_keys
 from mcore_bridge.mapping.offsets import rounded_by_offset
-from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
-from mcore_bridge.registry import Model, plainest_config
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, ZeroStore, main_dtype
+from mcore_bridge.registry import Model
 
 FORMAT = "torch_dist"
 
-# If the config is wrong about these, tensors of the right shape are cut in the wrong places.
-STRUCTURAL = ("heads", "kv_heads", "head_dim")
-
+_MOST_USUAL_LABELS = 64  # It only chooses the wording of an error.
 # Among the saved args: the dtypes of the Hugging Face tensors that are stored in float32 with an offset.
 _ORIGINAL_DTYPES = "mcore_bridge_original_dtypes"
 
 
 def open_megatron(path: Path, options: OpenOptions) -> Checkpoint:
     saved = open_torch_dist(folders.iteration_folder(path))
+    names = saved.weights.tensors
+    if any(name.endswith("embed_tokens.weight") for name in names) and not any("decoder." in name for name in names):
+        raise BridgeError(
+            f"{saved.folder} is torch's distributed checkpoint, but with Hugging Face's names, as FSDP saves it. Make "
+            "one file of it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`, and convert that."
+        )
     account = Account()
     if saved.training_state:
         account.skipped["optimizer and other training state"] = saved.training_state
@@ -58,30 +61,39 @@ def view_as_huggingface(
         model = model.in_dialect(_dialect(format_name, stored, folder))
         account.notes.append(f"The checkpoint's tensor names are those of the {model.arch.dialect} dialect.")
     dtypes = {name: parse_float_dtype(kind, origin) for name, kind in (args.get(_ORIGINAL_DTYPES) or {}).items()}
-    trained_as = architecture_as_trained(args, model.arch, origin)
+    trained_as = description.trained_arch or model.arch
     if counts := unfilled(trained_as, stored.tensors.values()):
         raise BridgeError(f"{origin} count {counts}. The checkpoint is damaged; use another.")
-    weights = huggingface_view(model, stored, str(folder), account, dtypes)
-    _compare(model.arch, trained_as, description.origin, folder, account)
-    if isinstance(tokens := args.get("vocab_size"), int) and tokens > model.arch.vocab_size:
-        account.warnings.append(
-            f"The args saved in {folder} give vocab_size = {tokens}, but {description.origin} gives "
-            f"{model.arch.vocab_size}. The other {tokens - model.arch.vocab_size} rows are trimmed as padding. "
-            "If tokens were added for training, raise vocab_size in the config."
-        )
+    weights = huggingface_view(model, _with_fitting_head(model, stored, folder, account), str(folder), account, dtypes)
     return Checkpoint(format_name, folder, weights, files, description, account, trained_as)
 
 
 def describe(
     folder: Path, stored: Store, args: Mapping[str, Any], options: OpenOptions, account: Account
 ) -> Description:
-    """Of `stored`, only the names and dtypes count."""
-    description = options.find_description(folder, folders.root_of(folder))
-    if description is None:
-        description = _rebuild_description(stored, args, f"The args saved in {folder}", account)
-    description = _with_own_tokenizer(description, folder)
+    """Of `stored`, the names, the dtypes and the embedding count."""
+    description = settle(read_record(folder, args), options, account, stored)
+    assert description is not None  # One is rebuilt from the args if need be.
+    head = stored.tensors.get(HEAD_KEY)
+    if head and is_critic(folder) and not description.model.arch.head:
+        account.notes.append(f"{folder} is verl's critic, so its output layer is a value head.")
+        description = description.with_head(head.shape[0], per_token=True)
     description = description.with_head(options.num_labels) if options.num_labels else description
     return with_mtp_layers(description, count_in_megatron(stored.tensors), folder, account)
+
+
+def _with_fitting_head(model: Model, stored: Store, folder: Path, account: Account) -> Store:
+    head, weight = model.arch.head, stored.tensors.get(HEAD_KEY)
+    if weight and not head and weight.shape[0] < min(model.arch.vocab_size, _MOST_USUAL_LABELS):
+        raise BridgeError(
+            f"{folder}: {HEAD_KEY} has {weight.shape[0]} row(s), and the config is of a language model with "
+            f"{model.arch.vocab_size} tokens. If that is a reward or value head, pass a --model whose config says so, "
+            f"or --num_labels {weight.shape[0]} for a sequence classifier."
+        )
+    if weight and head and head.per_token and HEAD_BIAS_KEY not in stored.tensors:
+        account.notes.append("The value head has no bias, and transformers' token classifier needs one: it is zero.")
+        return JoinedStore(stored, ZeroStore({HEAD_BIAS_KEY: TensorInfo(weight.shape[:1], weight.dtype)}))
+    return stored
 
 
 def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
@@ -121,37 +133,6 @@ def huggingface_view(
         account.skipped["a zero bias that only Megatron has"] = list(dict.fromkeys(w.name for w in zeros))
     account.notes += (f"Trimmed {w.size[0]} padding rows from {w.name}." for w in correspondence.padding)
     return weights
-
-
-def _rebuild_description(stored: Store, args: Mapping[str, Any], origin: str, account: Account) -> Description:
-    config = plainest_config(architecture_from_args(args, stored.tensors, origin), origin)
-    config |= dict.fromkeys(("dtype", "torch_dtype"), main_dtype(stored.tensors).name)
-    # Left out, these would take the family's defaults, and generation would stop at a wrong token.
-    config |= dict.fromkeys(("bos_token_id", "eos_token_id"))
-    account.notes.append(
-        f"Rebuilt config.json from the saved args, as {config['model_type']}: the plainest family that computes "
-        "the same function. It names no special tokens; --model supplies those and a tokenizer."
-    )
-    return Description(config, origin)
-
-
-def _with_own_tokenizer(description: Description, folder: Path) -> Description:
-    """Megatron-LM and Megatron-Bridge can save one in the iteration's folder."""
-    if description.tokenizer_folder:
-        return description
-    for place in (folders.root_of(folder), folder / "tokenizer"):
-        assets = {name: path for name, path in find_assets(place).items() if name != CONFIG}
-        if Description({}, "", assets).tokenizer_folder:
-            return replace(description, assets={**assets, **description.assets})
-    return description
-
-
-def _compare(claimed: Architecture, trained: Architecture, config: str, folder: Path, account: Account) -> None:
-    for name, (ours, theirs) in differing_settings(claimed, trained).items():
-        conflict = f"{config} gives {name} = {in_words(ours)}, but the args saved in {folder} give {in_words(theirs)}."
-        if name in STRUCTURAL:
-            raise BridgeError(f"{conflict} Pass the model that this one was trained from with --model.")
-        account.warnings.append(f"{conflict} The config is used, so the result differs from the trained model.")
 
 
 def lay_out(

@@ -9,6 +9,8 @@ from mcore_bridge.checkpoints import mindspore_names
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
+from mcore_bridge.checkpoints.record import read_record
+from mcore_bridge.checkpoints.settle import settle
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.reader import INDEX, read_index
@@ -54,7 +56,7 @@ def open_mindspore(path: Path, options: OpenOptions) -> Checkpoint:
 
     account = Account()
     stored, files = _open_stored(path, options, reason_to_skip, account)
-    description = options.find_description(folder_of(path))
+    description = settle(read_record(folder_of(path)), options, account)
     weights = mindspore_names.huggingface_view(stored, description, options.fused_layout, str(path))
     return Checkpoint(
         FORMAT, path, tidy(weights, description, options.skip, account, path), files, description, account

@@ -1,23 +1,30 @@
 """Tells a checkpoint's format from its files, and opens it."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcore_bridge.checkpoints import args_file, huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
+from mcore_bridge.checkpoints import huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.conform import conform
+from mcore_bridge.checkpoints.layouts import TRAIN_STATE, Found, find_save, saves_below, why_unreadable
+from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.survey import Survey
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
-from mcore_bridge.formats.huggingface.assets import APART
+from mcore_bridge.formats.files import folder_of
+from mcore_bridge.formats.huggingface.assets import ADAPTER_WEIGHTS, APART
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, holds_weights, open_weights
+from mcore_bridge.formats.ledger import Ledger, parsed_once
 from mcore_bridge.formats.megatron_legacy import is_legacy
+from mcore_bridge.formats.safetensors import read_header
 from mcore_bridge.formats.state_dict import BIN_FILE, BIN_INDEX
 from mcore_bridge.formats.torch_dist import folders
+from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 
+_TRIED_SAVES = 5
 # The files by which transformers finds a folder's weights, in its order of preference.
 HUGGINGFACE_ENTRIES = (SINGLE_FILE, INDEX, BIN_FILE, BIN_INDEX)
 
@@ -43,22 +50,91 @@ SOURCES = (
 )
 
 
+def find(name: str, *, weights: bool) -> Found:
+    """The save that `name` stands for: a folder, a file, a hub id, or the top of a trainer's run."""
+    return _find_below(locate(name, weights=weights))
+
+
+@parsed_once  # so that all steps of a job mean the same save, whatever a trainer adds meanwhile
+def _find_below(path: Path) -> Found:
+    with _naming_other_saves(path):
+        return find_save(path, is_save)
+
+
+def is_save(path: Path) -> bool:
+    """Whether a model or an adapter is read from this folder itself. One that the Trainer left hollow is not."""
+    if _is_hollow(path):
+        return False
+    if folders.is_root(path) and not (path / folders.TRACKER).exists() and (path / TRAIN_STATE).exists():
+        return False
+    return any(source.recognises(path) for source in SOURCES) or any(path.glob("adapter_model.*"))
+
+
+def _is_hollow(folder: Path) -> bool:
+    """Under ZeRO-3 the Trainer may save placeholders, beside the real weights."""
+    files = [folder / name for name in (SINGLE_FILE, ADAPTER_WEIGHTS) if (folder / name).is_file()]
+    with suppress(BridgeError):
+        return bool(files) and deepspeed_folders.is_checkpoint(folder) and all(map(holds_placeholders, files))
+    return False
+
+
+def holds_placeholders(file: Path) -> bool:
+    tensors = read_header(file)
+    return not tensors or any(not info.nbytes for info, _ in tensors.values())
+
+
 def detect_format(name: str) -> str:
     """Downloads nothing."""
-    return huggingface.FORMAT if is_hub_id(name) else _source_of(locate(name, weights=False)).format
+    return huggingface.FORMAT if is_hub_id(name) else _source_of(find(name, weights=False).path).format
 
 
 def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint:
-    """`name` is a folder, a file or a hub id."""
-    path = locate(name, weights=True)
-    options = options or OpenOptions()
-    source = _source_of(path)
-    if source.format != huggingface.FORMAT and options.fallback is None:
-        options = replace(options, fallback=args_file.inheritable(path).get("model"))
-    checkpoint = _with_tensors_apart(conform(source.open(path, options)), options)
-    if both := two_models(path):
+    """`name` is a folder, a file, a hub id, or the top of a trainer's run."""
+    options, found = options or OpenOptions(), find(name, weights=True)
+    with _naming_other_saves(locate(name, weights=True) if not is_hub_id(name) else found.path, options):
+        checkpoint = _open(found.path, options)
+    checkpoint.account.notes[:0] = found.notes
+    if both := two_models(found.path):
         checkpoint.account.warnings.append(f"{both} The Megatron checkpoint was read.")
     return checkpoint
+
+
+def _open(path: Path, options: OpenOptions) -> Checkpoint:
+    source = _source_of(path)
+    if source.format in (zero.FORMAT, state_dict.FORMAT) and options.fallback is None:  # It has the frozen weights.
+        options = replace(options, fallback=next((name for name, _ in read_record(folder_of(path)).bases), None))
+    checkpoint = _with_tensors_apart(conform(source.open(path, options)), options)
+    description = checkpoint.known_description
+    if description and description.as_trained and description.is_supported and not checkpoint.trained_as:
+        return replace(checkpoint, trained_as=description.trained_arch)
+    return checkpoint
+
+
+@contextmanager
+def _naming_other_saves(run: Path, options: OpenOptions | None = None) -> Iterator[None]:
+    """Add to an error the run's other saves, and the first of them that opens."""
+    try:
+        yield
+    except BridgeError as error:
+        saves = list(saves_below(run, is_save))
+        with Ledger().recording():
+            sound = next((save for save in saves[:_TRIED_SAVES] if _opens(save, options)), None)
+        if sound is None:
+            raise
+        names = some_of((save.relative_to(run).as_posix() for save in saves), 12)
+        raise type(error)(f"{error} The saves in {run}: {names}. To take one that is whole, name {sound}.") from error
+
+
+def _opens(path: Path, options: OpenOptions | None) -> bool:
+    """Without `options`, only its files are looked at."""
+    with suppress(BridgeError):
+        if options:
+            return bool(_open(path, options))
+        source = _source_of(path)
+        if source.format == megatron.FORMAT:
+            return bool(open_torch_dist(folders.iteration_folder(path)))
+        return bool((source.survey or source.open)(path, OpenOptions()))
+    return False
 
 
 def two_models(path: Path) -> str | None:
@@ -87,7 +163,7 @@ def _with_tensors_apart(checkpoint: Checkpoint, options: OpenOptions) -> Checkpo
 
 
 def survey_checkpoint(name: str, options: OpenOptions) -> Survey | None:
-    path = locate(name, weights=True)
+    path = find(name, weights=True).path
     survey = _source_of(path).survey
     return survey(path, options) if survey else None
 
@@ -96,6 +172,8 @@ def _source_of(path: Path) -> Source:
     for source in SOURCES:
         if source.recognises(path):
             return source
+    if cause := why_unreadable(path):
+        raise BridgeError(f"{path} is not a checkpoint that can be read. {cause}")
     raise BridgeError(
         f"{path} is not a checkpoint that can be read: it has no safetensors, .bin, .pt or .pth weights, no rank "
         f"files of another trainer, and neither Megatron's {folders.TRACKER} nor its {folders.METADATA}. "

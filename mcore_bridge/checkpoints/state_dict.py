@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints import huggingface, stacked_experts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.layouts import record_folders
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.checkpoints.trained_module import open_trained, prefixes_of
 from mcore_bridge.errors import BridgeError
@@ -36,7 +37,7 @@ def is_state_dict(path: Path) -> bool:
 
 
 def open_state_dict(path: Path, options: OpenOptions) -> Checkpoint:
-    return open_trained(_as_saved(FORMAT, path), options, [folder_of(path)], complete=False)
+    return open_trained(_as_saved(FORMAT, path), options, record_folders(folder_of(path)), complete=False)
 
 
 def open_huggingface_bin(path: Path, options: OpenOptions) -> Checkpoint:

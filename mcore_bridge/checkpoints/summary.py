@@ -2,17 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture.config import CountError
-from mcore_bridge.checkpoints import huggingface, megatron
-from mcore_bridge.checkpoints.checkpoint import Description, OpenOptions
-from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, survey_checkpoint, two_models
+from mcore_bridge.checkpoints import args_file, huggingface, megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.record import read_record
+from mcore_bridge.checkpoints.sources import detect_format, find, open_checkpoint, survey_checkpoint, two_models
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.files import folder_of
+from mcore_bridge.formats.huggingface.assets import GENERATION_CONFIG
+from mcore_bridge.formats.huggingface.hub import is_hub_id
 from mcore_bridge.formats.torch_dist.folders import iteration_folder
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
 from mcore_bridge.mapping.layout import Layout
@@ -24,13 +27,15 @@ _SAVED_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "e
 def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     """A checkpoint that is sound but cannot be converted as it is gets a `problem`, not an error."""
     summary: dict[str, Any] = {"format": detect_format(name), "family": None, "problem": None, "warnings": []}
-    if summary["format"] != huggingface.FORMAT and (both := two_models(locate(name, weights=True))):
+    summary |= {"found": {}, "notes": list(find(name, weights=True).notes)}
+    if summary["format"] != huggingface.FORMAT and (both := two_models(find(name, weights=True).path)):
         summary["warnings"].append(f"{both} The Megatron checkpoint is shown.")
     if summary["format"] == megatron.FORMAT:
-        saved = open_torch_dist(iteration_folder(locate(name, weights=True)))
+        saved = open_torch_dist(iteration_folder(find(name, weights=True).path))
         summary |= _contents(saved.folder, saved.weights.tensors, saved.files) | {"layout": _layout(saved)}
         try:
-            summary["family"] = open_checkpoint(name, options).model.family.model_type
+            checkpoint = open_checkpoint(name, options)
+            summary |= _record(checkpoint, summary["warnings"]) | {"family": checkpoint.model.family.model_type}
         except CountError:
             raise
         except BridgeError as error:
@@ -45,6 +50,7 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
             raise
         return summary | _contents(survey.path, survey.tensors, survey.files) | {"problem": str(error)}
     summary |= _contents(checkpoint.path, checkpoint.weights.tensors, checkpoint.files)
+    summary |= _record(checkpoint, summary["warnings"])
     layout = summary.setdefault("layout", {"shards": len(checkpoint.files)})
     if checkpoint.adapter:
         layout["adapter_tensors"] = len(checkpoint.adapter.tensors.tensors)
@@ -56,6 +62,29 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     except BridgeError as error:
         summary["problem"] = str(error)
     return summary
+
+
+def _record(checkpoint: Checkpoint, warnings: Sequence[str]) -> dict[str, Any]:
+    """What was found around the weights, and where each setting comes from."""
+    description, found = checkpoint.known_description, {}
+    if description:
+        recorded = description.as_trained
+        found = {
+            "config": description.origin,
+            "tokenizer": description.tokenizer_folder,
+            "chat template": description.assets.get("chat_template.jinja"),
+            "generation config": description.assets.get(GENERATION_CONFIG),
+            "record of the run": recorded and recorded.origin,
+            "args.json": args_file.path_for(checkpoint.path),
+            "adapter": checkpoint.adapter and checkpoint.adapter.origin,
+            **description.taken_from,
+        }
+    account = checkpoint.account
+    return {
+        "found": {name: str(origin) for name, origin in found.items() if origin},
+        "notes": account.notes,
+        "warnings": [*warnings, *(warning for warning in account.warnings if "holds two models" not in warning)],
+    }
 
 
 def _contents(path: Path, tensors: Mapping[str, TensorInfo], files: Any) -> dict[str, Any]:
@@ -87,7 +116,10 @@ def _layout(saved: TorchDist) -> dict[str, Any]:
 def has_experts(name: str, model: str | None) -> bool:
     """False too where it cannot be told. The conversion itself then reports why."""
     with suppress(BridgeError, OSError):
-        return Description.of_model(model or name).model.arch.moe is not None
+        folder = (
+            None if model or is_hub_id(name) else read_record(folder_of(find(name, weights=False).path)).config_folder
+        )
+        return Description.of_model(model or str(folder or name)).model.arch.moe is not None
     with suppress(BridgeError, OSError):
         if detect_format(name) != huggingface.FORMAT:
             return any(".experts." in tensor for tensor in _stored_names(name))
@@ -96,6 +128,6 @@ def has_experts(name: str, model: str | None) -> bool:
 
 def _stored_names(name: str) -> Mapping[str, TensorInfo]:
     if detect_format(name) == megatron.FORMAT:
-        return open_torch_dist(iteration_folder(locate(name, weights=False))).weights.tensors
+        return open_torch_dist(iteration_folder(find(name, weights=False).path)).weights.tensors
     survey = survey_checkpoint(name, OpenOptions())
     return survey.tensors if survey else open_checkpoint(name).weights.tensors

@@ -10,6 +10,8 @@ from mcore_bridge.checkpoints import peft_state, stacked_experts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.conform import conform, with_mtp_layers, with_published_names
 from mcore_bridge.checkpoints.huggingface import open_huggingface, tidy
+from mcore_bridge.checkpoints.record import read_record
+from mcore_bridge.checkpoints.settle import settle
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.huggingface.hub import locate
@@ -40,7 +42,7 @@ def open_trained(
     Unless it is known to be `complete`, the tensors that it lacks are taken to have been frozen.
     """
     account, origin = checkpoint.account, checkpoint.path
-    description = _find_description(options, folders)
+    description = _find_description(options, folders[0], account)
     stored = account.skip_matching(checkpoint.weights, options.skip)
     prefix = _choose_prefix(stored.tensors, origin)
     if prefix is None:  # Nothing here is a language model's, which the plan will say.
@@ -78,8 +80,8 @@ def open_trained(
     )
 
 
-def _find_description(options: OpenOptions, folders: Sequence[Path]) -> Description | None:
-    description = options.find_description(*folders)
+def _find_description(options: OpenOptions, folder: Path, account: Account) -> Description | None:
+    description = settle(read_record(folder), options, account)
     if description and options.num_labels:
         description = description.with_head(options.num_labels)
     if description is None or description.config.get("moe_implementation") != "shard":
@@ -123,7 +125,7 @@ def _remove_prefix(stored: Store, prefix: str, account: Account) -> tuple[Store,
 
 
 def _frozen_base(problem: str, options: OpenOptions) -> Checkpoint:
-    name = options.model or (options.fallback if isinstance(options.fallback, str) else None)
+    name = next((name for name in (options.model, options.fallback) if isinstance(name, str)), None)
     if name is None:
         raise BridgeError(f"{problem}. {_PASS_THE_BASE}")
     path = locate(name, weights=True)

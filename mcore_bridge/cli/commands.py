@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
-from mcore_bridge.checkpoints.sources import detect_format
+from mcore_bridge.checkpoints.sources import HUGGINGFACE_ENTRIES, detect_format, find
 from mcore_bridge.checkpoints.summary import summarise
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
@@ -20,9 +20,8 @@ from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
-from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
+from mcore_bridge.formats.huggingface.hub import is_hub_id
 from mcore_bridge.formats.ledger import Ledger
-from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.registry import all_families, how_checked
 from mcore_bridge.transfer.memory import peak_bytes
@@ -53,13 +52,11 @@ def _name_the_source(flags: Namespace) -> None:
 
 def _format_of(name: str) -> str:
     """A folder that holds a model is no adapter, and is spared the look for one."""
-    path = absolute(name)
-    only_adapter = (
-        (path / ADAPTER_CONFIG).exists()
-        and not any(path.glob("*model*.index.json"))
-        and not (path / SINGLE_FILE).exists()
-    )
-    if path.is_dir() and (only_adapter or not (root_of(path) / CONFIG).exists()):
+    if is_hub_id(name):
+        return huggingface.FORMAT
+    path = find(name, weights=False).path
+    has_model = any((path / entry).exists() for entry in HUGGINGFACE_ENTRIES)
+    if path.is_dir() and not has_model and ((path / ADAPTER_CONFIG).exists() or not (root_of(path) / CONFIG).exists()):
         from mcore_bridge.lora.sources import adapter_format
 
         return adapter_format(path) or detect_format(name)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import Field, fields
 from typing import Any, NoReturn, get_args, get_origin
 
-from mcore_bridge.arguments import OTHERS, ExportArguments, choices_of
+from mcore_bridge.arguments import OTHERS, RECORD, ExportArguments, choices_of
 from mcore_bridge.cli import unify
 from mcore_bridge.cli.foreign_flags import refuse_foreign_flags
 from mcore_bridge.errors import BridgeError
@@ -28,7 +28,7 @@ _EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or 
 # The arguments that name a file, a folder or a model.
 _PATHS = (
     *("source", "output", "first", "second", "path", "model", "mcore_model", "checkpoint", "mcore_adapter", "adapters"),
-    *("output_dir", "report", "strategy_dir", "adapter_config", *unify.PATHS),
+    *("output_dir", "report", "strategy_dir", "adapter_config", "tokenizer", *unify.PATHS),
 )
 _POSITIONAL = {"source": "SOURCE", "output": "OUTPUT", "first": "A", "second": "B", "path": "PATH"}
 
@@ -101,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
         _add(sub, "skip", list[str], "glob patterns of tensors to leave out", default=[])
         _add(sub, "master_weights", bool, "ZeRO: read the optimizer's float32 copy of the weights")
         _add_export_flags(
-            sub, [option.name for option in fields(ExportArguments) if option.metadata["group"] != OTHERS]
+            sub, [option.name for option in fields(ExportArguments) if option.metadata["group"] not in (OTHERS, RECORD)]
         )
     merging = command("unify", "merge MindSpore rank files under their own names", unify.USAGE)
     for name, (annotation, text) in unify.FLAGS.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_bridge.checkpoints import huggingface
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
-from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint, two_models
+from mcore_bridge.checkpoints.sources import detect_format, find, open_checkpoint, two_models
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
@@ -113,7 +113,7 @@ def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
     names = (flags.first, flags.second)
     opened = {}
     for name in names:
-        if not is_hub_id(name) and (both := two_models(locate(name, weights=False))):
+        if not is_hub_id(name) and (both := two_models(find(name, weights=False).path)):
             raise BridgeError(both)
     for name in names:
         if detect_format(name) == huggingface.FORMAT:

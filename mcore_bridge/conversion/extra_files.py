@@ -8,15 +8,13 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError, first_line
 from mcore_bridge.formats.files import folder_of, json_bytes, parse_json, require_file
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
-from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG
+from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG, GENERATION_CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.torch_dist.folders import TRACKER, root_of
 from mcore_bridge.training.generation import add_stop_words
 from mcore_bridge.training.saving import files_under, first_with, relative_name
-
-GENERATION_CONFIG = "generation_config.json"
 
 # A copy under one of these names would overwrite the new weights, or be loaded instead of them.
 _OF_THE_WEIGHTS = (SINGLE_FILE, "model-*-of-*.safetensors", INDEX, MANIFEST, TRACKER, "iter_*/*", "outside_model/*")

@@ -1,16 +1,16 @@
 """Opens what a conversion reads: a base model, and the adapters on it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mcore_bridge.checkpoints import args_file, huggingface, mindspore
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, PeftTensors
+from mcore_bridge.checkpoints.settle import settle_under_adapter
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.conversion.request import Reading, Request
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.store import JoinedStore
 
@@ -27,7 +27,19 @@ class Inputs:
 
     @cached_property
     def base_with_weights(self) -> Checkpoint:
-        return open_checkpoint(self.reading.source, self.reading.options)
+        return self.under_adapters(open_checkpoint(self.reading.source, self.reading.options))
+
+    def under_adapters(self, base: Checkpoint) -> Checkpoint:
+        """With what the adapters' own folders say of the model."""
+        for adapter in (adapter for adapter in self.adapters if adapter.folder):
+            settled = settle_under_adapter(
+                base.description, adapter.record, self.reading.options, self.reading.base_is_named, base.account
+            )
+            changed = settled.as_trained is not base.description.as_trained
+            base = replace(
+                base, known_description=settled, trained_as=settled.trained_arch if changed else base.trained_as
+            )
+        return base
 
     @property
     def adapter_alone(self) -> bool:
@@ -37,18 +49,20 @@ class Inputs:
 def open_inputs(request: Request) -> Inputs:
     reading = request.reading
     inputs = Inputs(reading, request.writing.merges)
+    if reading.adapters:
+        from mcore_bridge.lora.sources import open_adapter  # A plain copy is spared the import.
+
+        inputs.adapters = list(map(open_adapter, reading.adapters))
     if reading.adapters and not inputs.merges and reading.source_is_model:
         description = Description.of_model(reading.source)
-        inputs.base = Checkpoint(
-            huggingface.FORMAT, absolute(description.origin).parent, JoinedStore(), [], description
-        )
+        base = Checkpoint(huggingface.FORMAT, absolute(description.origin).parent, JoinedStore(), [], description)
+        inputs.base = inputs.under_adapters(base)
     else:
         inputs.base = inputs.base_with_weights
-    if reading.adapters or inputs.base.adapter:
-        from mcore_bridge.lora.sources import SavedAdapter, open_adapter  # A plain copy is spared the import.
+    if inputs.base.adapter:
+        from mcore_bridge.lora.sources import SavedAdapter
 
-        own = [SavedAdapter(inputs.base.adapter)] if inputs.base.adapter else []
-        inputs.adapters = [*own, *map(open_adapter, reading.adapters)]
+        inputs.adapters.insert(0, SavedAdapter(inputs.base.adapter))
     _refuse_flags_without_effect(request, inputs)
     inputs.base.account.warnings += _doubts(inputs)
     return inputs
@@ -95,10 +109,9 @@ def _doubts(inputs: Inputs) -> Iterator[str]:
             f"The adapter was trained on {trained['mcore_model']}, but the weights of --model are used. If they "
             "differ, pass that checkpoint with --mcore_model."
         )
-    if trained.get("rope_scaling") and base.model.arch.rope.scaling is None:
+    recorded = base.description.as_trained
+    if trained.get("rope_scaling") and not (base.model.arch.rope.scaling or (recorded and recorded.arch.rope.scaling)):
         yield (
             f"args.json gives rope_scaling = {trained['rope_scaling']!r}, but {base.description.origin} has none. "
             "The config is used; add the scaling to it to serve the model as it was trained."
         )
-    if not inputs.adapters and (base.path / ADAPTER_CONFIG).exists():
-        yield f"{base.path} holds an adapter too, which is left out. Pass --adapters {base.path} to apply it."

@@ -6,15 +6,17 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.layouts import record_folders
+from mcore_bridge.checkpoints.left_out import account_for_files
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.targets import TARGETS, LaidOut
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.formats import safetensors
+from mcore_bridge.formats import run_config, safetensors
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface import cache
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
-from mcore_bridge.formats.huggingface.assets import APART, left_behind
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS, APART
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.layout import Layout
@@ -29,14 +31,17 @@ class Plan:
     store: Store  # with the output's names
     output: Output
     layout: Layout | None  # of a Megatron model
+    left_out: Sequence[str] = ()  # files and folders beside the inputs
 
 
 def make_plan(request: Request, inputs: Inputs, source: Checkpoint, writers: int) -> Plan:
     _require_possible(request, inputs, writers)
-    if inputs.adapter_alone:
-        return _plan_adapter(request, inputs)
+    plan = _plan_adapter(request, inputs) if inputs.adapter_alone else _plan_model(request, source, writers)
+    return replace(plan, left_out=_account_for_files(inputs, plan))
+
+
+def _plan_model(request: Request, source: Checkpoint, writers: int) -> Plan:
     companions = _companions(request, source)
-    _name_what_stays_behind(source, companions)
     laid_out = TARGETS[request.writing.target].lay_out_model(source, companions, request.writing, writers)
     return Plan(source, companions, *_with_tensors_apart(laid_out, source))
 
@@ -93,20 +98,27 @@ def _companions(request: Request, source: Checkpoint) -> list[OutputFile]:
     return files
 
 
-def _name_what_stays_behind(source: Checkpoint, companions: Sequence[OutputFile]) -> None:
-    description, account = source.description, source.account
-    folder = Path(description.origin).parent
-    if not Path(description.origin).is_file():
-        return
-    if names := left_behind(folder, [file.name for file in companions]):
-        account.notes.append(
-            f"Not carried over from {folder}: {some_of(names)}. --additional_saved_files takes a file along."
-        )
-    if cache.is_snapshot(folder) and cache.published_files(folder) is None and not description.tokenizer_folder:
-        account.warnings.append(
-            f"{folder} has no tokenizer, and the hub's cache does not tell whether the model has one. The output "
+def _account_for_files(inputs: Inputs, plan: Plan) -> list[str]:
+    """Name what lies beside the source and the adapters, and does not reach the output. Returns those paths."""
+    source, description = plan.source, plan.source.description
+    folders = [adapter.folder for adapter in inputs.adapters if adapter.folder]
+    own = folder_of(source.path)
+    if not inputs.adapter_alone and (source.path.is_dir() or Path(description.origin).parent == own):
+        folders.append(own)
+    places = [place for folder in folders for place in record_folders(folder)]
+    carried = [file.copy_of for file in plan.output.all_files if file.copy_of]
+    rewritten = [place / file.name for place in places for file in plan.companions if not file.copy_of]
+    read = [*run_config.FILES, *([ADAPTER_CONFIG] if inputs.adapters else [])]
+    read += [ADAPTER_WEIGHTS] if inputs.base.adapter else []  # the same factors, as the Trainer saved them too
+    settings = [place / name for place in places for name in read]
+    left_out = account_for_files(places, [*source.files, *carried, *rewritten, *settings], source.account)
+    home = Path(description.origin).parent
+    if cache.is_snapshot(home) and cache.published_files(home) is None and not description.tokenizer_folder:
+        source.account.warnings.append(
+            f"{home} has no tokenizer, and the hub's cache does not tell whether the model has one. The output "
             "has none; `hf download` completes the cache."
         )
+    return left_out
 
 
 def _plan_adapter(request: Request, inputs: Inputs) -> Plan:

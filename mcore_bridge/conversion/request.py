@@ -23,6 +23,7 @@ class Reading:
     adapters: Sequence[str]  # applied in this order
     given: Mapping[str, Any]  # the settings of an adapter or a head that the user named, and that so win
     model: str | None  # the Hugging Face model, named or inherited; it may be the source
+    base_is_named: bool
     mcore_model: str | None
     has_megatron_adapter: bool
     settings_folder: Path | None  # of the adapter whose args.json counts

@@ -57,10 +57,14 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
         file_suffix=args.file_suffix,
         fused_layout=args.fused_layout,
         adapter_config=args.adapter_config,
+        config_from=args.config_from,
+        tokenizer=args.tokenizer,
+        vocab_size=args.vocab_size,
     )
     return Reading(
         source=origins.source,
         options=options,
+        base_is_named="model" in origins.given,
         adapters=origins.adapters,
         given=origins.given,
         model=args.model,

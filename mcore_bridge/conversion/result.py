@@ -22,6 +22,7 @@ class ExportResult:
     seconds: float = 0.0
     resumed_bytes: int = 0
     replaced: list[str] = field(default_factory=list)  # the files that were in the folder, and are no more
+    left_out: list[str] = field(default_factory=list)  # files and folders beside the inputs that were not used
     skipped: dict[str, list[str]] = field(default_factory=dict)  # source tensors, by the reason
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

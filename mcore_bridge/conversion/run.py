@@ -77,6 +77,7 @@ def _planned(request: Request, plan: Plan, earlier_peak: int) -> ExportResult:
         tensors=len(plan.store.tensors),
         bytes=total_bytes(plan.store.tensors),
         files=[file.name for file in plan.output.all_files],
+        left_out=list(plan.left_out),
         dry_run=request.dry_run,
         free_bytes=free_bytes(request.folder),
         threads=threads,

@@ -72,7 +72,9 @@ def read_file(path: Path) -> StateDict:
 
 
 def holds_bin_files(folder: Path) -> bool:
-    return folder.is_dir() and ((folder / BIN_INDEX).exists() or any(folder.glob(_BIN_FILES)))
+    return folder.is_dir() and (
+        (folder / BIN_INDEX).exists() or any(not path.is_dir() for path in folder.glob(_BIN_FILES))
+    )
 
 
 def read_folder(folder: Path) -> StateDict:

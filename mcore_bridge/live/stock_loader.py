@@ -11,6 +11,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factories
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.mapping.layout import HEAD_BIAS_KEY
 
 # Norms whose name on disk depends on the layer spec: the local spec's, and Transformer Engine's.
 _ENGINE_NAMES = {
@@ -44,6 +45,8 @@ def load(
             biases = ((name, buffer) for name, buffer in chunk.named_buffers() if name.endswith("expert_bias"))
             for parameter in (p for name, p in (*chunk.named_parameters(), *biases) if not chosen or chosen(name)):
                 parameter.fill_(torch.nan)  # The loader says nothing of a part that it did not find.
+            if HEAD_BIAS_KEY not in stored and getattr(getattr(chunk, "output_layer", None), "bias", None) is not None:
+                chunk.output_layer.bias.zero_()  # verl's value head has none.
     wanted = {}
     for number, chunk in enumerate(chunks):
         state = chunk.sharded_state_dict(metadata=metadata)
@@ -51,6 +54,7 @@ def load(
             name: entry
             for name, entry in state.items()
             if not isinstance(entry, ShardedObject) and (not chosen or chosen(name))
+            if name != HEAD_BIAS_KEY or name in stored
         }
     for entry in nested_values(wanted):
         renamed = (entry.key.replace(local, engine) for local, engine in _ENGINE_NAMES.items())

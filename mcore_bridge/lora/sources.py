@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.checkpoints import args_file
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, PeftTensors
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, PeftTensors
+from mcore_bridge.checkpoints.layouts import saves_below
+from mcore_bridge.checkpoints.record import Record, read_record
+from mcore_bridge.checkpoints.sources import find, holds_placeholders, is_save
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.chunks import ChunkStore
@@ -28,8 +30,6 @@ from mcore_bridge.mapping.store import Store
 
 PEFT, MEGATRON = "peft", "torch_dist adapter"
 _PICKLED_WEIGHTS, _TOKENIZER_CONFIG = "adapter_model.bin", "tokenizer_config.json"
-# Left from the base model, these would override a part of another tokenizer's settings.
-_OVERRIDING = ("chat_template", "additional_chat_templates", "special_tokens_map", "added_tokens")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class SavedAdapter:
     saved: PeftTensors | TorchDist
     folder: Path | None = None  # None for one that came inside a checkpoint
     files: Sequence[Path] = ()
+
+    @property
+    def record(self) -> Record:
+        assert self.folder is not None
+        return read_record(self.folder, self.saved.args if isinstance(self.saved, TorchDist) else None)
 
     @property
     def head_labels(self) -> int | None:
@@ -55,17 +60,20 @@ class SavedAdapter:
 
 def adapter_folder(name: str, *, weights: bool) -> Path:
     if not is_hub_id(name):
-        path = locate(name, weights=False)
-        return folder_of(path)
+        path = folder_of(locate(name, weights=False))
+        return path if (path / peft_config.CONFIG).exists() else folder_of(find(str(path), weights=False).path)
     folder = download(name, [*assets.PATTERNS, *([peft_config.WEIGHTS] if weights else [])])
     return download(name, [_PICKLED_WEIGHTS]) if weights and not (folder / peft_config.WEIGHTS).exists() else folder
 
 
 def base_of(folder: Path) -> tuple[str | None, str | None]:
     """The Megatron checkpoint that the adapter was trained on, if any, and the Hugging Face model."""
-    settings = args_file.read(folder)
-    peft = read_json(folder / peft_config.CONFIG) if (folder / peft_config.CONFIG).exists() else {}
-    names = settings.get("mcore_model"), settings.get("model") or peft.get("base_model_name_or_path")
+    is_peft = (folder / peft_config.CONFIG).exists()
+    record = read_record(folder) if is_peft else read_record(folders.iteration_folder(folder), {})
+    names = (
+        record.settings.get("mcore_model") or record.args.get("pretrained_checkpoint"),
+        next((name for name, _ in record.bases), None),
+    )
     mcore_model, model = (name if isinstance(name, str) and name else None for name in names)
     if not (mcore_model or model):
         raise BridgeError(f"{folder} does not name its base model. Pass it with --model or --mcore_model.")
@@ -74,8 +82,8 @@ def base_of(folder: Path) -> tuple[str | None, str | None]:
 
 def adapter_format(path: Path) -> str | None:
     """None if the folder holds no adapter."""
-    if (path / peft_config.CONFIG).exists():
-        return PEFT
+    if (path / peft_config.CONFIG).exists():  # Beside another trainer's weights, it only describes their factors.
+        return PEFT if any(path.glob("adapter_model.*")) or not is_save(path) else None
     if not ((path / folders.TRACKER).exists() or folders.is_iteration(path)):
         return None
     index = folders.iteration_folder(path) / folders.METADATA
@@ -89,6 +97,7 @@ def adapter_format(path: Path) -> str | None:
 def open_adapter(name: str) -> SavedAdapter:
     folder = adapter_folder(name, weights=True)
     if (folder / peft_config.CONFIG).exists():
+        _refuse_hollow(folder)
         store, file = _peft_weights(folder)
         config = folder / peft_config.CONFIG
         return SavedAdapter(PeftTensors(read_json(config), store, str(file)), folder, [config, file])
@@ -97,6 +106,26 @@ def open_adapter(name: str) -> SavedAdapter:
         if is_adapter(saved):
             return SavedAdapter(saved, saved.folder, saved.files)
     raise BridgeError(f"{folder} is not an adapter: it has neither {peft_config.CONFIG} nor Megatron LoRA factors.")
+
+
+def _refuse_hollow(folder: Path) -> None:
+    """Under ZeRO the factors may be in the run's own save alone."""
+    file = folder / peft_config.WEIGHTS
+    is_hollow = file.is_file() and holds_placeholders(file)
+    if not is_hollow and any(folder.glob("adapter_model.*")):
+        return
+    problem = (
+        f"{file} is empty, as ZeRO-3 leaves it when it does not gather the weights"
+        if is_hollow
+        else f"{file} is missing"
+    )
+    save = next(saves_below(folder, is_save), folder if is_save(folder) and not is_hollow else None)
+    if save:
+        raise BridgeError(
+            f"{problem}. The factors are in {save}: convert that as the source, with the base as --model."
+        )
+    if is_hollow:
+        raise BridgeError(f"{problem}. Convert the run's global_step folder, or save the adapter again.")
 
 
 def _peft_weights(folder: Path) -> tuple[Store, Path]:
@@ -135,7 +164,6 @@ def merged(
     if untied:
         description = description.untied()
         account.notes.append("The adapter changes the embedding and the head differently, so they are no longer tied.")
-    description = _with_adapters_tokenizer(description, saved, account)
     account.notes += (f"Merged {adapter.origin} into {len(adapter.factors):,} matrices." for adapter in adapters)
     files = [*base.files, *(file for adapter in adapters for file in adapter.files)]
     return replace(base, weights=weights, known_description=description, files=files, adapter=None)
@@ -148,11 +176,3 @@ def own_tokenizer(saved: Sequence[SavedAdapter]) -> dict[str, Path]:
         if _TOKENIZER_CONFIG in own:
             return own
     return {}
-
-
-def _with_adapters_tokenizer(description: Description, saved: Sequence[SavedAdapter], account: Account) -> Description:
-    if not (own := own_tokenizer(saved)):
-        return description
-    account.notes.append(f"The tokenizer and the chat template are those of {own[_TOKENIZER_CONFIG].parent}.")
-    kept = {name: path for name, path in description.assets.items() if not name.startswith(_OVERRIDING)}
-    return replace(description, assets=kept | own)

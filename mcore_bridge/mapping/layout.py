@@ -15,6 +15,7 @@ from mcore_bridge.mapping.rules import Rule, copies_in, never_rounded
 from mcore_bridge.mapping.store import TensorInfo
 
 EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
+HEAD_BIAS_KEY = "output_layer.bias"
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts.experts."
 VISUAL = "visual."  # transformers' own modules

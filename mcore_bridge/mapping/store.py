@@ -71,6 +71,14 @@ class JoinedStore(Store):
         self._owners[name].read_into(name, box, out)
 
 
+class ZeroStore(Store):
+    def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
+        self.tensors = tensors
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        out[...] = 0
+
+
 def part_of(array: np.ndarray, part: Box, box: Box) -> np.ndarray:
     """The view of `part` in an array that holds `box`."""
     return array[positions(part, box)] if box else array

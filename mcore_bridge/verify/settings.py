@@ -21,4 +21,5 @@ def compare_settings(first: Checkpoint, second: Checkpoint) -> list[ConfigDiffer
 def _statements(checkpoint: Checkpoint) -> Iterator[tuple[str, Architecture]]:
     yield checkpoint.description.origin, checkpoint.model.arch
     if checkpoint.trained_as:
-        yield f"the args saved in {checkpoint.path}", checkpoint.trained_as
+        recorded = checkpoint.description.as_trained
+        yield recorded.origin if recorded else f"the args saved in {checkpoint.path}", checkpoint.trained_as

@@ -166,11 +166,3 @@ def test_not_even_megatrons_loader_gets_to_run_a_pickle(cli, mcore, tiny, tmp_pa
         metadata.planner_data = Touches(trace)
     cli.ok("convert", root, tmp_path / "back", "--test_convert_precision")
     assert not trace.exists()
-
-
-def test_trimming_tokens_that_the_args_count_is_a_warning(cli, mcore, own, tmp_path):
-    smaller = own("llama")
-    tokens = read_json(smaller / "config.json")["vocab_size"]
-    edit_json(smaller / "config.json", vocab_size=tokens - 3)
-    result = cli.ok("convert", mcore("llama"), tmp_path / "hf", "--model", smaller, "--json").json
-    assert any(f"vocab_size = {tokens}" in warning and "3 rows" in warning for warning in result["warnings"])

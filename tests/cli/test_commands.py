@@ -14,6 +14,7 @@ from tests.support.torchrun import ROOT
 
 def test_every_field_is_a_flag_in_both_spellings():
     samples = {
+        "config_from": "run",
         "transformer_impl": "local",
         "layer_keys": "numbered",
         "recompute_granularity": "full",

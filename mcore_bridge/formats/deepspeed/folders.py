@@ -19,14 +19,14 @@ def is_checkpoint(path: Path) -> bool:
     """A root, a save's folder or one of its files."""
     if not path.is_dir():
         return path.match(_STATES)
-    return _is_save(path) or _pointer(path) is not None or bool(_saves(path))
+    return is_save(path) or _pointer(path) is not None or bool(_saves(path))
 
 
 def last_save(path: Path) -> Path:
     """A save's folder, or the single file that mmengine writes when it leaves the optimizer out."""
     if not path.is_dir():
         return path.parent
-    if _is_save(path):
+    if is_save(path):
         return path
     present, pointer = _saves(path), _pointer(path)
     way_out = f"Name a save instead: {some_of(save.name for save in present) or 'it has no ZeRO folder'}."
@@ -72,7 +72,7 @@ def every_rank(folder: Path, kind: str, world: int) -> list[Path]:
     return [files[rank] for rank in range(world)]
 
 
-def _is_save(path: Path) -> bool:
+def is_save(path: Path) -> bool:
     return any(path.glob(_STATES))
 
 

@@ -1,30 +1,31 @@
 """Which files travel with the weights: tokenizer, chat templates, processors and remote code."""
 
 import os
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.files import decode_text, read_json
 from mcore_bridge.formats.huggingface import cache
 from mcore_bridge.formats.manifest import MANIFEST, listed_files
 from mcore_bridge.formats.torch_dist.folders import is_root
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ARGS = "args.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 APART = "outside_model/tensors.safetensors"
 TOKENIZER_CONFIG, FAST_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 # transformers needs these only where there is no tokenizer.json.
-_VOCABULARIES = ("*.model", "*.tiktoken", "*.tokenizer", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
+VOCABULARIES = ("*.model", "*.tiktoken", "*.tokenizer", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
 TOKENIZER = (
-    *("tokenizer*", *_VOCABULARIES, "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer*", *VOCABULARIES, "added_tokens.json", "special_tokens_map.json"),
     *("*.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 # What a loader reads beside the weights.
-LOADED = (CONFIG, "generation_config.json", "*processor_config.json", *TOKENIZER)
+LOADED = (CONFIG, GENERATION_CONFIG, "*processor_config.json", *TOKENIZER)
 _LICENCES = ("LICENSE*", "NOTICE*")
 PATTERNS = (*LOADED, *_LICENCES, "*.json", "*.py", "*.txt")
 # These describe one particular copy of the weights, or the trainer's progress.
@@ -53,18 +54,27 @@ def find_assets(folder: Path) -> dict[str, Path]:
         vouched = (*_LICENCES, *(["*.py"] if _names_code(folder) else []))
         written = listed_files(folder)
         others = [name for name in others if name in written or matches(name, vouched)]
-    return {name: folder / name for name in sorted({*needed, *others, *_never_fetched(folder)})}
-
-
-def left_behind(folder: Path, carried: Collection[str]) -> list[str]:
-    """The files of a kind that travels, and that did not."""
-    return [name for name in _candidates(folder) if name not in carried]
+    return {
+        name: folder / name
+        for name in sorted({*needed, *others, *_referred_to(folder, others), *_never_fetched(folder)})
+    }
 
 
 def _candidates(folder: Path) -> list[str]:
     paths = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
     names = (path.relative_to(folder).as_posix() for path in paths if not path.is_dir())
     return sorted(n for n in names if matches(n, PATTERNS) and not matches(os.path.basename(n), _BOOKKEEPING))
+
+
+def _referred_to(folder: Path, names: Collection[str]) -> list[str]:
+    """The files in subfolders that those need: sentence-transformers' modules, and the packages of remote code."""
+    subfolders = []
+    for name in names:
+        if name == "modules.json" or name.endswith(".py"):
+            pattern = r'"path"\s*:\s*"([\w-][\w.-]*)"' if name == "modules.json" else r"(?m)^\s*from \.(\w+)"
+            subfolders += re.findall(pattern, decode_text((folder / name).read_bytes(), "replace"))
+    files = (path for name in subfolders for path in (folder / name).rglob("*") if path.is_file())
+    return [path.relative_to(folder).as_posix() for path in files if "__pycache__" not in path.parts]
 
 
 def _names_code(folder: Path) -> bool:
@@ -75,5 +85,5 @@ def _names_code(folder: Path) -> bool:
 
 def _never_fetched(folder: Path) -> list[str]:
     published = cache.published_files(folder) or ()
-    spare = _VOCABULARIES if FAST_TOKENIZER in published else ()
+    spare = VOCABULARIES if FAST_TOKENIZER in published else ()
     return [name for name in published if matches(name, LOADED) and not matches(name, spare)]

@@ -17,7 +17,8 @@ def iteration_name(iteration: int) -> str:
 
 
 def is_root(path: Path) -> bool:
-    return (path / TRACKER).exists() or bool(_iterations(path))
+    """verl keeps a tracker too, but for folders of its own kind."""
+    return bool(_iterations(path)) or ((path / TRACKER).exists() and not any(path.glob("global_step_[0-9]*")))
 
 
 def is_iteration(path: Path) -> bool:

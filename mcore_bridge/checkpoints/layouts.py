@@ -1,0 +1,166 @@
+"""Where each trainer puts things in a run's folder: the way down to a save, and the record around it."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats import state_dict
+from mcore_bridge.formats.deepspeed import folders as zero_folders
+from mcore_bridge.formats.files import read_pointer
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.safetensors import store_of
+from mcore_bridge.formats.torch_dist.folders import TRACKER, root_of
+
+TRAIN_STATE = "latest_train_state.pt"
+
+
+def _tracked_step(run: Path) -> int | None:
+    text = read_pointer(run / TRACKER) if (run / TRACKER).is_file() else ""
+    return int(text) if text.isascii() and text.isdigit() else None
+
+
+def _train_state_step(run: Path) -> int | None:
+    with suppress(BridgeError, KeyError):
+        entries = state_dict.read_file(run / TRAIN_STATE).entries
+        return int(store_of({"step": entries["step"]}, run).read("step").item())
+    return None
+
+
+@dataclass(frozen=True)
+class Level:
+    """Subfolders that a trainer makes on the way from the top of a run to its weights."""
+
+    trainer: str
+    name: str  # a regular expression; its group, if it has one, is the step
+    beside: tuple[str, ...] = ()  # folders with the record of such a save, relative to it
+    pointer: Callable[[Path], int | None] | None = None  # the step that the parent folder says is the last
+
+    def step_of(self, folder: Path) -> int | None:
+        match = re.fullmatch(self.name, folder.name)
+        return int(match[1]) if match and match.groups() else None
+
+
+# In a folder with several of these, the first wins.
+LEVELS = (
+    Level("verl", r"global_step_(\d+)", pointer=_tracked_step),
+    Level("verl", "actor"),
+    Level("verl", "critic"),
+    Level("verl", "dist_ckpt", beside=("../huggingface", "../../huggingface", "..")),
+    Level("verl", "huggingface"),
+    Level("NeMo 2", "weights", beside=("../context", "../context/nemo_tokenizer")),
+    Level("NeMo 2", r".*\bstep=(\d+)\b(?!.*-unfinished).*"),
+    Level("Megatron-Bridge", r"iter_(\d+)", beside=("hf", "tokenizer"), pointer=_train_state_step),
+    Level("Megatron-LM", "release", beside=("tokenizer",)),
+    Level("the Trainer or ms-swift", r"checkpoint-(\d+)"),
+    Level("DeepSpeed", r"global_step(\d+)", beside=("..",)),
+    Level("ms-swift", r"v\d+-\d{8}-\d{6}"),
+    Level("a run", "checkpoints?"),
+    Level("verl", "model"),
+)
+
+# Weights that no reader here takes, and what makes readable ones of them.
+_UNREADABLE = {
+    "model_world_size_*.pt": "is a shard of verl's FSDP. Merge the shards with `python -m verl.model_merger` first.",
+    "pytorch_model_fsdp*": "was saved by FSDP. Name it if it is a file, or run `accelerate merge-weights`.",
+    "*.nemo": "is an archive of NeMo 1. Turn it into a NeMo 2 checkpoint with NeMo's own script first.",
+    "*.gguf": "is llama.cpp's format. Use the model that it was made from.",
+}
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path  # what a reader can open
+    notes: Sequence[str] = ()
+
+
+def record_folders(weights: Path) -> list[Path]:
+    """The folders that may describe the weights in this one, the nearest first."""
+    beside = (place for level in LEVELS if re.fullmatch(level.name, weights.name) for place in level.beside)
+    places = [weights, root_of(weights), *(_relative(weights, place) for place in beside)]
+    # A ZeRO save may have any tag, and zero_to_fp32.py writes into a subfolder of the run's checkpoint.
+    is_zero_output = state_dict.holds_bin_files(weights) or any(weights.glob("model*.safetensors"))
+    in_zero_run = is_zero_output and not (weights / CONFIG).exists() and (weights.parent / "zero_to_fp32.py").exists()
+    if in_zero_run or zero_folders.is_save(weights):
+        places.append(weights.parent)
+    return [place for place in dict.fromkeys(places) if place.is_dir()]
+
+
+def _relative(folder: Path, place: str) -> Path:
+    for part in Path(place).parts:
+        folder = folder.parent if part == ".." else folder / part
+    return folder
+
+
+def why_unreadable(folder: Path) -> str | None:
+    found = (
+        (path, text)
+        for name, text in _UNREADABLE.items()
+        for depth in ("", "*/", "*/*/")
+        for path in folder.glob(depth + name)
+    )
+    return next((f"{path} {text}" for path, text in found), None)
+
+
+def is_critic(weights: Path) -> bool:
+    return weights.name == "dist_ckpt" and "critic" in (weights.parent.name, weights.parent.parent.name)
+
+
+def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
+    """`path` itself if it is a save, or else the save below it that its trainer would resume from."""
+    if not path.is_dir() or is_save(path):
+        return Found(path)
+    for level in LEVELS:
+        folders = _folders_of(level, path)
+        if not any(level.step_of(folder) is not None or _leads_to_a_save(folder, is_save) for folder in folders):
+            continue
+        chosen, why = _choose(level, path, folders, is_save)
+        found = find_save(chosen, is_save)
+        if found.path == chosen and not is_save(chosen):
+            cause = why_unreadable(chosen) or "Its save did not finish, or its files were not all copied."
+            raise BridgeError(f"{chosen}, {why}, holds no weights that can be read. {cause}")
+        others = [folder.name for folder in _subfolders(path) if folder != chosen and _leads_to_a_save(folder, is_save)]
+        passed = f" Also there, and not read: {some_of(others, 8)}." if others else ""
+        note = f"Took {chosen.name}, {why}, from {path}.{passed}"
+        return replace(found, notes=[note, *found.notes] if others or not found.notes else found.notes)
+    return Found(path)
+
+
+def _choose(level: Level, run: Path, folders: Sequence[Path], is_save: Callable[[Path], bool]) -> tuple[Path, str]:
+    if level.step_of(folders[0]) is None:
+        usable = [folder for folder in folders if _leads_to_a_save(folder, is_save)]
+        if len(usable) > 1:
+            raise BridgeError(f"{run} holds several runs: {', '.join(f.name for f in usable)}. Name one of them.")
+        return usable[0], f"as {level.trainer} lays it out"
+    step = level.pointer(run) if level.pointer else None
+    if step is None:
+        finished = [folder for folder in folders if not Path(f"{folder}-unfinished").exists()]  # NeMo's marker
+        return (finished or folders)[0], f"the newest save of {level.trainer}"
+    chosen = next((folder for folder in folders if level.step_of(folder) == step), None)
+    if chosen is None:
+        raise BridgeError(f"{run} names step {step} as its last, and has no such folder.")
+    return chosen, f"the save that {level.trainer} marked as its last"
+
+
+def _folders_of(level: Level, run: Path) -> list[Path]:
+    """The newest first."""
+    folders = (path for path in run.iterdir() if re.fullmatch(level.name, path.name) and path.is_dir())
+    return sorted(folders, key=lambda folder: (level.step_of(folder) or 0, folder.name), reverse=True)
+
+
+def _subfolders(run: Path) -> list[Path]:
+    return list(dict.fromkeys(folder for level in LEVELS for folder in _folders_of(level, run)))
+
+
+def _leads_to_a_save(folder: Path, is_save: Callable[[Path], bool]) -> bool:
+    return is_save(folder) or next(saves_below(folder, is_save), None) is not None
+
+
+def saves_below(path: Path, is_save: Callable[[Path], bool], depth: int = 5) -> Iterator[Path]:
+    """Every save in the run's subfolders, the likeliest first."""
+    for folder in _subfolders(path) if depth and path.is_dir() else ():
+        if is_save(folder):
+            yield folder
+        yield from saves_below(folder, is_save, depth - 1)

@@ -1,0 +1,101 @@
+"""All that a run says of its model, gathered from the files around its weights. `settle` decides what holds."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.architecture.restating import with_text_settings
+from mcore_bridge.architecture.saved_args import describes_model
+from mcore_bridge.checkpoints import args_file, layouts
+from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.side_files import overlaid
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats import run_config
+from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, LOADED, find_assets, matches
+from mcore_bridge.formats.ledger import Stamp
+from mcore_bridge.formats.manifest import listed_files
+
+# Only a trainer leaves these beside a Hugging Face model.
+_OF_A_TRAINER = ("trainer_state.json", "training_args.bin")
+
+
+@dataclass(frozen=True)
+class Record:
+    weights: Path  # their folder
+    folders: Sequence[Path]
+    config_folder: Path | None
+    side_files: Mapping[str, Path]  # the run's tokenizer, templates and generation config
+    args: Mapping[str, Any] = field(default_factory=dict)  # under Megatron-LM's names
+    args_origin: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)  # args.json
+
+    @property
+    def bases(self) -> Iterator[tuple[str, str]]:
+        """The models that the run says it started from, each with who says so."""
+        configs = (folder / ADAPTER_CONFIG for folder in self.folders if (folder / ADAPTER_CONFIG).is_file())
+        named = [
+            (self.settings.get("model"), "args.json"),
+            *((self.args.get(key), self.args_origin) for key in ("hf_model_id", "hf_checkpoint")),
+            *((read_json(path).get("base_model_name_or_path"), str(path)) for path in configs),
+        ]
+        return ((name, origin) for name, origin in named if name and isinstance(name, str))
+
+    @property
+    def was_trained_here(self) -> bool:
+        return any((self.weights / name).exists() for name in _OF_A_TRAINER)
+
+    def is_as_we_wrote(self, path: Path) -> bool:
+        """Such a file only tells what a run started from, since a trainer that saves beside it leaves it alone."""
+        written = listed_files(path.parent).get(path.name)
+        return written is not None and path.is_file() and Stamp.of_content(path)[:2] == written
+
+    def with_rope_of_the_run(self, base: Description) -> Description:
+        """ms-swift stretches the rope by flags, and under LoRA or Megatron keeps that in args.json alone."""
+        scaling, longest = self.settings.get("rope_scaling"), self.settings.get("max_model_len")
+        if not scaling or base.model.arch.rope.scaling:
+            return base
+        scaling = {"type": scaling} if isinstance(scaling, str) else dict(scaling)
+        original = scaling.setdefault("original_max_position_embeddings", base.model.arch.max_positions)
+        if "factor" not in scaling and isinstance(longest, int):
+            scaling["factor"] = float(max(math.ceil(longest / original), 1))
+        if "factor" not in scaling:
+            return base
+        kind = scaling.pop("type", None)
+        text = base.config.get(base.model.family.section or "") or base.config
+        table = {**(text.get("rope_scaling") or text.get("rope_parameters") or {}), "rope_type": kind, **scaling}
+        table.pop("type", None)
+        changes = {"rope_scaling": table, "rope_parameters": table | {"rope_theta": base.model.arch.rope.theta}}
+        changes["rope_theta"] = base.model.arch.rope.theta
+        if table["rope_type"] != "dynamic":  # That one starts to stretch at max_position_embeddings.
+            changes["max_position_embeddings"] = int(original * scaling["factor"])
+        return base.with_config(with_text_settings(base.model.family, base.config, changes))
+
+
+def read_record(weights: Path, saved_args: Mapping[str, Any] | None = None) -> Record:
+    """`weights` is their folder, and `saved_args` are those that Megatron pickled with them."""
+    folders = layouts.record_folders(weights)
+    args, origin = dict(saved_args or {}), f"the args saved in {weights}"
+    yaml = next((f / name for f in folders for name in run_config.FILES if (f / name).is_file()), None)
+    if yaml and saved_args is not None and not describes_model(args):
+        args, origin = args | run_config.model_args(yaml), str(yaml)
+    side_files: dict[str, Path] = {}
+    # A tokenizer that was saved with this very iteration is newer than one at the root.
+    inner = [folder for folder in folders if folder.parent == weights]
+    for folder in dict.fromkeys((*_named_tokenizer(args), *(f for f in folders[::-1] if f not in inner), *inner)):
+        own = {name: path for name, path in find_assets(folder).items() if name != CONFIG and matches(name, LOADED)}
+        side_files = overlaid(side_files, own)
+    config_folder = next((folder for folder in folders if (folder / CONFIG).exists()), None)
+    return Record(weights, folders, config_folder, side_files, args, origin, args_file.read(weights))
+
+
+def _named_tokenizer(args: Mapping[str, Any]) -> list[Path]:
+    """The folder that Megatron's --tokenizer-model gave, if this machine has it."""
+    with suppress(BridgeError, OSError, ValueError):
+        name = args.get("tokenizer_model")
+        if isinstance(name, str) and Path(name).is_absolute() and Path(name).is_dir():
+            return [Path(name)]
+    return []

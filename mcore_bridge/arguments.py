@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -13,7 +13,7 @@ from mcore_bridge.checkpoints.sources import detect_format, find
 from mcore_bridge.checkpoints.summary import has_experts
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
-from mcore_bridge.formats.huggingface.hub import is_hub_id
+from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, split_revision
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import absolute, require_path
 from mcore_bridge.formats.torch_dist.folders import root_of
@@ -29,7 +29,8 @@ RECORDED = "Megatron settings, recorded in the output's args.json"
 _OF_A_MEGATRON_OUTPUT = {"dialect": "megatron", "layer_keys": None}
 
 
-_PATHS = ("mcore_model", "checkpoint", "mcore_adapter", "strategy_dir", "adapter_config")
+_IDS_OR_PATHS = ("model", "mcore_model", "mcore_adapter", "tokenizer")
+_PATHS = ("checkpoint", "strategy_dir", "adapter_config")
 
 
 def _flag(group: str, text: str = "", default: Any = None) -> Any:
@@ -43,6 +44,7 @@ class Origins:
     adapters: list[str]
     given: dict[str, Any]  # of the settings that could have been inherited
     source: str = ""
+    model: str | None = None  # the field of that name, with its revision
     named_model: str | None = None  # An inherited base model yields to the run's record. A named one does not.
     settings_folder: Path | None = None  # of the first adapter with an args.json
     inherited_from: list[Path] = field(default_factory=list)
@@ -61,6 +63,7 @@ class ExportArguments:
     )
     mcore_model: str | None = _flag(WHAT, "a Megatron checkpoint: its root or an iteration's folder")
     checkpoint: str | None = _flag(WHAT, "a checkpoint of any other format: ZeRO, MindSpore, a state-dict file")
+    revision: str | None = _flag(WHAT, "the branch, tag or commit of the source's hub id, or else of the model's")
     to_mcore: bool = _flag(WHAT, "write a Megatron checkpoint (the default for a Hugging Face source)", False)
     to_hf: bool = _flag(WHAT, "write a Hugging Face folder (the default for any other source)", False)
     skip: list[str] | None = _flag(WHAT, "glob patterns of source tensors to leave out")
@@ -180,18 +183,17 @@ class ExportArguments:
 
     def _normalise(self) -> None:
         adapters = [self.adapters] if isinstance(self.adapters, str | os.PathLike) else self.adapters
-        for name in (*_PATHS, "model", "tokenizer", "output_dir", "report", "adapters"):
+        for name in (*_PATHS, *_IDS_OR_PATHS, "output_dir", "report", "adapters"):
             for value in (adapters or ()) if name == "adapters" else [getattr(self, name)]:
                 if value is not None:
                     require_path(value, name)
         for name in (*_PATHS, "report"):
             if value := getattr(self, name):
                 setattr(self, name, str(absolute(value, to_be_made=name == "report")))
-        self.model, self.adapters = (
-            self.model and _id_or_path(self.model),
-            adapters and list(map(_id_or_path, adapters)),
-        )
-        self.tokenizer = self.tokenizer and _id_or_path(self.tokenizer)
+        for name in _IDS_OR_PATHS:
+            if value := getattr(self, name):
+                setattr(self, name, _id_or_path(value))
+        self.adapters = adapters and list(map(_id_or_path, adapters))
         if self.vocab_size is not None and self.vocab_size < 1:
             raise BridgeError(f"vocab_size is {self.vocab_size}, but it must be at least 1.")
         if (self.report or self.messages is not None) and not self.test_convert_precision:
@@ -216,23 +218,28 @@ class ExportArguments:
                 raise BridgeError(f"{option.name} is {value!r}; choose {' or '.join(choices)}.")
 
     def _find_source(self, origins: Origins) -> None:
-        named_model = self.model
-        if origins.adapters:
-            self._inherit_from_adapters(origins)
-        origins.source = self.mcore_model or self.checkpoint or self.model or ""
+        is_named = self.model is not None
+        trained_on = self._inherit_from_adapters(origins) if origins.adapters else None
+        of_source = self.mcore_model is not None and is_hub_id(self.mcore_model)
+        if self.revision is not None and not (of_source or (self.model and is_hub_id(self.model))):
+            raise BridgeError("revision is for a model on the hub, and none is named. Leave it out.")
+        origins.model = self.model and _at_the_right_revision(
+            self.model, None if of_source else self.revision, trained_on
+        )
+        origins.source = at_revision(self.mcore_model or "", self.revision) or self.checkpoint or origins.model or ""
         if not origins.source:
             raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
-        origins.named_model = named_model if self.mcore_model or self.checkpoint else None
-        self._choose_direction(origins.source)
+        origins.named_model = origins.model if is_named and (self.mcore_model or self.checkpoint) else None
+        self._choose_direction(origins.source, origins.source == origins.model)
         if os.path.exists(origins.source):
             self._inherit(_save_in(origins.source), origins)
 
-    def _choose_direction(self, source: str) -> None:
+    def _choose_direction(self, source: str, is_model: bool) -> None:
         if self.to_mcore and self.to_hf:
             raise BridgeError("Both to_mcore and to_hf are set. Choose one direction.")
         if not (self.to_mcore or self.to_hf):
             try:
-                plain = source == self.model and not self.mcore_adapter
+                plain = is_model and not self.mcore_adapter
                 self.to_mcore = plain and bool(self.adapters or detect_format(source) == huggingface.FORMAT)
             except BridgeError as error:
                 raise BridgeError(f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}") from None
@@ -244,8 +251,8 @@ class ExportArguments:
             if getattr(self, name) is None:
                 setattr(self, name, value)
 
-    def _inherit_from_adapters(self, origins: Origins) -> None:
-        """Before the base model's settings, so that the adapter's win."""
+    def _inherit_from_adapters(self, origins: Origins) -> str | None:
+        """Before the base model's settings, so that the adapter's win. Returns the base that they name."""
         from mcore_bridge.lora.sources import adapter_folder, base_of  # A plain copy is spared the import.
 
         has_base = self.model or self.mcore_model or self.checkpoint
@@ -253,12 +260,16 @@ class ExportArguments:
         origins.settings_folder = next((folder for folder in folders if args_file.path_for(folder)), None)
         if origins.settings_folder:
             self._inherit(origins.settings_folder, origins)
-        if not has_base:
-            self.mcore_model, self.model = base_of(origins.settings_folder or folders[0])
+        with suppress(BridgeError) if has_base else nullcontext():
+            mcore_model, model = base_of(origins.settings_folder or folders[0])
+            if not has_base:
+                self.mcore_model, self.model = mcore_model, model and split_revision(model)[0]
+            return model
+        return None
 
     def _choose_output(self, origins: Origins) -> None:
         name = origins.adapters[-1] if origins.adapters else origins.source
-        source = absolute(name.rpartition("/")[2] if is_hub_id(name) else name)
+        source = absolute(split_revision(name)[0].rpartition("/")[2] if is_hub_id(name) else name)
         if self.output_dir is None:
             name = source.stem if source.is_file() else source.name
             output = source.with_name(f"{name}-{'mcore' if self.to_mcore else 'hf'}")
@@ -275,6 +286,13 @@ class ExportArguments:
             folder = folder_of(path)
             if output.resolve() in (folder.resolve(), root_of(folder).resolve()):
                 raise BridgeError(f"{output} holds the input {path}, which is never written to. Choose another output.")
+
+
+def _at_the_right_revision(model: str, revision: str | None, trained_on: str | None) -> str:
+    """That which was named, or else that which an adapter says it was trained on."""
+    repo_id, named = split_revision(at_revision(model, revision))
+    base, recorded = split_revision(trained_on or "")
+    return at_revision(repo_id, named or (recorded if base == repo_id else None))
 
 
 def _save_in(source: str) -> Path:

@@ -4,10 +4,13 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from mcore_bridge.architecture.differences import differing_settings, in_words
 from mcore_bridge.checkpoints import args_file, huggingface
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.described import describe
@@ -15,6 +18,8 @@ from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.checkpoints.settle import STRUCTURAL
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.huggingface.cache import commits_of
+from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, split_revision
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.paths import PathName, absolute
@@ -50,9 +55,12 @@ class Bridge:
     """
 
     def __init__(self, name: str, description: Description, dtype: DType, options: Mapping[str, Any]) -> None:
-        self._name, self._description, self._dtype, self._options = name, description, dtype, options
+        self._name, self._revision = split_revision(name)
+        self._commits = commits_of([Path(description.origin)]) if is_hub_id(name) else {}
+        self._description, self._dtype, self._options = description, dtype, options
         self._model = description.model
-        self._provenance = {"source": name, "source_format": "live model", "options": {}}
+        self._provenance: dict[str, Any] = {"source": name, "source_format": "live model", "options": {}}
+        self._provenance |= {"commits": self._commits} if self._commits else {}
         building.check_options(self._model, options)
         self._assets: list[OutputFile] | None = None
         try:
@@ -79,14 +87,16 @@ class Bridge:
         *,
         torch_dtype: str | torch.dtype | None = None,
         num_labels: int | None = None,
+        revision: str | None = None,
         **options: Any,
     ) -> "Bridge":
         """Reads only the config of `model`, a checkpoint or a hub id.
 
         `options` are fields of Megatron's `TransformerConfig`, such as the parallel sizes.
         `num_labels` puts a value or classification head in the place of the language-model head.
+        `revision` is a hub id's branch, tag or commit. Loading from the same id then reads the same commit.
         """
-        name, description, dtype = describe(os.fspath(model))
+        name, description, dtype = describe(_pinned(os.fspath(model), revision))
         dtype = _dtype(torch_dtype) or dtype
         return cls(name, description.with_head(num_labels) if num_labels else description, dtype, options)
 
@@ -102,19 +112,26 @@ class Bridge:
         LiveModel(self._model, models).add_lora(config.to_dict())
 
     def load_weights(
-        self, models: Any, source: PathName, *, peft_format: bool = False, skip: Sequence[str] = ()
+        self,
+        models: Any,
+        source: PathName,
+        *,
+        peft_format: bool = False,
+        skip: Sequence[str] = (),
+        revision: str | None = None,
     ) -> None:
         """Fill the model from a checkpoint of any format, or with `peft_format` its adapter from an adapter.
 
         If it has an optimizer, call `reload_model_params()` afterwards.
         """
         live, ranks, read = LiveModel(self._model, models), world(), Ledger()
+        name = _pinned(os.fspath(source), revision or self._commits.get(os.fspath(source)))
         with read.blamed_first(), read.recording():
             if peft_format:
-                live.load_adapter(lambda sites: self._adapter(os.fspath(source), sites))
+                live.load_adapter(lambda sites: self._adapter(name, sites))
                 doubts = []
             else:
-                doubts = self._load(live, os.fspath(source), skip)
+                doubts = self._load(live, name, skip)
         require_agreement(read, ranks, copies=True)
         ranks.own(read.require_unchanged)
         for message in doubts if ranks.rank == 0 else ():
@@ -143,12 +160,12 @@ class Bridge:
             checkpoint = merged(checkpoint, [SavedAdapter(checkpoint.adapter)], {}, None)
         arch, account, weights = self._model.arch, checkpoint.account, checkpoint.weights
         theirs = checkpoint.model.arch if checkpoint.known_description else arch
-        for name, (ours, found) in arch.differences(theirs).items():
-            conflict = f"{checkpoint.path} has {name} = {found}, but this model has {ours}."
+        differences = differing_settings(arch, replace(theirs, head=arch.head))  # A head shows in the tensors.
+        for name, (ours, found) in differences.items():
+            conflict = f"{checkpoint.path} has {name} = {in_words(found)}, but this model has {in_words(ours)}."
             if name in STRUCTURAL:
                 raise BridgeError(conflict)
-            if name not in ("head", "tied_embeddings", "mtp_layers"):  # These show in the tensors.
-                account.warnings.append(f"{conflict} It will compute something else with the same weights.")
+            account.warnings.append(f"{conflict} It will compute something else with the same weights.")
         if checkpoint.apart:
             account.warnings.append(f"Left out, as outside the language model: {some_of(checkpoint.apart.tensors)}.")
         if arch.head and not theirs.head:
@@ -216,13 +233,17 @@ class Bridge:
             adapter = live.gather_adapter(rank0_only=True)
             world().first(lambda: self._save_adapter(adapter, self._delivery(out_dir, exist_ok, Ranks()), cast))
             return
+        for message in self._model.family.output_warnings(self._model.arch) if world().rank == 0 else ():
+            warnings.warn(message, stacklevel=2)
         destination = self._destination(live, out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
         live.save_huggingface(destination, parse_size(max_shard_size, "max_shard_size"), cast)
         _announce(destination.delivery)
 
     def _save_adapter(self, adapter: Adapter | None, delivery: Delivery, dtype: DType | None) -> None:
         assert adapter is not None
-        store, output = lay_out_peft(adapter, Sites(self._model), {"model": self._name}, dtype)
+        store, output = lay_out_peft(
+            adapter, Sites(self._model), {"model": self._name, "model_revision": self._revision}, dtype
+        )
         delivery.write(output, lambda writer: writer.write(store, None))
         _announce(delivery)
 
@@ -237,7 +258,7 @@ class Bridge:
         if changed := changed_settings(self._model.arch, live.chunks[0].config):
             message = f"The model has {'; '.join(changed)}. The config saved in {out_dir} does not say so: edit it."
             warnings.warn(message, stacklevel=3)
-        settings: dict[str, Any] = {"model": self._name, "tuner_type": "full"}
+        settings: dict[str, Any] = {"model": self._name, "model_revision": self._revision, "tuner_type": "full"}
         if head := self._model.arch.head:
             settings |= {"task_type": "seq_cls", "num_labels": head.labels}
         files = world().own(lambda: huggingface.companion_files(self._description, dtype, assets=self._keep_assets()))
@@ -245,6 +266,12 @@ class Bridge:
 
     def _delivery(self, out_dir: PathName, exist_ok: bool, ranks: Ranks) -> Delivery:
         return Delivery(absolute(out_dir, to_be_made=True), self._provenance, None, exist_ok, ranks)
+
+
+def _pinned(name: str, revision: str | None) -> str:
+    if revision is not None and not is_hub_id(name):
+        raise BridgeError(f"revision is for a model on the hub, and {name} is a path. Leave it out.")
+    return at_revision(name, revision)
 
 
 def _announce(delivery: Delivery) -> None:

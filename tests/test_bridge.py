@@ -172,7 +172,7 @@ def test_a_head_converts_file_to_file(cli, tiny, tmp_path, per_token):
 def test_a_model_that_departs_from_its_config_is_warned_of(tiny, one_rank, tmp_path):
     bridge = Bridge.from_pretrained(tiny("mixtral"))
     models = bridge.build_model(moe_router_topk=2)
-    with pytest.warns(UserWarning, match="rope = .*theta=9.0"):
+    with pytest.warns(UserWarning, match=r"rope\.theta = 9, but this model has 500"):
         bridge.load_weights(models, tiny("mixtral", **rope(9.0)))
     with pytest.warns(UserWarning, match="moe_router_topk = 2 in place of 3"):
         bridge.save_weights(models, tmp_path / "out")

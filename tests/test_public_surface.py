@@ -113,7 +113,8 @@ def test_the_public_surface_is_the_pinned_one():
 def is_kept(line, lines):
     """As it is, or with more optional arguments or more choices at its end."""
     more = {")": r"(, (\*|\w+=[^,]+))*", "}": r"(,[^,]+)*"}.get(line[-1])
-    grown = more and re.compile(re.escape(line[:-1]) + more + re.escape(line[-1]))
+    start, end = re.fullmatch(r"(.*?)((?:, \*\*\w+)?.)", line).groups()
+    grown = more and re.compile(re.escape(start) + more + re.escape(end))
     return line in lines or bool(grown and any(map(grown.fullmatch, lines)))
 
 

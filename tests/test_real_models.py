@@ -1,13 +1,14 @@
 """Published models, from the hub. Run with `pytest -m real_models`; Granite needs 10 GB of memory."""
 
 import contextvars
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from mcore_bridge import Bridge, cpu_support
-from mcore_bridge.formats.huggingface.hub import download, download_watcher, locate
+from mcore_bridge.formats.huggingface.hub import download_watcher, locate
 from tests.support.manual import example
 from tests.support.models import assert_close, assert_same_bits, load_model, read_tensors
 
@@ -77,6 +78,7 @@ def test_a_download_reports_its_bytes_and_draws_no_bar_of_its_own(tmp_path, monk
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     told, context = [], contextvars.copy_context()
     context.run(download_watcher.set, lambda _, nbytes, total: told.append(nbytes))
-    folder = context.run(download, SMOLLM, ["tokenizer.json", "merges.txt"])
-    assert sum(told) == sum(file.stat().st_size for file in folder.iterdir()) > 1 << 20
+    folder = context.run(locate, SMOLLM, weights=True)
+    assert sum(told) == (folder / "model.safetensors").stat().st_size
+    shutil.rmtree(tmp_path)
     assert "Fetching" not in capfd.readouterr().err

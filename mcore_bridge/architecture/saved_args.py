@@ -97,6 +97,9 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     stated = {key: value for key, value in args.items() if value is not None}
     if stated.get("experimental_attention_variant") == "gdn":  # its newer name
         stated["experimental_attention_variant"] = "gated_delta_net"
+    if claimed.activation.limit and isinstance(limit := stated.get("activation_func_clamp_value"), int | float):
+        claimed = replace(claimed, activation=replace(claimed.activation, limit=float(limit)))
+        del stated["activation_func_clamp_value"]
     for key, plain in _EXPRESSIBLE.items():
         # The cap is not among our args, since the model that we build applies it by itself.
         vouched = claimed.scores.cap if key == "attn_logit_softcapping" else claimed_args.get(key)

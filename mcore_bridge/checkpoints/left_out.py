@@ -1,12 +1,15 @@
 """Accounts for the files beside a source as a plan does for tensors: each is used, carried over, or named."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Account
-from mcore_bridge.errors import some_of
+from mcore_bridge.checkpoints.sources import holds_placeholders
+from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import contents
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, matches
+from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5", "*.msgpack", "*.distcp")
 # These are a part of a save, by which a reader finds it, or are written anew.
@@ -26,7 +29,7 @@ def account_for_files(folders: Iterable[Path], used: Collection[Path], account: 
     """Tell the account of every file and subfolder in `folders` that is not among the `used`. Returns their paths."""
     places = list(dict.fromkeys(folders))
     reached = {*used, *places, *(parent for path in (*used, *places) for parent in path.parents)}
-    left_out = []
+    left_out: list[str] = []
     for folder in places:
         paths = [path for path in sorted(folder.iterdir()) if path not in reached]
         paths = [path for path in paths if not matches(path.name, _READ_IN_PASSING)]
@@ -44,6 +47,8 @@ def _doubts(folder: Path, paths: Collection[Path]) -> Iterator[tuple[Path, str]]
     for path in paths:
         if matches(path.name, (*_OTHER_SAVES, *_TRAINING_STATE)) or contents.iteration_of(path.name):
             continue
+        if _is_placeholder(path):
+            continue
         home = path if path.is_dir() else folder
         of_an_adapter = path.is_dir() or matches(path.name, (*contents.PEFT.weights, ADAPTER_CONFIG))
         if of_an_adapter and (home / ADAPTER_CONFIG).exists():
@@ -53,3 +58,9 @@ def _doubts(folder: Path, paths: Collection[Path]) -> Iterator[tuple[Path, str]]
     names = some_of((path.name + "/" * path.is_dir() for path in weights), 10)
     warning = f"{folder} holds weights that are left out: {names}. --additional_saved_files takes a file along."
     yield from ((path, warning) for path in weights)
+
+
+def _is_placeholder(path: Path) -> bool:
+    with suppress(BridgeError):
+        return path.name == SINGLE_FILE and holds_placeholders(path)
+    return False

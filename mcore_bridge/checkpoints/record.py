@@ -16,6 +16,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import run_config
 from mcore_bridge.formats.files import read_json
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, LOADED, find_assets, matches
+from mcore_bridge.formats.huggingface.hub import at_revision
 from mcore_bridge.formats.ledger import Stamp
 from mcore_bridge.formats.manifest import listed_files
 
@@ -38,11 +39,13 @@ class Record:
         """The models that the run says it started from, each with who says so."""
         configs = (folder / ADAPTER_CONFIG for folder in self.folders if (folder / ADAPTER_CONFIG).is_file())
         named = [
-            (self.settings.get("model"), "args.json"),
-            *((self.args.get(key), self.args_origin) for key in ("hf_model_id", "hf_checkpoint")),
-            *((read_json(path).get("base_model_name_or_path"), str(path)) for path in configs),
+            (self.settings, "model", "model_revision", "args.json"),
+            *((self.args, key, "hf_model_revision", self.args_origin) for key in ("hf_model_id", "hf_checkpoint")),
+            *((read_json(path), "base_model_name_or_path", "revision", str(path)) for path in configs),
         ]
-        return ((name, origin) for name, origin in named if name and isinstance(name, str))
+        for table, key, revision, origin in named:
+            if isinstance(name := table.get(key), str) and name:
+                yield at_revision(name, table.get(revision)), origin
 
     @property
     def was_trained_here(self) -> bool:
@@ -68,8 +71,8 @@ class Record:
         text = base.config.get(base.model.family.section or "") or base.config
         table = {**(text.get("rope_scaling") or text.get("rope_parameters") or {}), "rope_type": kind, **scaling}
         table.pop("type", None)
-        changes = {"rope_scaling": table, "rope_parameters": table | {"rope_theta": base.model.arch.rope.theta}}
-        changes["rope_theta"] = base.model.arch.rope.theta
+        theta = {"rope_theta": base.model.arch.rope.theta}
+        changes: dict[str, Any] = {**theta, "rope_scaling": table, "rope_parameters": table | theta}
         if table["rope_type"] != "dynamic":  # That one starts to stretch at max_position_embeddings.
             changes["max_position_embeddings"] = int(original * scaling["factor"])
         return base.with_config(with_text_settings(base.model.family, base.config, changes))

@@ -235,7 +235,14 @@ def _held_against_the_args(
     if not describes_model(record.args):
         return description
     stated, origin = description.model.arch, record.args_origin
-    trained = architecture_as_trained(record.args, stated, _sentence(origin))
+    try:
+        trained = architecture_as_trained(record.args, stated, _sentence(origin))
+    except BridgeError as error:
+        if run_wins or not origin.endswith(".yaml"):
+            raise
+        # A provider's class may give a field a meaning of its own, so the user's word stands.
+        account.warnings.append(f"{error} --model is used, and may differ from the trained model.")
+        return description
     _warn_of_old_latent_yarn(record, trained, account)
     # A config that the user put beside the weights, or that another checkpoint lends, is no mere inheritance.
     path = Path(description.origin)

@@ -84,8 +84,10 @@ def holds_placeholders(file: Path) -> bool:
 
 
 def detect_format(name: str) -> str:
-    """Downloads nothing."""
-    return huggingface.FORMAT if is_hub_id(name) else _source_of(find(name, weights=False).path).format
+    """Downloads no weights."""
+    if is_hub_id(name):
+        return megatron.FORMAT if (locate(name, weights=False) / folders.TRACKER).exists() else huggingface.FORMAT
+    return _source_of(find(name, weights=False).path).format
 
 
 def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint:

@@ -20,7 +20,7 @@ from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
-from mcore_bridge.formats.huggingface.hub import is_hub_id
+from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, locate
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.registry import all_families, how_checked
@@ -38,6 +38,8 @@ def _name_the_source(flags: Namespace) -> None:
         raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
     if flags.output:
         flags.output_dir = flags.output
+    if is_hub_id(flags.source):
+        flags.source = at_revision(flags.source, vars(flags).pop("revision", None))
     source_format = _format_of(flags.source)
     if source_format == "peft":
         flags.adapters = [flags.source, *getattr(flags, "adapters", ())]
@@ -53,7 +55,8 @@ def _name_the_source(flags: Namespace) -> None:
 def _format_of(name: str) -> str:
     """A folder that holds a model is no adapter, and is spared the look for one."""
     if is_hub_id(name):
-        return huggingface.FORMAT
+        folder = locate(name, weights=False)
+        return "peft" if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists() else detect_format(name)
     path = find(name, weights=False).path
     has_model = any((path / entry).exists() for entry in HUGGINGFACE_ENTRIES)
     if path.is_dir() and not has_model and ((path / ADAPTER_CONFIG).exists() or not (root_of(path) / CONFIG).exists()):

@@ -9,6 +9,7 @@ from mcore_bridge.arguments import OTHERS, RECORD, ExportArguments, choices_of
 from mcore_bridge.cli import unify
 from mcore_bridge.cli.foreign_flags import refuse_foreign_flags
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id
 from mcore_bridge.formats.paths import require_path
 from mcore_bridge.version import __version__
 
@@ -34,37 +35,33 @@ _POSITIONAL = {"source": "SOURCE", "output": "OUTPUT", "first": "A", "second": "
 
 
 class _Parser(argparse.ArgumentParser):
+    """Keeps its own account of its subcommands and switches, which argparse does not show."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+        self.commands: dict[str, _Parser] = {}
+        self.switches: set[str] = set()
+
     def error(self, message: str) -> NoReturn:
         raise BridgeError(f"{message}. See `{self.prog} --help`.")
 
 
-class _Formatter(argparse.RawDescriptionHelpFormatter):
-    """Shows each flag once, not in both of its spellings."""
-
-    def _format_action_invocation(self, action: argparse.Action) -> str:
-        if not action.option_strings or action.nargs == 0:
-            return super()._format_action_invocation(action)
-        return f"{action.option_strings[0]} {self._format_args(action, action.dest.upper())}"
-
-
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> _Parser:
     parser = _Parser(
         prog="mcore-bridge",
         description="Convert checkpoints between Megatron-Core and Hugging Face, and prove the result.",
         epilog=_examples(*_EXAMPLES),
-        formatter_class=_Formatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str, usage: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
+    def command(name: str, text: str, usage: str) -> _Parser:
+        sub = parser.commands[name] = commands.add_parser(
             name,
             help=text,
             description=text[0].upper() + text[1:] + ". --a_b and --a-b both work.",
             usage=f"%(prog)s {usage}",
             epilog=_examples(name),
-            formatter_class=_Formatter,
             allow_abbrev=False,
         )
         _add(sub, "json", bool, "print one JSON object on stdout", default=False)
@@ -98,6 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("path", metavar="PATH")
     for sub in (verify, inspect):
         _add(sub, "model", str, "the Hugging Face model whose config describes another format's weights", default=None)
+        _add(sub, "revision", str, "the branch, tag or commit of the hub ids that name none with @")
         _add(sub, "skip", list[str], "glob patterns of tensors to leave out", default=[])
         _add(sub, "master_weights", bool, "ZeRO: read the optimizer's float32 copy of the weights")
         _add_export_flags(
@@ -115,14 +113,14 @@ def _examples(*commands: str) -> str:
     return "\n".join(["examples:", *lines, "", _EXIT_CODES])
 
 
-def _add_export_flags(parser: argparse.ArgumentParser, leave_out: Collection[str] = ()) -> None:
+def _add_export_flags(parser: _Parser, leave_out: Collection[str] = ()) -> None:
     groups: dict[str, Any] = {}
     for option in fields(ExportArguments):
         if option.name not in leave_out:
             title = option.metadata["group"]
             if title not in groups:
                 groups[title] = parser.add_argument_group(title)
-            _add(groups[title], option.name, option.type, _help(option))
+            _add(parser, option.name, option.type, _help(option), group=groups[title])
 
 
 def _help(option: Field[Any]) -> str:
@@ -130,7 +128,9 @@ def _help(option: Field[Any]) -> str:
     return option.metadata["help"] + (f" (default: {option.default})" if shown else "")
 
 
-def _add(parser: Any, name: str, annotation: Any, text: str, default: Any = argparse.SUPPRESS) -> None:
+def _add(
+    parser: _Parser, name: str, annotation: Any, text: str, default: Any = argparse.SUPPRESS, group: Any = None
+) -> None:
     kinds = (annotation, *get_args(annotation))
     how: dict[str, Any] = {"metavar": "VALUE"}
     if choices := choices_of(annotation):
@@ -142,7 +142,9 @@ def _add(parser: Any, name: str, annotation: Any, text: str, default: Any = argp
     elif str not in kinds:
         how = {"type": int if int in kinds else float, "metavar": "N"}
     spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
-    parser.add_argument(*spellings, dest=name, default=default, help=text, **how)
+    for spelling, shown in zip(spellings, (text, argparse.SUPPRESS), strict=False):
+        (group or parser).add_argument(spelling, dest=name, default=default, help=shown, **how)
+    parser.switches.update(spellings if how.get("type") is _boolean else ())
 
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -155,13 +157,11 @@ def _boolean(text: str) -> bool:
 def parse(argv: list[str]) -> argparse.Namespace:
     """A bare boolean flag must not swallow the path after it, and paths may stand between flags."""
     parser = build_parser()
-    commands = next(action for action in parser._actions if isinstance(action, argparse._SubParsersAction)).choices
-    if not argv or argv[0] not in commands:
+    if not argv or argv[0] not in parser.commands:
         return parser.parse_args(argv)
-    command = commands[argv[0]]
+    command = parser.commands[argv[0]]
     refuse_foreign_flags(argv)
-    switches = {flag for action in command._actions if action.type is _boolean for flag in action.option_strings}
-    words = []
+    switches, words = command.switches, []
     for word, following in zip(argv[1:], [*argv[2:], ""], strict=False):
         flag, equals, value = word.partition("=")
         if equals and flag in switches and value.lower() not in _BOOLEANS:
@@ -171,4 +171,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for name, given in vars(flags).items():
         for path in (given if isinstance(given, list) else [given]) if name in _PATHS and given is not None else ():
             require_path(path, _POSITIONAL.get(name, f"--{name}"))
+    if argv[0] in ("verify", "inspect") and "revision" in flags:
+        _pin_hub_ids(flags)
     return flags
+
+
+def _pin_hub_ids(flags: argparse.Namespace) -> None:
+    names = ("first", "second", "path", "model")
+    ids = {name: id_ for name in names if (id_ := getattr(flags, name, None)) and is_hub_id(id_) and "@" not in id_}
+    if not ids:
+        raise BridgeError("--revision is for a model on the hub, and none is named. Leave it out.")
+    vars(flags).update({name: at_revision(id_, flags.revision) for name, id_ in ids.items()})

@@ -11,6 +11,7 @@ from mcore_bridge.checkpoints.settle import settle_under_adapter
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.conversion.request import Reading, Request
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.hub import split_revision
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.store import JoinedStore
 
@@ -109,6 +110,11 @@ def _doubts(inputs: Inputs) -> Iterator[str]:
             f"The adapter was trained on {trained['mcore_model']}, but the weights of --model are used. If they "
             "differ, pass that checkpoint with --mcore_model."
         )
+    used, revision = split_revision(reading.model or "")
+    for name, origin in (pair for adapter in inputs.adapters if adapter.folder for pair in adapter.record.bases):
+        repo_id, trained_at = split_revision(name)
+        if trained_at and reading.source_is_model and (repo_id, trained_at) != (used, revision):
+            yield f"{origin} gives the base as {name}, but the weights of {reading.model} are used."
     recorded = base.description.as_trained
     if trained.get("rope_scaling") and not (base.model.arch.rope.scaling or (recorded and recorded.arch.rope.scaling)):
         yield (

@@ -17,6 +17,7 @@ from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface import cache
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS, APART
+from mcore_bridge.formats.huggingface.hub import split_revision
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.layout import Layout
@@ -85,7 +86,7 @@ def _companions(request: Request, source: Checkpoint) -> list[OutputFile]:
     plain = {name: info for name, info in source.weights.tensors.items() if info.dtype.itemsize > 1}
     dtype = None if _has_own_config(source) and not writing.dtype else main_dtype(plain)
     # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
-    own = {"model": reading.model, "tuner_type": "full", "torch_dtype": writing.dtype and writing.dtype.name}
+    own = {**_named(reading.model), "tuner_type": "full", "torch_dtype": writing.dtype and writing.dtype.name}
     earlier = args_file.read(reading.settings_folder or source.path)
     files = [
         *huggingface.companion_files(source.description, dtype, writing.quantises),
@@ -96,6 +97,11 @@ def _companions(request: Request, source: Checkpoint) -> list[OutputFile]:
 
         return with_extras(files, source, writing.extra_files, writing.stop_words)
     return files
+
+
+def _named(model: str | None) -> dict[str, str | None]:
+    """As args.json names a model, and as ms-swift reads it."""
+    return dict(zip(("model", "model_revision"), split_revision(model), strict=True)) if model else {}
 
 
 def _account_for_files(inputs: Inputs, plan: Plan) -> list[str]:
@@ -132,7 +138,7 @@ def _plan_adapter(request: Request, inputs: Inputs) -> Plan:
     # The rank, the targets and the like are those of what is written, not those of the training.
     trained = args_file.read(reading.settings_folder) if reading.settings_folder else {}
     settings = {key: value for key, value in trained.items() if key not in args_file.INHERITED}
-    settings |= {"model": reading.model, "mcore_model": reading.mcore_model}
+    settings |= {**_named(reading.model), "mcore_model": reading.mcore_model}
     source.account.notes.append("The output is the adapter alone. --merge_lora true writes a whole model.")
     if not target.keeps_saved_base:
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)

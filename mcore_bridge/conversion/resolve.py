@@ -48,7 +48,7 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
     classifier = ("num_labels" in origins.given or inherited) and not origins.adapters
     options = OpenOptions(
         origins.named_model,
-        fallback=args.model if origins.adapters and args.model != origins.source else None,
+        fallback=origins.model if origins.adapters and origins.model != origins.source else None,
         skip=args.skip or (),
         num_labels=args.num_labels if classifier else None,
         dequantise_to=args.torch_dtype,
@@ -67,7 +67,7 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
         base_is_named="model" in origins.given,
         adapters=origins.adapters,
         given=origins.given,
-        model=args.model,
+        model=origins.model or args.model,
         mcore_model=args.mcore_model,
         has_megatron_adapter=bool(args.mcore_adapter),
         settings_folder=origins.settings_folder,

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mcore_bridge.conversion.inputs import Inputs, open_inputs
 from mcore_bridge.conversion.plan import Plan, make_plan
@@ -13,6 +13,7 @@ from mcore_bridge.conversion.training_flags import training_flags
 from mcore_bridge.conversion.transform import transform
 from mcore_bridge.conversion.writing import rehearse, upload, write
 from mcore_bridge.errors import BridgeError, PrecisionError
+from mcore_bridge.formats.huggingface.cache import commits_of
 from mcore_bridge.launch import job_ranks
 from mcore_bridge.mapping.store import total_bytes
 from mcore_bridge.transfer.collector import collector_paused
@@ -88,7 +89,13 @@ def _planned(request: Request, plan: Plan, earlier_peak: int) -> ExportResult:
 
 
 def _delivery(request: Request, plan: Plan, progress: Progress, ranks: Ranks) -> Delivery:
-    provenance = {"source": request.reading.source, "source_format": plan.source.format, "options": request.shaping}
+    provenance: dict[str, Any] = {
+        "source": request.reading.source,
+        "source_format": plan.source.format,
+        "options": request.shaping,
+    }
+    if commits := commits_of(request.ledger.stamps):
+        provenance["commits"] = commits
     resumes = not request.writing.via_model
     return Delivery(request.folder, provenance, request.ledger, request.exist_ok, ranks, progress, resumes)
 

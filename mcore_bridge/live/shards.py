@@ -1,5 +1,6 @@
 """Which part of which Megatron tensor each parameter of a live model is."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -111,8 +112,15 @@ def finish_parameter_gather(models: Sequence[Any]) -> None:
 
 
 def _data_parallel_wrapper(model: Any) -> Any:
-    """Also when we were given the bare model: the hooks that the wrapper put on it lead back to it."""
-    hooks = unwrap(model)._forward_pre_hooks.values()
-    enclosed = (cell.cell_contents for hook in hooks for cell in getattr(hook, "__closure__", None) or ())
-    candidates = (model, getattr(model, "module", None), *enclosed)
-    return next((candidate for candidate in candidates if isinstance(candidate, DistributedDataParallel)), None)
+    """None if no gather can be pending. For a bare model, the hook that awaits the gather leads to the wrapper."""
+    while isinstance(getattr(model, "module", None), torch.nn.Module):
+        if isinstance(model, DistributedDataParallel):
+            return model
+        model = model.module
+    for hook in model._forward_pre_hooks.values():
+        if getattr(hook, "__module__", None) == DistributedDataParallel.__module__:
+            wrapper = inspect.getclosurevars(hook).nonlocals.get("self") if inspect.isfunction(hook) else None
+            if not isinstance(wrapper, DistributedDataParallel):
+                raise BridgeError("This model's newest weights may still be on their way. Pass it in its DDP wrapper.")
+            return wrapper
+    return None

@@ -30,6 +30,7 @@ def lay_out_peft(
 ) -> tuple[Store, Output]:
     """`settings` go into args.json, and name the base model."""
     store, config = to_peft(adapter, sites, settings.get("model"))
+    config |= {"revision": settings["model_revision"]} if settings.get("model_revision") else {}
     store = CastStore(store, dtype) if dtype else store
     own = {"tuner_type": "lora", "lora_rank": config["r"], "lora_alpha": config["lora_alpha"], "use_rslora": False}
     files = [safetensors.lay_out(peft_config.WEIGHTS, store.tensors), _args(settings, own, sites)]

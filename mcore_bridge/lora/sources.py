@@ -62,8 +62,12 @@ def adapter_folder(name: str, *, weights: bool) -> Path:
     if not is_hub_id(name):
         path = folder_of(locate(name, weights=False))
         return path if (path / peft_config.CONFIG).exists() else folder_of(find(str(path), weights=False).path)
-    folder = download(name, [*assets.PATTERNS, *([peft_config.WEIGHTS] if weights else [])])
-    return download(name, [_PICKLED_WEIGHTS]) if weights and not (folder / peft_config.WEIGHTS).exists() else folder
+    folder = locate(name, weights=False)
+    for file in (peft_config.WEIGHTS, _PICKLED_WEIGHTS) if weights else ():
+        download(folder, [file])
+        if (folder / file).exists():
+            return folder
+    return locate(name, weights=weights)
 
 
 def base_of(folder: Path) -> tuple[str | None, str | None]:

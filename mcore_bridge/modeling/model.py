@@ -1,10 +1,10 @@
 """Builds the real `GPTModel` for an architecture."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from megatron.core import parallel_state
@@ -116,8 +116,15 @@ def _skip_mtp_without_labels(model: GPTModel, postprocess: Callable[..., Any], *
     of_use = torch.is_grad_enabled() or inputs.get("inference_context") is not None
     if inputs["labels"] is not None or (can_do_without and of_use):
         return postprocess(**inputs)
-    with mock.patch.object(model.config, "mtp_num_layers", None):
-        return postprocess(**inputs | {"mtp_in_postprocess": False})
+    return type(model)._postprocess(_without_mtp(model), **inputs | {"mtp_in_postprocess": False})
+
+
+def _without_mtp(model: GPTModel) -> GPTModel:
+    """The same modules under a config of its own. The real one is shared by all chunks and threads, and stays."""
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), config=copy.copy(model.config))
+    view.config.mtp_num_layers = None
+    return view
 
 
 def torch_dtype(name: str) -> torch.dtype:

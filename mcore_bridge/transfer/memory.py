@@ -1,10 +1,11 @@
 """How much memory there is, and how many threads a budget allows."""
 
-import os
 import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.sizes import format_size, parse_size
@@ -16,13 +17,11 @@ _MARGIN = 1.02  # so that the size in a refusal, which is rounded, does for the 
 
 
 def used_bytes() -> int:
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return peak_bytes()
+    return psutil.Process().memory_info().rss
 
 
 def peak_bytes() -> int:
-    """The most that this process has held. On Linux `ru_maxrss` may be that of the process that started it."""
+    """The most that this process has held. psutil does not tell, and Linux's `ru_maxrss` may be a parent's."""
     with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -30,10 +29,7 @@ def peak_bytes() -> int:
 
 def machine_bytes() -> int:
     """What this process could hold in all: the machine's available memory, or less in a container."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError, IndexError):
-        available = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
-        limits.append(int(available) * 1024 + used_bytes())
+    limits = [psutil.virtual_memory().available + used_bytes()]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))

@@ -17,15 +17,9 @@ from tests.support import torch_dist
 from tests.support.adapters import save_adapter
 from tests.support.faults import contents, interrupted, once_after
 from tests.support.models import assert_same_bits, read_tensors
+from tests.support.runs import put
 
 TRACKER, MANIFEST = "latest_checkpointed_iteration.txt", "mcore_bridge_manifest.json"
-
-
-def put(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
 
 
 RUNS = {

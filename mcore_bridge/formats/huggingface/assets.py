@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -66,15 +66,24 @@ def _candidates(folder: Path) -> list[str]:
     return sorted(n for n in names if matches(n, PATTERNS) and not matches(os.path.basename(n), _BOOKKEEPING))
 
 
-def _referred_to(folder: Path, names: Collection[str]) -> list[str]:
-    """The files in subfolders that those need: sentence-transformers' modules, and the packages of remote code."""
-    subfolders = []
-    for name in names:
-        if name == "modules.json" or name.endswith(".py"):
-            pattern = r'"path"\s*:\s*"([\w-][\w.-]*)"' if name == "modules.json" else r"(?m)^\s*from \.(\w+)"
-            subfolders += re.findall(pattern, decode_text((folder / name).read_bytes(), "replace"))
-    files = (path for name in subfolders for path in (folder / name).rglob("*") if path.is_file())
-    return [path.relative_to(folder).as_posix() for path in files if "__pycache__" not in path.parts]
+def subfolders_needed(folder: Path) -> list[str]:
+    """Those that a copy of the folder's small files is not whole without."""
+    names = [name for name in _candidates(folder) if (folder / name).is_file()]
+    return ["additional_chat_templates", *_subfolders_named_in(folder, names)]
+
+
+def _subfolders_named_in(folder: Path, names: Iterable[str]) -> list[str]:
+    """sentence-transformers' modules, and the packages of remote code."""
+    patterns = {"modules.json": r'"path"\s*:\s*"([\w-][\w.-]*)"', "*.py": r"(?m)^\s*from \.(\w+)"}
+    texts = ((pattern, folder / name) for name in names for kind, pattern in patterns.items() if matches(name, [kind]))
+    return [
+        found for pattern, path in texts for found in re.findall(pattern, decode_text(path.read_bytes(), "replace"))
+    ]
+
+
+def _referred_to(folder: Path, names: Iterable[str]) -> list[str]:
+    files = (path for name in _subfolders_named_in(folder, names) for path in (folder / name).rglob("*"))
+    return [path.relative_to(folder).as_posix() for path in files if path.is_file() and "__pycache__" not in path.parts]
 
 
 def _names_code(folder: Path) -> bool:

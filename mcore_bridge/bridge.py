@@ -119,45 +119,56 @@ class Bridge:
         peft_format: bool = False,
         skip: Sequence[str] = (),
         revision: str | None = None,
+        lora_alpha: float | None = None,
     ) -> None:
         """Fill the model from a checkpoint of any format, or with `peft_format` its adapter from an adapter.
 
+        `lora_alpha` is for factors whose files do not record it.
         If it has an optimizer, call `reload_model_params()` afterwards.
         """
         live, ranks, read = LiveModel(self._model, models), world(), Ledger()
         name = _pinned(os.fspath(source), revision or self._commits.get(os.fspath(source)))
+        given = {} if lora_alpha is None else {"lora_alpha": lora_alpha}
         with read.blamed_first(), read.recording():
             if peft_format:
-                live.load_adapter(lambda sites: self._adapter(name, sites))
+                live.load_adapter(lambda sites: self._adapter(name, sites, given))
                 doubts = []
             else:
-                doubts = self._load(live, name, skip)
+                doubts = self._load(live, name, skip, given)
         require_agreement(read, ranks, copies=True)
         ranks.own(read.require_unchanged)
         for message in doubts if ranks.rank == 0 else ():
             warnings.warn(message, stacklevel=2)
 
-    def _load(self, live: LiveModel, source: str, skip: Sequence[str]) -> list[str]:
+    def _load(self, live: LiveModel, source: str, skip: Sequence[str], given: Mapping[str, Any]) -> list[str]:
         """Returns the warnings."""
         dtype = main_dtype(live.layout.tensors)
         options = OpenOptions(
             fallback=self._description, skip=skip, dequantise_to=dtype.name, master_weights=dtype == FLOAT32
         )
         checkpoint = world().own(lambda: open_checkpoint(source, options))
-        weights = world().own(lambda: self._fitted(checkpoint))
+        weights = world().own(lambda: self._fitted(checkpoint, given))
         return [*checkpoint.account.warnings, *live.load(weights, str(checkpoint.path))]
 
-    def _adapter(self, name: str, sites: Sites) -> Adapter:
-        adapter = open_adapter(name).fit(sites, {})
+    def _adapter(self, name: str, sites: Sites, given: Mapping[str, Any]) -> Adapter:
+        saved = open_adapter(name)
+        if saved.beside.tensors:
+            raise BridgeError(
+                f"{name} comes with trained base tensors ({some_of(saved.beside.tensors, 3)}), which a live adapter "
+                "cannot hold. Merge it with `mcore-bridge convert`, and load that."
+            )
+        adapter = saved.fit(sites, given)
+        for message in adapter.doubts():
+            warnings.warn(message, stacklevel=2)
         if adapter.saved_base.tensors:
             warnings.warn(
                 f"Left out {some_of(adapter.saved_base.tensors)}, the adapter's copy of the base.", stacklevel=2
             )
         return adapter
 
-    def _fitted(self, checkpoint: Checkpoint) -> Store:
+    def _fitted(self, checkpoint: Checkpoint, given: Mapping[str, Any]) -> Store:
         if checkpoint.adapter:
-            checkpoint = merged(checkpoint, [SavedAdapter(checkpoint.adapter)], {}, None)
+            checkpoint = merged(checkpoint, [SavedAdapter(checkpoint.adapter)], given, None)
         arch, account, weights = self._model.arch, checkpoint.account, checkpoint.weights
         theirs = checkpoint.model.arch if checkpoint.known_description else arch
         differences = differing_settings(arch, replace(theirs, head=arch.head))  # A head shows in the tensors.

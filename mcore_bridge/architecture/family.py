@@ -37,6 +37,8 @@ class Family:
     prefix: ClassVar[str] = "model."
     # Other spellings of tensor names, as a regular expression and what the published checkpoints have for it.
     aliases: ClassVar[Mapping[str, str]] = {}
+    # The reverse, where transformers' modules have other prefixes than the files. Adapters have the modules' names.
+    module_prefixes: ClassVar[Mapping[str, str]] = {}
     # Glob patterns of stored buffers that the model computes itself.
     buffers: ClassVar[tuple[str, ...]] = ()
     # Whether attention honours partial_rotary_factor.

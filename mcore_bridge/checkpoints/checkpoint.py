@@ -15,8 +15,10 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.torch_dist.reader import TorchDist
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, same_bits
+from mcore_bridge.mapping.tuning import loss_warnings
 from mcore_bridge.registry import Model
 
 _MOST_LABELS = 1 << 20
@@ -183,7 +185,9 @@ class Account:
         return RenamedStore(store, {name: name for name in store.tensors if name not in left_out})
 
     def skip_matching(self, store: Store, patterns: Sequence[str], reason: str = "matched by --skip") -> Store:
-        return self.skip(store, (n for n in store.tensors if any(fnmatchcase(n, p) for p in patterns)), reason)
+        names = [name for name in store.tensors if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        self.warnings += loss_warnings(names)
+        return self.skip(store, names, reason)
 
     def skip_tied_copy(self, store: Store, copy: str, original: str, origin: object) -> Store:
         if copy not in store.tensors or original not in store.tensors:
@@ -206,9 +210,9 @@ class Checkpoint:
     account: Account = field(default_factory=Account)
     # What the checkpoint's saved args say of the model, which a config may contradict.
     trained_as: Architecture | None = None
-    adapter: PeftTensors | None = None  # trained with these weights, and not yet merged into them
+    adapter: PeftTensors | TorchDist | None = None  # trained with these weights, and not yet merged into them
     apart: Store | None = None  # tensors outside the language model, such as a projector's
-    misread: bool = False  # transformers would load these files as another model, without an error
+    misread: bool = False  # its own library would not load these files as this model
 
     @property
     def description(self) -> Description:

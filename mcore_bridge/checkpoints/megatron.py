@@ -11,12 +11,13 @@ from mcore_bridge.architecture.mtp import count_in_megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.checkpoints.layouts import is_critic
+from mcore_bridge.checkpoints.megatron_factors import WRAPPED, split_factors
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.settle import settle
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
-from mcore_bridge.formats.torch_dist.reader import open_torch_dist
+from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_BIAS_KEY, HEAD_KEY, Layout, Placement, extra_state_keys
 from mcore_bridge.mapping.offsets import rounded_by_offset
@@ -54,7 +55,8 @@ def view_as_huggingface(
     account: Account,
 ) -> Checkpoint:
     """`stored` has the names of Megatron's sharded state dict, in any layout."""
-    stored = without_prefix(account.skip_matching(stored, options.skip))
+    saved = without_prefix(account.skip_matching(stored, options.skip))
+    stored, factors = split_factors(saved, folder) if format_name == FORMAT else (saved, None)
     description = describe(folder, stored, args, options, account).held_against(stored.tensors.values(), folder)
     model, origin = description.model, f"The args saved in {folder}"
     if model.arch.delta_net:
@@ -65,7 +67,9 @@ def view_as_huggingface(
     if counts := unfilled(trained_as, stored.tensors.values()):
         raise BridgeError(f"{origin} count {counts}. The checkpoint is damaged; use another.")
     weights = huggingface_view(model, _with_fitting_head(model, stored, folder, account), str(folder), account, dtypes)
-    return Checkpoint(format_name, folder, weights, files, description, account, trained_as)
+    adapter = TorchDist(folder, factors, [], {"args": dict(args)}, []) if factors else None
+    renamed = not stored.tensors.keys() <= saved.tensors.keys()
+    return Checkpoint(format_name, folder, weights, files, description, account, trained_as, adapter, misread=renamed)
 
 
 def describe(
@@ -108,7 +112,8 @@ def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
 
 def without_prefix(store: Store) -> Store:
     """NeMo saves under `module.`, and verl under a prefix of the user's choice."""
-    prefixes = [name.removesuffix(EMBEDDING_KEY) for name in store.tensors if name.endswith(EMBEDDING_KEY)]
+    names = (WRAPPED.sub("", name) for name in store.tensors if "word_embeddings." in name)
+    prefixes = [name.removesuffix(EMBEDDING_KEY) for name in names if name.endswith(EMBEDDING_KEY)]
     if len(prefixes) != 1 or not prefixes[0] or not all(name.startswith(prefixes[0]) for name in store.tensors):
         return store
     return RenamedStore(store, {name.removeprefix(prefixes[0]): name for name in store.tensors})

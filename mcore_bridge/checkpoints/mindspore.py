@@ -8,6 +8,7 @@ from pathlib import Path
 from mcore_bridge.checkpoints import mindspore_names
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.huggingface import tidy
+from mcore_bridge.checkpoints.mindspore_lora import split_lora
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.settle import settle
@@ -19,6 +20,7 @@ from mcore_bridge.formats.mindspore.strategy import read_strategy
 from mcore_bridge.formats.mindspore.weight_file import CKPT, SAFETENSORS, Saved, read_weight_file, store_of
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.store import Store
+from mcore_bridge.mapping.tuning import loss_warnings
 
 FORMAT = "mindspore"
 
@@ -57,10 +59,14 @@ def open_mindspore(path: Path, options: OpenOptions) -> Checkpoint:
     account = Account()
     stored, files = _open_stored(path, options, reason_to_skip, account)
     description = settle(read_record(folder_of(path)), options, account)
-    weights = mindspore_names.huggingface_view(stored, description, options.fused_layout, str(path))
-    return Checkpoint(
-        FORMAT, path, tidy(weights, description, options.skip, account, path), files, description, account
-    )
+    account.warnings += loss_warnings(account.skipped.get("matched by --skip", ()))
+
+    def view(store: Store) -> Store:
+        return mindspore_names.huggingface_view(store, description, options.fused_layout, str(path))
+
+    stored, adapter = split_lora(stored, view, str(path))
+    weights = tidy(view(stored), description, options.skip, account, path)
+    return Checkpoint(FORMAT, path, weights, files, description, account, adapter=adapter)
 
 
 def _open_stored(path: Path, options: OpenOptions, skip: Filter, account: Account) -> tuple[Store, list[Path]]:

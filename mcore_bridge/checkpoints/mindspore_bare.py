@@ -25,6 +25,11 @@ def write_weights(
     source: Checkpoint, target: Path, dtype: DType | None, inputs: Ledger, exist_ok: bool, progress: Progress
 ) -> Store:
     """`target` is a folder, or a `.safetensors` file. Returns what was written."""
+    if source.adapter:
+        raise BridgeError(
+            f"{source.path} holds LoRA factors, and merging them needs a config. Pass --model and --lora_alpha, "
+            "with a folder as the output."
+        )
     weights = CastStore(source.weights, dtype) if dtype else source.weights
     if source.known_description:
         source.require_fit()

@@ -9,6 +9,7 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.plan import MappedStore
 from mcore_bridge.mapping.store import Store, TensorInfo
+from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning
 
 FUSED_LAYOUTS = ("concatenated", "interleaved")
 
@@ -48,6 +49,11 @@ def is_mindformers_name(name: str) -> bool:
     return _OUTSIDE_LAYERS.get(name, name) != name
 
 
+def is_linear(module: str) -> bool:
+    match = _IN_LAYER.fullmatch(f"{module}.weight")
+    return match[2] in (*_MODULES, _QKV, _GATE_UP) if match else module == "lm_head"
+
+
 def is_training_state(name: str) -> bool:
     """A name without a dot is a counter, a learning rate or a loss scale."""
     return "." not in name or name.startswith(_STATE_PREFIXES) or name.endswith(_CACHES)
@@ -57,9 +63,10 @@ def huggingface_view(stored: Store, description: Description | None, fused_layou
     """Only a fused QKV needs the description."""
     tensors = stored.tensors
     if unknown := [name for name in tensors if not is_mindformers_name(name) and name not in _OUTSIDE_LAYERS]:
+        skip = "Leave them out with --skip PATTERN if the model does not need them."
         raise BridgeError(
             f"{origin} holds tensors that MindFormers' Llama, Qwen2 and Mixtral do not have: {some_of(unknown)}. "
-            "Leave them out with --skip PATTERN if the model does not need them."
+            f"{MERGE_FIRST if added_by_tuning(unknown) else skip}"
         )
     if not tensors:
         raise BridgeError(f"{origin} holds no model weights. Name the checkpoint that does.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from mcore_bridge.checkpoints.checkpoint import PeftTensors
+from mcore_bridge.checkpoints.checkpoint import Account, PeftTensors
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import read_json
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG
@@ -13,11 +13,11 @@ from mcore_bridge.mapping.store import RenamedStore, Store
 PEFT_PREFIX = "base_model.model."
 
 _FACTOR = re.compile(
-    r"(?P<module>.*\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector))"
+    r"(?P<module>.*\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|.*\.trainable_tokens_delta)"
     r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?P<rest>\.weight|\.bias|)"
 )
 _TRAINED_WHOLE = re.compile(r"(?P<module>.*)\.modules_to_save\.(?P<adapter>[^.]+)(?P<rest>\..*)")
-_WRAPPERS = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 _TRAINED_BIASES = {"all": ".bias", "lora_only": ".base_layer.bias"}
 
 
@@ -26,26 +26,33 @@ def is_factor(name: str) -> bool:
 
 
 def split_adapter(
-    store: Store, config: str | None, folders: Sequence[Path], origin: Path
+    store: Store, config: str | None, folders: Sequence[Path], origin: Path, account: Account
 ) -> tuple[Store, PeftTensors | None]:
     """`config` is the file or folder that the user named; otherwise it is looked for in `folders`."""
-    base, tuned, adapters = {}, {}, set()
+    base: dict[str, str] = {}
+    adapters: dict[str, dict[str, str]] = {}
     for name in store.tensors:
         if match := _FACTOR.fullmatch(name) or _TRAINED_WHOLE.fullmatch(name):
             rest = "" if match["module"].endswith("magnitude_vector") else match["rest"]
-            tuned[PEFT_PREFIX + match["module"] + rest] = name
-            adapters.add(match["adapter"] or "default")
+            adapters.setdefault(match["adapter"] or "default", {})[PEFT_PREFIX + match["module"] + rest] = name
         else:
             base[_WRAPPERS.sub("", name)] = name
-    if not tuned:
+    if not adapters:
         if config:
             raise BridgeError(f"{origin} holds no LoRA weights for {config} to describe. Leave --adapter_config out.")
         return store, None
-    if len(adapters) > 1:
-        raise BridgeError(
-            f"{origin} holds several adapters: {some_of(sorted(adapters))}. "
-            f"Leave all but one out, as in --skip '*.{max(adapters)}.*'."
-        )
+    chosen = min(adapters)
+    if len(adapters) > 1:  # peft saves each further adapter's config in a folder of the adapter's name.
+        chosen = find_config(config, folders, origin).absolute().parent.name if config else ""
+        if chosen not in adapters:
+            raise BridgeError(
+                f"{origin} holds several adapters: {some_of(sorted(adapters))}. Choose one: put its {ADAPTER_CONFIG} "
+                "in a folder of the adapter's name, and pass that folder as --adapter_config."
+            )
+        others = sorted(adapters.keys() - {chosen})
+        account.skip(store, (name for other in others for name in adapters[other].values()), "another adapter")
+        account.warnings.append(f"{origin} holds the adapters {some_of(others)} too. Only {chosen} is used.")
+    tuned = adapters[chosen]
     settings = read_json(find_config(config, folders, origin))
     # peft trains these in place, so the base has them too, but the model that an adapter alone is put on has not.
     if ending := _TRAINED_BIASES.get(str(settings.get("bias"))):

@@ -9,7 +9,7 @@ from typing import Any
 
 from mcore_bridge.architecture.config import CountError
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.sources import detect_format, find, open_checkpoint, survey_checkpoint, two_models
 from mcore_bridge.errors import BridgeError
@@ -20,6 +20,7 @@ from mcore_bridge.formats.torch_dist.folders import iteration_folder
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import TensorInfo, total_bytes
+from mcore_bridge.mapping.tuning import added_by_tuning
 
 _SAVED_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 
@@ -52,7 +53,7 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     summary |= _contents(checkpoint.path, checkpoint.weights.tensors, checkpoint.files)
     summary |= _record(checkpoint, summary["warnings"])
     layout = summary.setdefault("layout", {"shards": len(checkpoint.files)})
-    if checkpoint.adapter:
+    if isinstance(checkpoint.adapter, PeftTensors):
         layout["adapter_tensors"] = len(checkpoint.adapter.tensors.tensors)
     if checkpoint.apart:
         layout["tensors_outside_model"] = len(checkpoint.apart.tensors)
@@ -103,6 +104,7 @@ def _layout(saved: TorchDist) -> dict[str, Any]:
     layout = {
         "layer_keys": "stacked" if Layout.detect([], names).stacked else "numbered",
         "iteration": saved.common.get("iteration"),
+        "adapter_tensors": len(added_by_tuning(names)) or None,
         "training_state_tensors": len(saved.training_state),
         **{key: saved.args.get(key) for key in _SAVED_SIZES},
     }

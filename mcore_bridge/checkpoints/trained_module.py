@@ -49,7 +49,7 @@ def open_trained(
         return replace(checkpoint, weights=stored, known_description=description)
     weights, apart = _remove_prefix(stored, prefix, account)
     weights = account.skip_matching(weights, options.skip)
-    weights, adapter = peft_state.split_adapter(weights, options.adapter_config, folders, origin)
+    weights, adapter = peft_state.split_adapter(weights, options.adapter_config, folders, origin, account)
     if any(map(stacked_experts.is_shard, weights.tensors)):
         weights = stacked_experts.split_shards(weights, origin)
         account.notes.append("Split XTuner's shards into separate experts.")

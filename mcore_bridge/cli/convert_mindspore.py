@@ -55,13 +55,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="the Hugging Face model that supplies the config and the tokenizer")
     add("--file_suffix", help="the <epoch>_<step> to read; default: the newest")
     add("--fused_layout", choices=FUSED_LAYOUTS, help="the row order of fused QKV and gate-up weights")
+    add("--lora_alpha", type=float, help="the alpha of the LoRA factors that the checkpoint holds")
     add("--skip", nargs="+", action="extend", default=[], help="glob patterns of tensors to leave out")
     add("--exist_ok", action="store_true", help="replace an earlier output")
     return parser
 
 
 def _convert_flags(flags: argparse.Namespace) -> list[str]:
-    values = {name: getattr(flags, name) for name in (*_SHARED, "exist_ok")} | {"torch_dtype": flags.dtype}
+    values = {name: getattr(flags, name) for name in (*_SHARED, "lora_alpha", "exist_ok")} | {
+        "torch_dtype": flags.dtype
+    }
     return [*(f"--{name}={value}" for name, value in values.items() if value), *(f"--skip={p}" for p in flags.skip)]
 
 

@@ -90,6 +90,7 @@ def build_parser() -> _Parser:
         "a budget, such as 2GiB; a model that exceeds it runs a layer at a time",
         default=None,
     )
+    _add(verify, "lora_alpha", float, "the alpha of LoRA factors in a checkpoint that does not record it", default=None)
     _add(verify, "threads", int, "reads under way at once", default=None)
     inspect = command("inspect", "show a checkpoint's format, family, layout, dtypes and size", "PATH [flags]")
     inspect.add_argument("path", metavar="PATH")

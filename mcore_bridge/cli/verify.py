@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, fields
 from typing import Any
 
-from mcore_bridge.checkpoints import huggingface
+from mcore_bridge.checkpoints import huggingface, megatron, mindspore
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.sources import detect_format, find, open_checkpoint, two_models
 from mcore_bridge.cli import render
@@ -49,7 +49,7 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     progress.begin("Reading the checkpoints")
     earlier_peak, read = peak_bytes(), Ledger()
     with read.recording():
-        first, second = ranks.own(lambda: _open_pair(flags))
+        first, second = ranks.own(lambda: [_as_trained(side, flags) for side in _open_pair(flags)])
     require_agreement(read, ranks)
     described = [checkpoint.known_description for checkpoint in (first, second)]
     require_messages(flags.messages, any(description and description.tokenizer_folder for description in described))
@@ -95,6 +95,16 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     ranks.own(read.require_unchanged)
     account = first.account + second.account
     return report | asdict(account), [*render.account_lines(account), *lines]
+
+
+def _as_trained(checkpoint: Checkpoint, flags: Namespace) -> Checkpoint:
+    """Megatron's and MindFormers' factors are merged, as a conversion does. A state dict stands for its base."""
+    if not checkpoint.adapter or checkpoint.format not in (megatron.FORMAT, mindspore.FORMAT):
+        return checkpoint
+    from mcore_bridge.lora.sources import SavedAdapter, merged
+
+    given = {} if flags.lora_alpha is None else {"lora_alpha": flags.lora_alpha}
+    return merged(checkpoint, [SavedAdapter(checkpoint.adapter)], given, None)
 
 
 def _differing_settings(first: Checkpoint, second: Checkpoint) -> list[ConfigDifference]:

@@ -12,7 +12,7 @@ from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.conversion.request import Checking, Request
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.manifest import read_checksums
-from mcore_bridge.lora import outputs, sources
+from mcore_bridge.lora import outputs, reference, sources
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import main_dtype
 from mcore_bridge.transfer.progress import Progress
@@ -41,9 +41,10 @@ def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Pla
             return compare_logits(source, _as_subject(written, ranks), options)
         # peft needs its base in transformers. If that took a conversion, the conversion is checked first.
         plain = scratch.runnable(base)
-        if base.format == megatron.FORMAT:
+        if plain.checkpoint.format == megatron.FORMAT:
             plain = Subject(scratch.model(base, to_mcore=False), original=base)
-            report = compare_logits(Subject(base), replace(plain, original=replace(base, trained_as=None)), options)
+            bare = replace(base, adapter=None)
+            report = compare_logits(Subject(bare), replace(plain, original=replace(bare, trained_as=None)), options)
             if not report.passed:
                 return report
         unmerged = _unmerged(inputs, plain, scratch)
@@ -68,13 +69,14 @@ def _unmerged(inputs: Inputs, plain: Subject, scratch: Scratch) -> Subject:
     description, sites, adapters = sources.fit_all(plain.checkpoint.description, inputs.adapters, inputs.reading.given)
     folders, unchecked = [], list(plain.unchecked)
     for saved, adapter in zip(inputs.adapters, adapters, strict=True):
-        if saved.folder and isinstance(saved.saved, PeftTensors):
-            folders.append(saved.folder)
+        if isinstance(saved.saved, PeftTensors) and (saved.folder or not adapter.is_plain):
+            folders.append(scratch.write(*reference.lay_out_for_peft(saved, sites, inputs.reading.given)))
         else:
             folders.append(scratch.write(*outputs.lay_out_peft(adapter, sites, {}, None)))
             unchecked.append(read_by_us(adapter.origin, "an adapter"))
-    # The adapter may bring a head, which the args that were saved with the base know nothing of.
-    trained_as = plain.shown.trained_as and replace(plain.shown.trained_as, head=description.model.arch.head)
+    arch = description.model.arch
+    # The adapter may bring a head or tokens, which the args that were saved with the base know nothing of.
+    trained_as = plain.shown.trained_as and replace(plain.shown.trained_as, head=arch.head, vocab_size=arch.vocab_size)
     named = replace(description, origin=plain.shown.description.origin)
     original = replace(plain.shown, known_description=named, trained_as=trained_as)
     return Subject(replace(plain.checkpoint, known_description=description), folders, None, original, unchecked)

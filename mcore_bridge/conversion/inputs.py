@@ -92,12 +92,13 @@ def _refuse_flags_without_effect(request: Request, inputs: Inputs) -> None:
     for flag, is_set in whole_model_only.items():
         if is_set and inputs.adapter_alone:
             raise BridgeError(f"{flag} does not apply to an adapter alone. Drop it, or pass --merge_lora true.")
-    if options.adapter_config and not base.adapter:
+    if options.adapter_config and not isinstance(base.adapter, PeftTensors):
         raise BridgeError(f"{base.path} holds no LoRA weights for adapter_config to describe. Leave it out.")
-    if not reading.has_megatron_adapter:
+    if all(isinstance(adapter.saved, PeftTensors) for adapter in inputs.adapters):
         for adapter in (adapter.saved for adapter in inputs.adapters if isinstance(adapter.saved, PeftTensors)):
             for flag, key in (("lora_alpha", "lora_alpha"), ("lora_rank", "r"), ("use_rslora", "use_rslora")):
-                if flag in given and given[flag] != (adapter.config.get(key) or False):
+                stated = adapter.config.get(key) or False
+                if flag in given and given[flag] != stated and (stated or flag != "lora_alpha"):
                     raise BridgeError(f"{flag} contradicts {key} in the config of {adapter.origin}. Edit that instead.")
 
 

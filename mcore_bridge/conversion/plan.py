@@ -133,12 +133,14 @@ def _plan_adapter(request: Request, inputs: Inputs) -> Plan:
 
     reading, target = request.reading, TARGETS[request.writing.target]
     description, sites, adapters = sources.fit_all(inputs.base.description, inputs.adapters, reading.given)
+    sources.tell(inputs.base.account, inputs.base.description, sites, inputs.adapters, adapters)
     files = [*inputs.base.files, *(file for adapter in adapters for file in adapter.files)]
     source, adapter = replace(inputs.base, known_description=description, files=files), combine(adapters)
     # The rank, the targets and the like are those of what is written, not those of the training.
     trained = args_file.read(reading.settings_folder) if reading.settings_folder else {}
     settings = {key: value for key, value in trained.items() if key not in args_file.INHERITED}
-    settings |= {**_named(reading.model), "mcore_model": reading.mcore_model}
+    # A checkpoint that holds these factors is no base for them: they would be added twice.
+    settings |= {**_named(reading.model), "mcore_model": None if inputs.base.adapter else reading.mcore_model}
     source.account.notes.append("The output is the adapter alone. --merge_lora true writes a whole model.")
     if not target.keeps_saved_base:
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)

@@ -25,7 +25,6 @@ class Reading:
     model: str | None  # the Hugging Face model, named or inherited; it may be the source
     base_is_named: bool
     mcore_model: str | None
-    has_megatron_adapter: bool
     settings_folder: Path | None  # of the adapter whose args.json counts
 
     @property

@@ -69,7 +69,6 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
         given=origins.given,
         model=origins.model or args.model,
         mcore_model=args.mcore_model,
-        has_megatron_adapter=bool(args.mcore_adapter),
         settings_folder=origins.settings_folder,
     )
 

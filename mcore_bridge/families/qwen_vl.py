@@ -24,6 +24,7 @@ class Qwen25VL(Qwen2):
     stock = False
     section = "text_config"
     aliases = {r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."}
+    module_prefixes = {r"^model\.": "model.language_model.", r"^visual\.": "model.visual."}
 
     def read_rope(self, config: Config) -> Rope:
         return read_text_rope(config)

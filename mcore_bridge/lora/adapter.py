@@ -11,7 +11,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Box, whole
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.links import Window
-from mcore_bridge.mapping.store import JoinedStore, Store, TensorInfo, part_of
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, part_of
 from mcore_bridge.transforms.floats import decode, encode
 
 Matrix = Callable[[], np.ndarray]  # float32, read when it is needed
@@ -31,15 +31,41 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class TokenRows:
+    """Single rows of an embedding or a head, trained in the place of the base's."""
+
+    indices: Sequence[int]
+    values: Matrix
+
+
+@dataclass(frozen=True)
 class Adapter:
     origin: str
     factors: Mapping[Window, Factor]  # by the site that each changes
     replaced: Store = field(default_factory=JoinedStore)  # trained whole, as by `modules_to_save`
-    saved_base: Store = field(default_factory=JoinedStore)  # the embeddings that peft saves beside their factors
+    saved_base: Store = field(default_factory=JoinedStore)  # base tensors as the run had them, before the factors
     dropout: float = 0.0
     files: Sequence[Path] = ()
+    token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by the tensor's name
+    resizes: bool = False  # whether its vocabulary has another size than its base model's
+
+    def doubts(self) -> list[str]:
+        """Warnings. A trained adapter costs the reading of one factor."""
+        if not self.factors or any(factor.b().any() for factor in self.factors.values()):
+            return []
+        return [f"Every lora_B in {self.origin} is zero, as before training, so its factors change nothing."]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it can be written as an adapter, and not only merged."""
+        return not (self.token_rows or any(factor.magnitude for factor in self.factors.values()))
 
     def require_plain(self) -> None:
+        if self.token_rows:
+            raise BridgeError(
+                f"{self.origin} trains single tokens (trainable_token_indices), which can be merged but not kept as "
+                "an adapter. Pass --merge_lora true."
+            )
         for factor in self.factors.values():
             if factor.magnitude:
                 raise BridgeError(
@@ -60,17 +86,22 @@ def common_dtype(factors: Iterable[Factor]) -> DType:
 def combine(adapters: Sequence[Adapter]) -> Adapter:
     """One adapter, of the sum of the ranks, that does what these do in order."""
     factors: dict[Window, Factor] = {}
+    replaced = JoinedStore()
     for adapter in adapters:
         adapter.require_plain()
-        factors = {site: factor for site, factor in factors.items() if site.name not in adapter.replaced.tensors}
+        anew = {*adapter.replaced.tensors, *adapter.saved_base.tensors}
+        factors = {site: factor for site, factor in factors.items() if site.name not in anew}
+        kept = RenamedStore(replaced, {name: name for name in replaced.tensors if name not in anew})
+        replaced = JoinedStore(kept, adapter.replaced)
         for site, factor in adapter.factors.items():
             factors[site] = _sum(factors[site], factor) if site in factors else factor
     return Adapter(
         " + ".join(adapter.origin for adapter in adapters),
         factors,
-        JoinedStore(*(adapter.replaced for adapter in adapters)),
+        replaced,
         JoinedStore(*(adapter.saved_base for adapter in adapters)),
         adapters[-1].dropout,
+        resizes=any(adapter.resizes for adapter in adapters),
     )
 
 

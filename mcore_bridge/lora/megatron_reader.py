@@ -2,20 +2,24 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints import args_file
+from mcore_bridge.checkpoints.megatron_factors import FACTOR, TRAINED_WHOLE, WRAPPED, holds_only_an_adapter
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.formats.files import decode_text, parsing, read_small
 from mcore_bridge.formats.torch_dist.reader import TorchDist
 from mcore_bridge.lora.adapter import Adapter, Factor, values
+from mcore_bridge.lora.alpha import recorded_by_nemo, require_alpha
 from mcore_bridge.lora.megatron_names import rows_by_rank
+from mcore_bridge.lora.patterns import endings
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.layout import Layout, Placement
@@ -23,16 +27,12 @@ from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.store import RenamedStore, Store
 
-_FACTOR = re.compile(r"(.*)\.(?:lora_(?:embedding_)?([AB])\.\w+(?:\.weight)?|adapter\.linear_(in|out)\.weight)")
-_SAVED = re.compile(r"\.modules_to_save\.\w+\.")
+_OF_A_TOWER = re.compile(r"vis(ion|ual)")  # Megatron-Bridge gives a tower a `decoder` too.
 _ANOTHER_BASE = "The adapter was made for another base model; pass the right one with --model."
 
 
 def is_adapter(saved: TorchDist) -> bool:
-    names = saved.weights.tensors
-    return any(map(_FACTOR.fullmatch, names)) and not any(
-        name.endswith("final_layernorm.weight") and not _SAVED.search(name) for name in names
-    )
+    return holds_only_an_adapter(saved.weights)
 
 
 def saved_head_labels(saved: TorchDist) -> int | None:
@@ -43,17 +43,12 @@ def saved_head_labels(saved: TorchDist) -> int | None:
 
 def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, Any]) -> Adapter:
     """`given` holds the LoRA settings that the user named. They win over those in the checkpoint."""
-    store, origin = saved.weights, str(saved.folder)
-    stored: dict[tuple[str, str], str] = {}
-    for name in store.tensors:
-        if match := _FACTOR.fullmatch(name):
-            # Megatron-Bridge's older shared expert adapter lacks the second `experts`.
-            module = re.sub(r"\.mlp\.experts\.linear", ".mlp.experts.experts.linear", match[1])
-            stored[module, match[2] or {"in": "A", "out": "B"}[match[3]]] = name
-    swift = not any(".adapter." in name for name in stored.values())
-    settings, sites = _settings(saved, given, swift), sites.in_swift_dialect() if swift else sites
-    layout = Layout(Layout.detect([], store.tensors).stacked)
+    origin, swift = str(saved.folder), not any(".adapter." in name for name in saved.weights.tensors)
+    (settings, records), sites = _settings(saved, given, swift), sites.in_swift_dialect() if swift else sites
+    layout = Layout(Layout.detect([], saved.weights.tensors).stacked)
     placement, used = Placement(sites.rules, layout), set()
+    store = _without_prefix(saved.weights, {placement.place(linear.rule).name for linear in sites.linears}, sites)
+    stored = {key: name for name in store.tensors if (key := _module_and_part(name))}
     factors: dict[Window, Factor] = {}
     for linear in sites.linears:
         place = placement.place(linear.rule)
@@ -68,32 +63,49 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
     mtp = {site for linear in sites.linears if linear.in_mtp for site in linear.sites if site in factors}
     if not any(factors[site].b().any() for site in mtp):  # Mere filling, and peft would have no place for it.
         factors = {site: factor for site, factor in factors.items() if site not in mtp}
-    replaced = _replaced(store, sites, layout, origin)
-    if unused := [name for name in store.tensors if name not in used and not _SAVED.search(name)]:
+    replaced, unused = _replaced(store, store.tensors.keys() - used, sites, layout, origin)
+    if unused:
         raise BridgeError(
             f"{origin} holds {some_of(unused)}, which are not plain LoRA factors of this base model. DoRA and "
             f"canonical LoRA in Megatron's format are not supported. Otherwise: {_ANOTHER_BASE}"
         )
-    return Adapter(origin, factors, replaced, dropout=settings.number("lora_dropout", 0.0), files=saved.files)
+    dropout = settings.number("lora_dropout", 0.0)
+    return Adapter(origin, factors, replaced, dropout=dropout, files=[*saved.files, *records])
 
 
-def _settings(saved: TorchDist, given: Mapping[str, Any], swift: bool) -> Config:
-    layers = [saved.args, args_file.read(saved.folder), {} if swift else _run_config(saved), given]
+def _module_and_part(name: str) -> tuple[str, str] | None:
+    if not (match := FACTOR.fullmatch(name)):
+        return None
+    # Megatron-Bridge's older shared expert adapter lacks the second `experts`.
+    module = re.sub(r"\.mlp\.experts\.linear", ".mlp.experts.experts.linear", match[1])
+    return module, match[2] or {"in": "A", "out": "B"}[match[3]]
+
+
+def _without_prefix(store: Store, weights: Container[str], sites: Sites) -> Store:
+    """Under the names that the base model's `weights` have, whatever the trainer put before them.
+
+    An adapter of a vision model's language model alone lacks a prefix instead.
+    """
+    modules = (key[0] for key in map(_module_and_part, store.tensors) if key)
+    module = next(modules, "")
+    for ending, home in product(endings(module), ("", sites.rules[0].home)):
+        prefix = module.removesuffix(ending)
+        is_shared = all(name.startswith(prefix) for name in store.tensors) and not _OF_A_TOWER.search(prefix)
+        if f"{home}{ending}.weight" in weights and is_shared:
+            return RenamedStore(store, {home + name.removeprefix(prefix): name for name in store.tensors})
+    return store
+
+
+def _settings(saved: TorchDist, given: Mapping[str, Any], swift: bool) -> tuple[Config, list[Path]]:
+    """Also returns the files that were read for them alone."""
+    recorded, files = ({}, []) if swift else recorded_by_nemo(saved.folder)
+    layers = [saved.args, args_file.read(saved.folder), recorded, given]
     merged = {key: value for layer in layers for key, value in layer.items() if value is not None}
+    require_alpha(merged.get("lora_alpha"), saved.folder)
     # The order of the rows is that of the ranks that saved them, whatever another file says.
     merged |= {key: saved.args.get(key) for key in ("tensor_model_parallel_size", "expert_tensor_parallel_size")}
-    return Config(merged, f"The settings of {saved.folder}", "Pass it as a flag, or restore the checkpoint's args.")
-
-
-def _run_config(saved: TorchDist) -> dict[str, Any]:
-    path = saved.folder / "run_config.yaml"
-    if not path.exists():
-        return {}
-    import yaml
-
-    with parsing(path, "run config"):
-        peft = yaml.safe_load(decode_text(read_small(path))).get("peft") or {}
-        return {"lora_alpha": peft.get("alpha") or peft.get("dim"), "lora_dropout": peft.get("dropout")}
+    remedy = "Pass it as a flag, or restore the checkpoint's args."
+    return Config(merged, f"The settings of {saved.folder}", remedy), files
 
 
 @dataclass(frozen=True)
@@ -148,11 +160,16 @@ class _Pair:
         return lambda: values(self.store, name, box).reshape(shape)
 
 
-def _replaced(store: Store, sites: Sites, layout: Layout, origin: str) -> Store:
-    whole_tensors = RenamedStore(store, {_SAVED.sub(".", name): name for name in store.tensors if _SAVED.search(name)})
-    if not whole_tensors.tensors:
-        return whole_tensors
+def _replaced(store: Store, names: Set[str], sites: Sites, layout: Layout, origin: str) -> tuple[Store, list[str]]:
+    """Those of the named tensors that were trained whole, under Hugging Face's names, and the names of the rest."""
+    plain = {WRAPPED.sub("", name): name for name in sorted(names) if not TRAINED_WHOLE.search(name)}
+    plain |= {TRAINED_WHOLE.sub("", name): name for name in sorted(names) if TRAINED_WHOLE.search(name)}
+    whole_tensors = RenamedStore(store, plain)
+    if not plain:
+        return whole_tensors, []
     full = Placement(sites.rules, layout).correspondence(whole_tensors.tensors)
-    links = [link for link in full.links if link.near.name in whole_tensors.tensors and link.far.name in sites.shapes]
-    padding = [window for window in full.padding if window.name in whole_tensors.tensors]
-    return Correspondence(links, padding).far_view(whole_tensors, f"{origin} (modules_to_save)")
+    links = [link for link in full.links if link.near.name in plain and link.far.name in sites.shapes]
+    if unplaced := plain.keys() - {link.near.name for link in links}:
+        return whole_tensors, sorted(plain[name] for name in unplaced)
+    padding = [window for window in full.padding if window.name in plain]
+    return Correspondence(links, padding).far_view(whole_tensors, f"{origin} (modules_to_save)"), []

@@ -8,7 +8,7 @@ import numpy as np
 
 from mcore_bridge.lora.adapter import Adapter, Factor, values
 from mcore_bridge.lora.sites import Sites
-from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, split, whole
+from mcore_bridge.mapping.boxes import Box, BoxIndex, intersect, positions, split, whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import copies_in
@@ -20,6 +20,7 @@ _STEP_ELEMENTS = 1 << 18
 
 def merge(base: Store, adapters: Sequence[Adapter], sites: Sites, dtype: DType | None) -> tuple[Store, bool]:
     """The merged weights, and whether a tied head had to be untied. `dtype` is for the changed tensors."""
+    base = _Resized(base, sites) if any(adapter.resizes for adapter in adapters) else base
     steps = [_Step(adapter, sites) for adapter in adapters]
     changed = {name for step in steps for name in step.changed}
     if not sites.model.arch.tied_embeddings or not changed & {sites.embedding, sites.head}:
@@ -39,6 +40,25 @@ def _with_copies(merged: Store, sites: Sites, changed: set[str]) -> Store:
     return RenamedStore(merged, {name: stale.get(name, name) for name in merged.tensors}) if stale else merged
 
 
+class _Resized(Store):
+    """The base with the adapters' number of tokens. The new rows are zeros, for an adapter to replace."""
+
+    def __init__(self, base: Store, sites: Sites) -> None:
+        self._base = base
+        copies = (copy for copy, name in copies_in(sites.rules).items() if name in sites.by_token)
+        self._names = {*sites.by_token, *copies} & base.tensors.keys()
+        shape = sites.shapes[sites.embedding]
+        self.tensors = {**base.tensors, **{name: TensorInfo(shape, base.tensors[name].dtype) for name in self._names}}
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        if name not in self._names:
+            self._base.read_into(name, box, out)
+            return
+        out[...] = 0
+        if old := intersect(box, whole(self._base.tensors[name].shape)):
+            self._base.read_into(name, old, part_of(out, old, box))
+
+
 class _Step:
     """One adapter, by the names of the tensors that it changes."""
 
@@ -52,7 +72,8 @@ class _Step:
         for site, factor in adapter.factors.items():
             entries[site.name].append((site.box, (Link(site, Window.of("", site.size)), factor)))
         self.factors = {name: BoxIndex(found) for name, found in entries.items()}
-        self.changed = {*self.factors, *self.replaced.tensors}
+        self.token_rows = adapter.token_rows
+        self.changed = {*self.factors, *self.replaced.tensors, *self.token_rows}
 
 
 class _MergedStore(Store):
@@ -75,8 +96,14 @@ class _MergedStore(Store):
 
     def _before(self, count: int, name: str, box: Box) -> np.ndarray:
         """What the factors of the `count`-th adapter are added to."""
-        replaced = self._steps[count - 1].replaced
-        return values(replaced, name, box) if name in replaced.tensors else self._after(count - 1, name, box)
+        step = self._steps[count - 1]
+        result = (
+            values(step.replaced, name, box) if name in step.replaced.tensors else self._after(count - 1, name, box)
+        )
+        if trained := step.token_rows.get(name):
+            for row, token in ((row, token) for row, token in enumerate(trained.indices) if token in box[0]):
+                result[box[0].index(token)] = trained.values()[row, box[1]]
+        return result
 
     def _after(self, count: int, name: str, box: Box) -> np.ndarray:
         """The values after the first `count` adapters."""

@@ -65,6 +65,10 @@ def _args(settings: Mapping[str, Any], own: Mapping[str, Any], sites: Sites) -> 
 
 def without_saved_base(adapter: Adapter, sites: Sites, base: Callable[[], Store], account: Account) -> Adapter:
     """peft saves an adapted embedding's own weight too. That is of no use if it is the base model's."""
+    if adapter.resizes:
+        raise BridgeError(
+            f"{adapter.origin} resizes the vocabulary, which a Megatron adapter cannot record. Pass --merge_lora true."
+        )
     saved = adapter.saved_base
     if not saved.tensors:
         return adapter

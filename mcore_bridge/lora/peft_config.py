@@ -21,7 +21,7 @@ _UNDERSTOOD = {
     *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "init_lora_weights", "inference_mode"),
-    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config", "trainable_token_indices"),
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's additions
 }
 # The other initialisations, such as PiSSA's, change the base weights too.
@@ -71,6 +71,19 @@ class PeftConfig:
 
     def targets_parameter(self, name: str) -> bool:
         return self._names("target_parameters", name)
+
+    def token_indices(self, module: str, vocabulary: int) -> list[int]:
+        """The rows of an embedding or a head that were trained alone. A table has them by the module's ending."""
+        key = "trainable_token_indices"
+        found = self.settings.get(key)
+        if isinstance(found, dict):
+            found = next((indices for name, indices in found.items() if module.endswith(name)), None)
+        if not (isinstance(found, list) and all(type(at) is int and 0 <= at < vocabulary for at in found)):
+            raise BridgeError(
+                f"{self.settings.origin}: {key} must list the rows of {module} that were trained, each below "
+                f"{vocabulary:,}. Restore the run's own config."
+            )
+        return found
 
     def saves(self, module: str) -> bool:
         """peft wraps each module whose name ends with an entry, even inside a word, with all that is in it."""

@@ -1,34 +1,34 @@
 """Reads an adapter as peft saves it."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from mcore_bridge.checkpoints.checkpoint import PeftTensors
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.lora.adapter import Adapter, Factor, Matrix, values
+from mcore_bridge.lora.adapter import Adapter, Factor, Matrix, TokenRows, values
 from mcore_bridge.lora.peft_config import PREFIX, PeftConfig
+from mcore_bridge.lora.peft_names import FACTOR, TOKEN_ROWS, in_whole_model, lead_of, whole_name, with_lead
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.links import Window
-from mcore_bridge.mapping.store import RenamedStore
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
-_FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
-_SPARE_BIAS = re.compile(r"\.(modules_to_save|original_module)\.bias$")
 _ANOTHER_BASE = "The adapter was made for another base model; pass the right one with --model."
 
 
-def read_peft(saved: PeftTensors, sites: Sites, files: Sequence[Path] = ()) -> Adapter:
-    return _Reader(saved, sites).read(files)
+def read_peft(saved: PeftTensors, beside: Store, sites: Sites, files: Sequence[Path] = ()) -> Adapter:
+    """`saved` has plain names. `beside` holds the base tensors that the run trained and saved apart."""
+    return _Reader(saved, beside, sites).read(files)
 
 
 class _Reader:
-    def __init__(self, saved: PeftTensors, sites: Sites) -> None:
-        self._store, self._origin, self._sites = saved.tensors, saved.origin, sites
+    def __init__(self, saved: PeftTensors, beside: Store, sites: Sites) -> None:
+        self._store, self._origin, self._sites = JoinedStore(beside, saved.tensors), saved.origin, sites
+        self._beside = beside.tensors.keys() - saved.tensors.tensors.keys()
         self._config = PeftConfig(saved.config, f"The config of {saved.origin}")
         self._factors: dict[Window, Factor] = {}
         self._by_memory_name = {sites.in_memory(name): name for name in sites.shapes}
@@ -38,31 +38,60 @@ class _Reader:
         replaced: dict[str, str] = {}
         saved_base: dict[str, str] = {}
         for stored in self._store.tensors:
-            name = stored.removeprefix(PREFIX)
-            if match := _FACTOR.fullmatch(name):
+            if match := FACTOR.fullmatch(stored.removeprefix(PREFIX)):
                 modules.setdefault(match[1], {})[match[2]] = stored
-            elif not self._is_spare(stored):
-                (saved_base if name.endswith(".base_layer.weight") else replaced)[self._whole(stored)] = stored
+            elif not stored.endswith(TOKEN_ROWS):
+                is_base = stored.endswith(".base_layer.weight") or stored in self._beside
+                (saved_base if is_base else replaced)[self._whole(stored)] = stored
         for module, parts in modules.items():
             self._read_module(module, parts)
         self._require_all_targets(modules)
+        self._follow_the_tie(replaced, saved_base)
         whole, base = (RenamedStore(self._store, names) for names in (replaced, saved_base))
         dropout = self._config.settings.number("lora_dropout", 0.0)
-        return Adapter(self._origin, self._factors, whole, base, dropout, files)
+        return Adapter(self._origin, self._factors, whole, base, dropout, files, self._token_rows())
 
-    def _is_spare(self, stored: str) -> bool:
-        """With bias="all", peft saves the bias of a module that is trained whole thrice, and loads the plain one."""
-        plain = _SPARE_BIAS.sub(".bias", stored)
-        return plain != stored and plain in self._store.tensors
+    def _follow_the_tie(self, replaced: dict[str, str], saved_base: dict[str, str]) -> None:
+        """Only `modules_to_save` gives one side of a tied weight a tensor of its own. Any other is loaded into both."""
+        pair, sites = self._sites.by_token, self._sites
+        if not sites.model.arch.tied_embeddings:
+            return
+        own = [name for name in pair if name in replaced]
+        if len(own) == 1 and not self._config.saves(replaced[own[0]].removeprefix(PREFIX).removesuffix(".weight")):
+            saved_base[own[0]] = replaced.pop(own[0])
+        if all(saved_base.get(name) in self._beside for name in pair):  # A run saves both only if it untied them.
+            replaced.update({name: saved_base.pop(name) for name in pair if name not in replaced})
+
+    def _token_rows(self) -> dict[str, TokenRows]:
+        sites, rows = self._sites, {}
+        for stored in (stored for stored in self._store.tensors if stored.endswith(TOKEN_ROWS)):
+            module = stored.removeprefix(PREFIX).removesuffix(TOKEN_ROWS)
+            if (name := self._on_disk(f"{module}.weight")) not in sites.by_token:
+                raise BridgeError(f"{self._origin} trains single rows of {module}, which are no tokens. Use peft.")
+            vocabulary, width = sites.shapes[name]
+            indices = self._config.token_indices(module, vocabulary)
+            self._require_shape(stored, (len(indices), width), "It does not fit trainable_token_indices.")
+            rows[name] = TokenRows(indices, cache(partial(values, self._store, stored)))
+        if self._config.settings.get("trainable_token_indices") and not rows:
+            raise BridgeError(
+                f"The config of {self._origin} has trainable_token_indices, but their rows are missing. Save the "
+                "adapter again."
+            )
+        if sites.model.arch.tied_embeddings and sites.embedding in rows:
+            rows.setdefault(sites.head, rows[sites.embedding])
+        return rows
 
     def _on_disk(self, name: str) -> str:
-        return self._by_memory_name.get(name) or self._sites.published(name)
+        moved = in_whole_model(name, self._sites)
+        known = (self._by_memory_name.get(spelling) for spelling in (name, moved, f"model.{name}"))
+        return next(filter(None, known), None) or self._sites.published(moved)
 
     def _whole(self, stored: str) -> str:
         """The base tensor that a stored one replaces."""
-        name = self._on_disk(stored.removeprefix(PREFIX).replace(".base_layer.", "."))
+        name = self._on_disk(whole_name(stored))
         if name not in self._sites.shapes:
-            raise BridgeError(f"{self._origin} holds {stored}, which the base model has no place for. {_ANOTHER_BASE}")
+            holder = f"A file beside {self._origin}" if stored in self._beside else self._origin
+            raise BridgeError(f"{holder} holds {stored}, which the base model has no place for. {_ANOTHER_BASE}")
         self._require_shape(stored, self._sites.shapes[name])
         return name
 
@@ -92,7 +121,9 @@ class _Reader:
 
     def _linears_of(self, parameter: str) -> list[Linear]:
         parameters = self._sites.parameters
-        return parameters.get(parameter) or parameters.get(self._sites.published(parameter), [])
+        return parameters.get(parameter) or parameters.get(
+            self._sites.published(in_whole_model(parameter, self._sites)), []
+        )
 
     def _read_matrix(self, module: str, linear: Linear, site: Window, parts: dict[str, str]) -> None:
         rank, (rows, columns) = self._config.rank(module), site.size
@@ -150,18 +181,19 @@ class _Reader:
             for f in self._factors.values()
         )
         # The config spells names as the tensors do, and an older transformers had the files' names in memory too.
-        older = any(module in self._sites.modules and module != self._sites.in_memory(module) for module in saved)
+        sites, lead = self._sites, lead_of(saved)
+        older = any(module in sites.modules and module != sites.in_memory(module) for module in saved)
         targets = [
             (module, site)
-            for module, (linear, site) in self._sites.modules.items()
+            for module, (linear, site) in sites.modules.items()
             if linear.rule.layer is not None and not linear.is_router and (per_module or linear.rule.expert is None)
-            if self._config.targets_module(module if older else self._sites.in_memory(module), is_plain_linear=True)
+            if self._config.targets_module(with_lead(module if older else sites.in_memory(module), lead), True)
         ]
         parameters = self._sites.parameters.items()
         targets += [
             (n, ls[0].sites[0])
             for n, ls in parameters
-            if ls[0].rule.layer is not None and self._config.targets_parameter(n)
+            if ls[0].rule.layer is not None and self._config.targets_parameter(with_lead(n, lead))
         ]
         for name, site in targets:
             if site not in self._factors:

@@ -19,8 +19,6 @@ _IN_MEMORY = (
     (r"\.router\.layer\b", ".router"),
     (r"\.(input|output)_linear\.weight$|\.experts\..*", ".experts"),
 )
-# The families whose files also have other prefixes than their modules.
-_MOVED = {"qwen2_5_vl": ((r"^model\.", "model.language_model."), (r"^visual\.", "model.visual."))}
 _POSITION_TABLES = (".position_embeddings", ".position_embedding", ".pos_embed")
 
 
@@ -104,6 +102,11 @@ class Sites:
         names = {rule.key: rule.links[0].far.name for rule in self.rules if rule.key in (EMBEDDING_KEY, HEAD_KEY)}
         self.embedding, self.head = names[EMBEDDING_KEY], names[HEAD_KEY]
 
+    @property
+    def by_token(self) -> tuple[str, ...]:
+        """The tensors that have a row for each token."""
+        return (self.embedding,) if self.model.arch.head else (self.embedding, self.head)
+
     def in_swift_dialect(self) -> "Sites":
         """An adapter under ms-swift's names has the rows of ms-swift's modules. The sites themselves are the same."""
         model = self.model.in_dialect("swift")
@@ -111,7 +114,10 @@ class Sites:
 
     def in_memory(self, name: str) -> str:
         """transformers 5's name for a tensor or a module of the files."""
-        return _renamed(name, (*_MOVED.get(self.model.family.model_type, ()), *_IN_MEMORY))
+        return _renamed(self.with_module_prefix(name), _IN_MEMORY)
+
+    def with_module_prefix(self, name: str) -> str:
+        return _renamed(name, self.model.family.module_prefixes.items())
 
     def published(self, name: str) -> str:
         """The files' spelling of a tensor's name."""

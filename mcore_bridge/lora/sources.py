@@ -1,15 +1,16 @@
 """Opens adapters, and fits them to a base model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, PeftTensors
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, PeftTensors
 from mcore_bridge.checkpoints.layouts import saves_below
+from mcore_bridge.checkpoints.megatron_factors import FACTOR
 from mcore_bridge.checkpoints.record import Record, read_record
 from mcore_bridge.checkpoints.sources import find, holds_placeholders, is_save
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.chunks import ChunkStore
 from mcore_bridge.formats.files import folder_of, read_json
@@ -18,15 +19,17 @@ from mcore_bridge.formats.huggingface.hub import download, is_hub_id, locate
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
-from mcore_bridge.lora import peft_config
+from mcore_bridge.lora import peft_config, side_weights, vocabulary
 from mcore_bridge.lora.adapter import Adapter
+from mcore_bridge.lora.alpha import with_alpha
 from mcore_bridge.lora.megatron_reader import is_adapter, read_megatron_adapter, saved_head_labels
 from mcore_bridge.lora.merge import merge
+from mcore_bridge.lora.peft_names import unwrapped
 from mcore_bridge.lora.peft_reader import read_peft
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.dtypes import DType
-from mcore_bridge.mapping.store import Store
+from mcore_bridge.mapping.store import JoinedStore, Store
 
 PEFT, MEGATRON = "peft", "torch_dist adapter"
 _PICKLED_WEIGHTS, _TOKENIZER_CONFIG = "adapter_model.bin", "tokenizer_config.json"
@@ -39,6 +42,7 @@ class SavedAdapter:
     saved: PeftTensors | TorchDist
     folder: Path | None = None  # None for one that came inside a checkpoint
     files: Sequence[Path] = ()
+    beside: Store = field(default_factory=JoinedStore)  # base tensors that the run trained, from files of their own
 
     @property
     def record(self) -> Record:
@@ -49,13 +53,18 @@ class SavedAdapter:
     def head_labels(self) -> int | None:
         if isinstance(self.saved, TorchDist):
             return saved_head_labels(self.saved)
-        head = self.saved.tensors.tensors.get(f"{peft_config.PREFIX}score.weight")
+        head = JoinedStore(self.beside, unwrapped(self.saved).tensors).tensors.get(f"{peft_config.PREFIX}score.weight")
         return head.shape[0] if head else None
 
     def fit(self, sites: Sites, given: Mapping[str, Any]) -> Adapter:
         if isinstance(self.saved, TorchDist):
             return read_megatron_adapter(self.saved, sites, given)
-        return read_peft(self.saved, sites, self.files)
+        return read_peft(self.completed(given), self.beside, sites, self.files)
+
+    def completed(self, given: Mapping[str, Any]) -> PeftTensors:
+        """A PEFT adapter with plain names and an alpha."""
+        assert isinstance(self.saved, PeftTensors)
+        return with_alpha(unwrapped(self.saved), given)
 
 
 def adapter_folder(name: str, *, weights: bool) -> Path:
@@ -64,7 +73,7 @@ def adapter_folder(name: str, *, weights: bool) -> Path:
         return path if (path / peft_config.CONFIG).exists() else folder_of(find(str(path), weights=False).path)
     folder = locate(name, weights=False)
     for file in (peft_config.WEIGHTS, _PICKLED_WEIGHTS) if weights else ():
-        download(folder, [file])
+        download(folder, [file, *side_weights.FILES])
         if (folder / file).exists():
             return folder
     return locate(name, weights=weights)
@@ -104,11 +113,16 @@ def open_adapter(name: str) -> SavedAdapter:
         _refuse_hollow(folder)
         store, file = _peft_weights(folder)
         config = folder / peft_config.CONFIG
-        return SavedAdapter(PeftTensors(read_json(config), store, str(file)), folder, [config, file])
+        beside, side_files = side_weights.open_side_weights(folder)
+        return SavedAdapter(
+            PeftTensors(read_json(config), store, str(file)), folder, [config, file, *side_files], beside
+        )
     if folders.is_root(folder) or folders.is_iteration(folder):
         saved = open_torch_dist(folders.iteration_folder(folder))
         if is_adapter(saved):
             return SavedAdapter(saved, saved.folder, saved.files)
+        if any(map(FACTOR.fullmatch, saved.weights.tensors)):
+            raise BridgeError(f"{folder} holds its base model too. Name it as the source, not as an adapter.")
     raise BridgeError(f"{folder} is not an adapter: it has neither {peft_config.CONFIG} nor Megatron LoRA factors.")
 
 
@@ -152,8 +166,34 @@ def fit_all(
             isinstance(classifier.saved, PeftTensors) and classifier.saved.config.get("task_type") == "TOKEN_CLS"
         )
         description = description.with_head(classifier.head_labels or 1, per_token)
+    tokens = size = description.model.arch.vocab_size
     sites = Sites(description.model)
-    return description, sites, [adapter.fit(sites, given) for adapter in saved]
+    for adapter in saved:
+        if isinstance(adapter.saved, PeftTensors):
+            size = vocabulary.size_in_training(unwrapped(adapter.saved), adapter.beside, sites, size)
+        else:
+            size = vocabulary.size_in_megatron(adapter.saved, description, size)
+    if size != tokens:
+        description = vocabulary.resized(description, size)
+        sites = Sites(description.model)
+    adapters = [replace(adapter.fit(sites, given), resizes=size != tokens) for adapter in saved]
+    vocabulary.require_new_rows(adapters, sites, tokens)
+    return description, sites, adapters
+
+
+def tell(
+    account: Account, base: Description, sites: Sites, saved: Sequence[SavedAdapter], adapters: Sequence[Adapter]
+) -> None:
+    """What a user should know of fitted adapters, whether they are merged or written alone."""
+    before, after = base.model.arch.vocab_size, sites.model.arch.vocab_size
+    if before != after:
+        account.notes.append(f"The run resized the vocabulary from {before:,} to {after:,} tokens.")
+    for files, adapter in zip(saved, adapters, strict=True):
+        account.warnings += adapter.doubts()
+        if files.beside.tensors and isinstance(files.saved, PeftTensors):
+            account.warnings += side_weights.conflicts(files.beside, unwrapped(files.saved))
+            names = some_of(file.name for file in files.files if file.name in side_weights.FILES)
+            account.notes.append(f"Applied {len(files.beside.tensors):,} tensors of {names} in {files.folder}.")
 
 
 def merged(
@@ -161,6 +201,7 @@ def merged(
 ) -> Checkpoint:
     description, sites, adapters = fit_all(base.description, saved, given)
     weights, account = base.weights, base.account
+    tell(account, base.description, sites, saved, adapters)
     if description.model.arch.head and not base.model.arch.head:
         old_head = {Sites(base.model).head} & weights.tensors.keys()
         weights = account.skip(weights, old_head, "replaced by the adapter's classification head")
@@ -170,7 +211,7 @@ def merged(
         account.notes.append("The adapter changes the embedding and the head differently, so they are no longer tied.")
     account.notes += (f"Merged {adapter.origin} into {len(adapter.factors):,} matrices." for adapter in adapters)
     files = [*base.files, *(file for adapter in adapters for file in adapter.files)]
-    return replace(base, weights=weights, known_description=description, files=files, adapter=None)
+    return replace(base, weights=weights, known_description=description, files=files, adapter=None, misread=True)
 
 
 def own_tokenizer(saved: Sequence[SavedAdapter]) -> dict[str, Path]:

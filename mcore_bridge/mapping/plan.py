@@ -12,6 +12,7 @@ from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.offsets import OffsetStore
 from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype, part_of, same_bits
+from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,8 @@ def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list
                 f"{origin}: {name} has shape {list(stored[name].shape)}, but the model's config calls for "
                 f"{list(windows[0].shape)}. Check that the config belongs to these weights."
             )
+    if tuned := added_by_tuning(extra):
+        raise BridgeError(f"{origin} holds {some_of(tuned)}, which cannot be merged from this format. {MERGE_FIRST}")
     if extra:
         raise BridgeError(
             f"{origin} holds tensors that the model's config has no place for: {some_of(extra)}. Check that "

@@ -4,12 +4,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 from transformers.utils import logging
 
@@ -19,6 +21,9 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.huggingface.assets import APART, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX
+from mcore_bridge.lora.reference import SIDE_WEIGHTS
+from mcore_bridge.lora.sites import Sites
+from mcore_bridge.lora.vocabulary import resized
 from mcore_bridge.modeling.ranks import device
 from mcore_bridge.modeling.vision import transformers_inputs
 from mcore_bridge.registry import Model
@@ -55,7 +60,7 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
         return model.to(device()).eval()
 
     trace: Trace = {}
-    with _as_folder(checkpoint) as folder, _no_progress_bars(), torch.no_grad():
+    with _as_folder(_before_resizing(subject)) as folder, _no_progress_bars(), torch.no_grad():
         if run.streamed and not (subject.adapters or remote or arch.tower):
             model = load_in_stages(auto_class, folder, sorted(folder.glob("*.safetensors")), arch.layers, load)
         else:
@@ -99,18 +104,45 @@ def _with_adapters(model: Any, adapters: Sequence[Path], described: Model) -> An
     """The last adapter stays unmerged. peft itself merges those that it was trained on top of."""
     if not adapters:
         return model
-    if adapters[:-1] and (head := model.get_output_embeddings()) is not None:
-        head.weight = torch.nn.Parameter(head.weight.clone())  # A merge into a tied weight would change both sides.
-        model.config.tie_word_embeddings = False
+    if model.get_input_embeddings().num_embeddings != described.arch.vocab_size:
+        model.resize_token_embeddings(described.arch.vocab_size, mean_resizing=False)
+    if adapters[:-1] and model.get_output_embeddings() is not None:
+        _untie(model)  # A merge into a tied weight would change both sides.
     for folder in adapters[:-1]:
         model = _with_adapter(model, folder, described).merge_and_unload()
     return _with_adapter(model, adapters[-1], described).eval().get_base_model()
+
+
+def _untie(model: Any) -> None:
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.clone())
+    model.config.tie_word_embeddings = False
+
+
+def _load_side_weights(model: Any, file: Path) -> None:
+    """As the trainers' own scripts do, before peft wraps the model."""
+    tensors = load_file(file)
+    if "lm_head.weight" in tensors and any(name.endswith("embed_tokens.weight") for name in tensors):
+        _untie(model)
+    if unused := model.load_state_dict(tensors, strict=False).unexpected_keys:
+        raise BridgeError(f"transformers has no place for {some_of(unused)}, so the check cannot apply them.")
+
+
+def _before_resizing(subject: Subject) -> Checkpoint:
+    """An adapter may have changed the number of tokens, and the base is loaded with its own."""
+    checkpoint = subject.checkpoint
+    if not subject.adapters:
+        return checkpoint
+    rows = checkpoint.weights.tensors[Sites(checkpoint.model).embedding].shape[0]
+    return replace(checkpoint, known_description=resized(checkpoint.description, rows))
 
 
 def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
     """peft at most warns of a factor that it has no place for. Only a second load returns their names."""
     import peft
 
+    if (folder / SIDE_WEIGHTS).exists():
+        _load_side_weights(model, folder / SIDE_WEIGHTS)
     adapted = peft.PeftModel.from_pretrained(model, folder)
     mtp = described.family.mtp  # transformers has no such layers.
     absent = ("mtp.", *(layer.prefix for layer in mtp.layers(described.arch))) if mtp else ()

@@ -145,6 +145,11 @@ def test_adapters_get_the_names_that_peft_saves(convert, tiny, tmp_path):
     assert opened.weights.tensors.keys() == read_tensors(tiny("llama")).keys()
     model.add_adapter("second", config)
     convert(model.state_dict(), saying="several adapters: mine, second")
+    torch.save(model.state_dict(), tmp_path / "two.pt")
+    options = OpenOptions(str(tiny("llama")), adapter_config=str(tmp_path / "mine"))
+    chosen = open_checkpoint(str(tmp_path / "two.pt"), options)
+    assert chosen.adapter.tensors.tensors.keys() == opened.adapter.tensors.tensors.keys()
+    assert "second too. Only mine is used" in chosen.account.warnings[0]
 
 
 @pytest.fixture

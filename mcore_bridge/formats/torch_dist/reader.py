@@ -28,6 +28,10 @@ class TorchDist:
     files: list[Path]
 
     @property
+    def origin(self) -> str:
+        return str(self.folder)
+
+    @property
     def args(self) -> dict[str, Any]:
         return attributes(self.common.get("args"))
 

@@ -19,7 +19,15 @@ from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
-from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_BIAS_KEY, HEAD_KEY, Layout, Placement, extra_state_keys
+from mcore_bridge.mapping.layout import (
+    EMBEDDING_KEY,
+    HEAD_BIAS_KEY,
+    HEAD_KEY,
+    VISUAL,
+    Layout,
+    Placement,
+    extra_state_keys,
+)
 from mcore_bridge.mapping.offsets import rounded_by_offset
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, ZeroStore, main_dtype
 from mcore_bridge.registry import Model
@@ -114,6 +122,8 @@ def without_prefix(store: Store) -> Store:
     """NeMo saves under `module.`, and verl under a prefix of the user's choice."""
     names = (WRAPPED.sub("", name) for name in store.tensors if "word_embeddings." in name)
     prefixes = [name.removesuffix(EMBEDDING_KEY) for name in names if name.endswith(EMBEDDING_KEY)]
+    if any(VISUAL in name for name in store.tensors):  # Beside a tower, the language model has a prefix of its own.
+        prefixes = [prefix.removesuffix("language_model.") for prefix in prefixes]
     if len(prefixes) != 1 or not prefixes[0] or not all(name.startswith(prefixes[0]) for name in store.tensors):
         return store
     return RenamedStore(store, {name.removeprefix(prefixes[0]): name for name in store.tensors})

@@ -63,7 +63,7 @@ def _is_wrapped(path: Path, index: str) -> bool:
     """Whether the names are other than transformers would save. A multimodal model's prefixes are its own."""
     names: Collection[str]
     names = reader.read_index(path / index) if (path / index).exists() else _as_saved(FORMAT, path).weights.tensors
-    if any(map(stacked_experts.is_shard, names)):
+    if any(stacked_experts.is_shard(name) or ".base_layer." in name for name in names):
         return True
     if not any(prefix.replace("_orig_mod.", "") for prefix in prefixes_of(names)):
         return False

@@ -85,7 +85,11 @@ def for_whole_model(saved: PeftTensors, sites: Sites) -> PeftTensors:
 
     def moved(name: str) -> str:
         name = in_whole_model(name.removeprefix(PEFT_PREFIX), sites)
-        return sites.with_module_prefix(sites.published(name)) if sites.model.family.module_prefixes else with_lead(name, ours)
+        return (
+            sites.with_module_prefix(sites.published(name))
+            if sites.model.family.module_prefixes
+            else with_lead(name, ours)
+        )
 
     names = {PEFT_PREFIX + moved(name): name for name in saved.tensors.tensors}
     config = _respelled(saved.config, lambda name: lead.sub(ours, name))

@@ -11,9 +11,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
 from mcore_bridge.cli.convert_mindspore import main as script
+from mcore_bridge.lora.sources import open_adapter
 from tests.support import torch_dist
+from tests.support.adapters import peft_logits, save_adapter
 from tests.support.mindspore import mindformers, save_weights
-from tests.support.models import SIZES, read_json, read_tensors
+from tests.support.models import SIZES, assert_close, logits_of, read_json, read_tensors
 
 PROJ = "decoder.layers.self_attention.linear_proj"
 OUTPUT = "model.layers.3.self_attn.o_proj.weight"
@@ -97,6 +99,34 @@ def test_base_and_factors_together(cli, base, together, tmp_path, factors, wrapp
     assert cli("verify", both, base, "--lora_alpha", 6, "--logits").code == 1
     found = cli.ok("inspect", both, "--model", base, "--json").json
     assert (found["problem"], found["layout"]["adapter_tensors"]) == (None, 2)
+
+
+def test_a_vision_models_factors(cli, tiny, tmp_path):
+    base = tiny("qwen3_vl", dtype=torch.float32)
+    adapter = save_adapter(tmp_path / "peft", base, target_modules=["o_proj"])
+    cli.ok("convert", adapter, tmp_path / "factors")
+    cli.ok("convert", base, tmp_path / "whole")
+    factors, whole = (torch_dist.read_tensors(tmp_path / name) for name in ("factors", "whole"))
+    text_only = {name.removeprefix("language_model."): tensor for name, tensor in factors.items()}
+    for name, tensors in (("text", text_only), ("both", whole | factors)):
+        cli.ok("convert", save(tmp_path / name, tensors, "module."), "--model", base, "--lora_alpha", 6)
+        assert_close(logits_of(tmp_path / f"{name}-hf"), peft_logits(base, adapter), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["nvb-lora-qwen3", "nvb-lora-qwen3_moe", "swift-lora-tp2-qwen3"])
+def test_the_real_tools_factors_among_their_base_weights(cli, fixtures, tmp_path, name):
+    folder = fixtures / "peers" / name
+    cli.ok("convert", folder / "hf", tmp_path / "whole")
+    flags = "--model", folder / "hf", "--lora_alpha", read_json(folder / "peft/adapter_config.json")["lora_alpha"]
+    saved = open_adapter(str(folder / "mcore")).folder
+    entries = dcp.FileSystemReader(saved).read_metadata().state_dict_metadata
+    factors = {k: torch.empty(v.size, dtype=v.properties.dtype) for k, v in entries.items() if hasattr(v, "size")}
+    dcp.load(factors, checkpoint_id=saved, no_dist=True)
+    both = save(tmp_path / "both", torch_dist.read_tensors(tmp_path / "whole") | factors)
+    if (saved / "common.pt").exists():
+        shutil.copyfile(saved / "common.pt", both / "common.pt")
+    cli.ok("convert", both, tmp_path / "out", *flags, "--torch_dtype", "float32")
+    assert_close(logits_of(tmp_path / "out"), peft_logits(folder / "hf", folder / "peft"), 1e-5)
 
 
 def test_factors_taken_out_of_a_checkpoint_are_applied_once(cli, base, together, tmp_path):

@@ -146,6 +146,15 @@ def test_a_state_dict_with_trained_tokens(cli, base, tmp_path):
     assert_close(logits(load_model(tmp_path / "out")), logits(model), 1e-5)
 
 
+def test_a_model_that_was_saved_with_its_factors_unmerged(cli, base, tmp_path):
+    model = train(load_model(base("llama")))
+    model.get_base_model().save_pretrained(tmp_path / "saved")
+    cli.refuses("convert", tmp_path / "saved", saying="--adapter_config")
+    model.peft_config["default"].save_pretrained(tmp_path / "config")
+    cli.ok("convert", tmp_path / "saved", tmp_path / "out", "--adapter_config", tmp_path / "config")
+    assert_close(logits(load_model(tmp_path / "out")), logits(model), 1e-5)
+
+
 def rename(adapter, change):
     edit_adapter(adapter, lambda tensors: tensors.update({change(name): tensors.pop(name) for name in list(tensors)}))
 

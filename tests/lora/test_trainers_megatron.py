@@ -89,6 +89,7 @@ def together(cli, base, tmp_path):
 @pytest.mark.parametrize(
     ("factors", "wrapper", "prefix"), [(NEMO, "", "module."), (NEMO, ".to_wrap", ""), (SWIFT, ".base_layer", "a.b.")]
 )
+@pytest.mark.slow
 def test_base_and_factors_together(cli, base, together, tmp_path, factors, wrapper, prefix):
     both = together(factors, wrapper, prefix)
     refusal = cli("convert", both, "--model", base)
@@ -101,6 +102,7 @@ def test_base_and_factors_together(cli, base, together, tmp_path, factors, wrapp
     assert (found["problem"], found["layout"]["adapter_tensors"]) == (None, 2)
 
 
+@pytest.mark.slow
 def test_a_vision_models_factors(cli, tiny, tmp_path):
     base = tiny("qwen3_vl", dtype=torch.float32)
     adapter = save_adapter(tmp_path / "peft", base, target_modules=["o_proj"])
@@ -114,6 +116,7 @@ def test_a_vision_models_factors(cli, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["nvb-lora-qwen3", "nvb-lora-qwen3_moe", "swift-lora-tp2-qwen3"])
+@pytest.mark.slow
 def test_the_real_tools_factors_among_their_base_weights(cli, fixtures, tmp_path, name):
     folder = fixtures / "peers" / name
     cli.ok("convert", folder / "hf", tmp_path / "whole")

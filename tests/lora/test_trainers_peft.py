@@ -194,6 +194,7 @@ def test_an_adapter_of_the_language_model_that_transformers_loads_alone(base, me
 
 @pytest.mark.parametrize("lead", ["model.", "language_model.model."])
 @pytest.mark.parametrize("variant", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.slow
 def test_a_text_adapter_on_a_vision_model(cli, base, tmp_path, variant, lead):
     own = "model.text_model." if variant == "idefics3" else "model.language_model."
     adapter = save_adapter(tmp_path / "adapter", base(variant), target_modules=f"{own}.*q_proj")

@@ -59,6 +59,7 @@ class Bridge:
         self._commits = commits_of([Path(description.origin)]) if is_hub_id(name) else {}
         self._description, self._dtype, self._options = description, dtype, options
         self._model = description.model
+        self._model.arch.require_megatron()
         self._provenance: dict[str, Any] = {"source": name, "source_format": "live model", "options": {}}
         self._provenance |= {"commits": self._commits} if self._commits else {}
         building.check_options(self._model, options)
@@ -171,6 +172,7 @@ class Bridge:
             checkpoint = merged(checkpoint, [SavedAdapter(checkpoint.adapter)], given, None)
         arch, account, weights = self._model.arch, checkpoint.account, checkpoint.weights
         theirs = checkpoint.model.arch if checkpoint.known_description else arch
+        theirs.require_megatron()
         differences = differing_settings(arch, replace(theirs, head=arch.head))  # A head shows in the tensors.
         for name, (ours, found) in differences.items():
             conflict = f"{checkpoint.path} has {name} = {in_words(found)}, but this model has {in_words(ours)}."

@@ -1,11 +1,11 @@
 """The known families, and the model that a config describes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
-from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.config import Config, SettingError
 from mcore_bridge.architecture.definition import Architecture, Dialect
 from mcore_bridge.architecture.family import Family
 from mcore_bridge.errors import BridgeError
@@ -118,6 +118,22 @@ class Model:
             )
         family = FAMILIES[model_type]
         return cls(family, family.architecture(config))
+
+    @classmethod
+    def for_any_job(cls, values: Mapping[str, Any], origin: str) -> "Model":
+        """Settings that only Megatron lacks are left for `Architecture.require_megatron` to refuse."""
+        try:
+            return cls.from_config(Config(values, origin))
+        except SettingError as error:
+            refusal = error
+        deferred: dict[str, Any] = {}
+        try:
+            model = cls.from_config(Config(values, origin, deferred=deferred))
+        except BridgeError:
+            raise
+        except Exception:  # A user's family may rely on a value that it has required.
+            raise refusal from None
+        return cls(model.family, replace(model.arch, deferred=deferred, refusal=str(refusal)))
 
     def in_dialect(self, dialect: Dialect) -> "Model":
         """Only the delta net and gated attention have two."""

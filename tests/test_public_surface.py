@@ -20,6 +20,7 @@ from mcore_bridge.verify.report import LogitsReport
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 RELEASED = sorted(PINNED.parent.glob(f"released/*/{PINNED.name}"))
+INTERNAL_FIELDS = ("deferred", "refusal")
 # Of these, only the listed members are public. docs/adding-a-family.md has the same list.
 MEMBERS = {
     mcore_bridge.Family: "model_type model_class defaults prefix aliases buffers stock partial_rope runs_as read "
@@ -43,7 +44,7 @@ def describe(name, value):
             only_declared = member in inspect.get_annotations(value) and not hasattr(value, member)
             yield from describe_member(f"{name}.{member}", None if only_declared else getattr(value, member))
     elif is_dataclass(value):
-        for field in fields(value):
+        for field in (field for field in fields(value) if field.name not in INTERNAL_FIELDS):
             yield f"{name}.{field.name}" + (f" = {field.default!r}" if value is mcore_bridge.ExportArguments else "")
     elif inspect.isclass(value):
         yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)})"
@@ -73,7 +74,7 @@ def public_home(kind):
 
 def describe_part(kind):
     """With each field's place and default, since a family calls the constructor."""
-    for place, field in enumerate(fields(kind)):
+    for place, field in enumerate(field for field in fields(kind) if field.name not in INTERNAL_FIELDS):
         default = f"{type(field.default).__name__}()" if is_dataclass(field.default) else repr(field.default)
         line = f"{public_home(kind)}.{kind.__name__}.{field.name}, argument {place}"
         yield line if field.default is MISSING else f"{line} = {default}"

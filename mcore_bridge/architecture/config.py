@@ -19,17 +19,29 @@ class CountError(BridgeError):
     """A count is past its limit. Unlike other faults of a config, it stops even a command that needs no model."""
 
 
-class Config:
-    """`origin` names the table in errors, and `remedy` tells what to do about a setting that it lacks."""
+class SettingError(BridgeError):
+    """A setting that Megatron cannot follow."""
 
-    def __init__(self, values: Mapping[str, Any], origin: str, remedy: str = "Add it.") -> None:
-        self.values, self.origin, self._remedy = values, origin, remedy
+
+class Config:
+    """`origin` names the table in errors, and `remedy` tells what to do about a setting that it lacks.
+
+    With `deferred`, a setting that only Megatron lacks is entered there in the place of being refused.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], origin: str, remedy: str = "Add it.", deferred: dict[str, Any] | None = None
+    ) -> None:
+        self.values, self.origin, self._remedy, self._deferred = values, origin, remedy, deferred
+
+    def holding(self, values: Mapping[str, Any], origin: str | None = None) -> "Config":
+        return Config(values, origin or self.origin, self._remedy, self._deferred)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        return Config({**defaults, **self.values}, self.origin, self._remedy)
+        return self.holding({**defaults, **self.values})
 
     def without(self, *keys: str) -> "Config":
-        return Config({key: value for key, value in self.values.items() if key not in keys}, self.origin, self._remedy)
+        return self.holding({key: value for key, value in self.values.items() if key not in keys})
 
     def optional_number(self, key: str) -> float | None:
         return None if self.get(key) is None else self.number(key)
@@ -68,16 +80,28 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, dict):
             self._reject(key, "a table of settings")
-        return Config(value, f"{self.origin} ({key})", self._remedy)
+        return self.holding(value, f"{self.origin} ({key})")
 
     def require(self, key: str, *allowed: Any) -> None:
-        """Refuse a setting that is there with a value other than the `allowed` ones."""
+        """Refuse, in a job with a Megatron side, a setting that is there with a value other than the `allowed` ones."""
         value = self.get(key)
         if value is not None and value not in allowed:
-            self.refuse(key, f"Supported: {' or '.join(map(repr, allowed))}." if allowed else "")
+            self.defer(key, f"Supported: {' or '.join(map(repr, allowed))}." if allowed else "")
+
+    def insist(self, key: str, *allowed: Any) -> None:
+        """As `require`, in any job: another value would change the tensors' names or shapes."""
+        Config(self.values, self.origin).require(key, *allowed)
+
+    def defer(self, key: str, detail: str = "", settings: Mapping[str, Any] | None = None) -> None:
+        """Refuse a setting in a job with a Megatron side. `settings` are all that tell two such models apart."""
+        if self._deferred is None:
+            self.refuse(key, detail)
+        for name, value in (settings or {key: self.values.get(key)}).items():
+            self._deferred[name] = _comparable(value)
 
     def refuse(self, key: str, detail: str = "") -> NoReturn:
-        raise BridgeError(
+        """Refuse a setting in any job."""
+        raise SettingError(
             f"{self.origin}: {key} = {_brief(self.values.get(key))} changes what the model computes, "
             f"and the conversion cannot express it. {detail}".rstrip()
         )
@@ -90,6 +114,12 @@ class Config:
 
     def _reject(self, key: str, kind: str) -> NoReturn:
         raise BridgeError(f"{self.origin}: {key} is {_brief(self.values.get(key))}, but it must be {kind}.")
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple((key, _comparable(value[key])) for key in sorted(value))
+    return tuple(map(_comparable, value)) if isinstance(value, list) else value
 
 
 def _brief(value: Any) -> str:

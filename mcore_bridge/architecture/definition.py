@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from mcore_bridge.architecture.rope import Rope
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape
 
 Dialect = Literal["megatron", "swift"]
@@ -177,6 +178,14 @@ class Architecture:
     dialect: Dialect = field(default="megatron", compare=False)  # whose order of rows, where two are in use
     max_positions: int = field(default=2048, compare=False)
     attention_dropout: float = field(default=0.0, compare=False)
+    # The config's settings that Megatron lacks. The other fields then describe the tensors, but not all the function.
+    deferred: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    refusal: str = field(default="", compare=False)  # the error that names the first of those
+
+    def require_megatron(self) -> None:
+        """For each job that reads, writes or builds a Megatron model."""
+        if self.refusal:
+            raise BridgeError(self.refusal)
 
     @property
     def all_linears_biased(self) -> bool:

@@ -32,7 +32,9 @@ def with_delta_net(arch: Architecture, config: Config) -> Architecture:
     if net.value_heads % net.key_heads:
         config.refuse("linear_num_value_heads", "It must be a multiple of linear_num_key_heads.")
     if not net.layers:
-        config.refuse("layer_types", "Without a linear_attention layer, a checkpoint would not show its dialect.")
+        detail = "Without a linear_attention layer, a checkpoint would not show its dialect."
+        config.defer("layer_types", detail, {"layer_types": kinds})
+        return arch
     return replace(arch, delta_net=net)
 
 

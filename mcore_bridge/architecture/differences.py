@@ -23,7 +23,8 @@ def differing_settings(first: Architecture, second: Architecture) -> dict[str, t
     reach = max(longest_sequence(first), longest_sequence(second))
     towers = first.tower and second.tower  # Without one, the two are compared as language models.
     one, two = (_plainest(arch if towers else replace(arch, tower=None), reach) for arch in (first, second))
-    return {name: (ours, theirs) for name, ours, theirs in _differing_leaves("", one, two)}
+    leaves = _differing_leaves("", one, two)
+    return {name.removeprefix("deferred."): (ours, theirs) for name, ours, theirs in leaves}
 
 
 def longest_sequence(arch: Architecture) -> int:

@@ -116,6 +116,10 @@ class Family:
             **write_rope(arch.rope),
         }
 
+    def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of this family's own settings that transformers 4 reads under other names, under these."""
+        return {}
+
     def output_warnings(self, arch: Architecture) -> list[str]:
         """What the user of a Hugging Face output must know."""
         return []
@@ -182,7 +186,8 @@ def with_window_rope(arch: Architecture, config: Config, rope: Rope) -> Architec
     if arch.window is None or rope == arch.rope:
         return arch
     if rope.scaling:
-        config.refuse("rope_parameters", "Layers with a window may have a rope of their own only if it is unscaled.")
+        detail = "Layers with a window may have a rope of their own only if it is unscaled."
+        config.defer("rope_parameters", detail, {"window.rope_scaling": repr(rope.scaling)})
     return replace(arch, window=replace(arch.window, rope_theta=rope.theta))
 
 
@@ -191,8 +196,11 @@ def sliding_layers(arch: Architecture, config: Config, default: range | list[int
     kinds = config.items("layer_types")
     if not kinds:
         return default
-    if len(kinds) != arch.layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        config.refuse("layer_types", "It must give full_attention or sliding_attention for each layer.")
+    detail = "It must give full_attention or sliding_attention for each layer."
+    if len(kinds) != arch.layers:
+        config.refuse("layer_types", detail)
+    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        config.defer("layer_types", detail)
     return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
 
 
@@ -208,7 +216,7 @@ def with_experts(
     if top_k > experts:
         raise BridgeError(f"{config.origin}: num_experts_per_tok is {top_k}, but there are {experts} experts.")
     if top_k == 1 and normalize_top_k:
-        config.refuse("num_experts_per_tok", "Megatron refuses to normalise the weight of a single expert.")
+        config.defer("num_experts_per_tok", "Megatron refuses to normalise the weight of a single expert.")
     aux_loss = config.number("router_aux_loss_coef", 0.001)
     moe = Moe(experts, top_k, config.count(size_key), tuple(layers), normalize_top_k, aux_loss)
     return replace(arch, moe=moe, ffn_size=None if len(layers) == arch.layers else arch.ffn_size)

@@ -7,12 +7,12 @@ from typing import Any
 from mcore_bridge.architecture.blocks import Scope
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, LatentAttention
-from mcore_bridge.architecture.rope import YarnScaling, rope_table
+from mcore_bridge.architecture.rope import YarnScaling, defer_scaling, rope_table, type_key
 from mcore_bridge.mapping.rules import Rule
 
 
 def with_latent_attention(arch: Architecture, config: Config) -> Architecture:
-    config.require("attention_bias", False)
+    config.insist("attention_bias", False)
     config.require("rope_interleave", True)
     scaling, table = arch.rope.scaling, rope_table(config)
     if isinstance(scaling, YarnScaling):
@@ -20,7 +20,7 @@ def with_latent_attention(arch: Architecture, config: Config) -> Architecture:
         # It also scales the scores, so it cannot be traded against the attention factor.
         table.require("mscale_all_dim", scaling.mscale_all_dim)
     elif scaling:
-        table.refuse("rope_type" if table.get("rope_type") else "type", "Latent attention takes only yarn.")
+        defer_scaling(table, config, table.get(type_key(table)), "Latent attention takes only yarn.")
     latent = LatentAttention(
         q_rank=config.count("q_lora_rank") if config.get("q_lora_rank") else None,
         kv_rank=config.count("kv_lora_rank"),

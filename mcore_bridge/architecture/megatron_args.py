@@ -30,6 +30,7 @@ def padded_vocab_size(vocab_size: int, tensor_parallel: int) -> int:
 
 def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
     """All that Megatron-LM's arguments can say of this model, in plain values."""
+    arch.require_megatron()
     args = {
         "num_layers": arch.layers,
         "hidden_size": arch.hidden_size,

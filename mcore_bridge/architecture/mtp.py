@@ -48,6 +48,10 @@ class MtpNames:
             embeddings += heads
         return {EMBEDDING_KEY: embeddings, HEAD_KEY: heads}
 
+    def outer_tensors(self, arch: Architecture) -> list[str]:
+        """One that tells where these layers lie, whether or not the config counts any."""
+        return [_name(f"{self.projection}.weight", arch, 0)]
+
     def count_in(self, names: Container[str], arch: Architecture) -> int:
         """How many of these layers a Hugging Face checkpoint holds."""
         return next(n for n in count() if _name(f"{self.layer}input_layernorm.weight", arch, n) not in names)

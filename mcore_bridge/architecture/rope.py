@@ -56,19 +56,19 @@ def rope_table(config: Config) -> Config:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
-def read_rope(config: Config, table: Config | None = None, *, partial: bool = False) -> Rope:
-    """`partial`: the family's attention honours `partial_rotary_factor`."""
+def read_rope(config: Config, table: Config | None = None, *, partial: bool = False, name: str = "rope") -> Rope:
+    """`partial`: the family's attention honours `partial_rotary_factor`. `name` tells a model's ropes apart."""
     table = table or rope_table(config)
     for place in () if partial else (config, table):
         place.require("partial_rotary_factor", 1.0)
     for key, value in table.values.items():
         if isinstance(value, dict) or key == "mrope_section":
-            table.refuse(key)
+            table.defer(key, settings={f"{name}.{key}": value})
     theta = table.number("rope_theta", config.number("rope_theta"))
     fraction = table.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
     if not 0 < fraction <= 1:
         (table if table.get("partial_rotary_factor") is not None else config).refuse("partial_rotary_factor")
-    return Rope(theta, read_scaling(table, config), fraction)
+    return Rope(theta, read_scaling(table, config, name), fraction)
 
 
 def read_text_rope(config: Config, *, partial: bool = False) -> Rope:
@@ -81,14 +81,29 @@ def read_rope_of(kind: str, config: Config, theta: float) -> Rope:
     """For a family with a table for each kind of layer. The older `rope_scaling` is full attention's alone."""
     older = config.section("rope_scaling").values if kind == "full_attention" else {}
     table = config.section("rope_parameters").section(kind)
-    return read_rope(config, Config({"rope_theta": theta, **table.values, **older}, table.origin))
+    return read_rope(config, table.holding({"rope_theta": theta, **table.values, **older}), name=f"rope.{kind}")
 
 
-def read_scaling(table: Config, config: Config) -> Scaling | None:
-    type_key = "rope_type" if table.get("rope_type") else "type"
-    table.require(type_key, "default", *TYPE_NAMES.values())
-    kind = table.get(type_key, "default")
+def type_key(table: Config) -> str:
+    return "rope_type" if table.get("rope_type") else "type"
+
+
+def defer_scaling(table: Config, config: Config, kind: Any, detail: str, name: str = "rope") -> None:
+    """Enter a scaling that Megatron lacks with all that it may depend on, in one spelling."""
+    original = "original_max_position_embeddings"
+    settings = {**table.without("type", "rope_theta", "partial_rotary_factor").values, "rope_type": kind}
+    settings["max_position_embeddings"] = longest = config.get("max_position_embeddings")
+    settings[original] = config.get(original, table.get(original, longest))
+    table.defer(type_key(table), detail, {f"{name}.{key}": value for key, value in settings.items()})
+
+
+def read_scaling(table: Config, config: Config, name: str = "rope") -> Scaling | None:
+    kind = table.get(type_key(table), "default")
     if kind == "default":
+        return None
+    if kind not in TYPE_NAMES.values():
+        supported = " or ".join(map(repr, ("default", *TYPE_NAMES.values())))
+        defer_scaling(table, config, kind, f"Supported: {supported}.", name)
         return None
     if kind == "linear":
         return LinearScaling(table.number("factor"))

@@ -12,7 +12,7 @@ def with_sigmoid_experts(arch: Architecture, config: Config, layers: list[int] |
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     if not config.flag("norm_topk_prob"):
-        config.refuse("norm_topk_prob", "Megatron always normalises sigmoid scores.")
+        config.defer("norm_topk_prob", "Megatron always normalises sigmoid scores.", {"norm_topk_prob": False})
     routing = Routing(sigmoid=True, balancing_bias=True, groups=read_groups(config, judged_by=2))
     return with_routed_experts(arch, config, routing, layers)
 
@@ -21,7 +21,7 @@ def with_routed_experts(
     arch: Architecture, config: Config, routing: Routing, layers: list[int] | None = None
 ) -> Architecture:
     """`layers` default to all after `first_k_dense_replace`."""
-    config.require("moe_layer_freq", 1)
+    config.insist("moe_layer_freq", 1)
     if layers is None:
         layers = list(range(config.count("first_k_dense_replace", 0, minimum=0), arch.layers))
     config = config.with_defaults({"router_aux_loss_coef": config.number("aux_loss_alpha", 0.0)})

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import FEW, unfilled
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
 from mcore_bridge.formats.huggingface.hub import locate
+from mcore_bridge.formats.huggingface.quantisation import SIDE_FILES, scheme_of_side_files, split_scheme
 from mcore_bridge.formats.torch_dist.reader import TorchDist
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, same_bits
@@ -58,12 +58,10 @@ class Description:
     def of_folder(cls, folder: Path) -> "Description":
         if not (folder / CONFIG).exists():
             raise BridgeError(f"{folder} has no {CONFIG}. Put the model's own there.")
-        config, assets = read_json(folder / CONFIG), find_assets(folder)
-        scheme = config.get("quantization_config")
-        if not isinstance(scheme, dict) or scheme.get("quant_method") not in ("fp8", "mxfp4"):
-            return cls(config, str(folder / CONFIG), assets)
-        del config["quantization_config"], assets[CONFIG]
-        return cls(config, str(folder / CONFIG), assets, scheme)
+        config, scheme = split_scheme(read_json(folder / CONFIG))
+        stale = (*SIDE_FILES, *([CONFIG] if scheme else []))
+        assets = {name: path for name, path in find_assets(folder).items() if name not in stale}
+        return cls(config, str(folder / CONFIG), assets, scheme or scheme_of_side_files(folder))
 
     @classmethod
     def of_model(cls, name: str) -> "Description":
@@ -75,7 +73,7 @@ class Description:
     def model(self) -> Model:
         if self.fault:
             raise BridgeError(self.fault)
-        return Model.from_config(Config(self.config, self.origin))
+        return Model.for_any_job(self.config, self.origin)
 
     @property
     def is_supported(self) -> bool:
@@ -194,8 +192,8 @@ class Account:
             return store
         if not same_bits(store, copy, original):
             raise BridgeError(
-                f"{origin}: the config ties the embeddings, but {copy} differs from {original}. Set "
-                f"tie_word_embeddings to false to keep both, or pass --skip {copy} to drop it."
+                f"{origin}: the config ties the embeddings, but {copy} differs from {original}. They were "
+                "trained apart: set tie_word_embeddings to false to keep both."
             )
         return self.skip(store, [copy], "a copy of the tied embedding")
 
@@ -213,6 +211,7 @@ class Checkpoint:
     adapter: PeftTensors | TorchDist | None = None  # trained with these weights, and not yet merged into them
     apart: Store | None = None  # tensors outside the language model, such as a projector's
     misread: bool = False  # its own library would not load these files as this model
+    renamed: bool = False  # The files have names that transformers may not know.
 
     @property
     def description(self) -> Description:

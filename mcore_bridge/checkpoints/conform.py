@@ -26,6 +26,7 @@ _OTHER_SPELLINGS = (
     partial(blocks.separate_experts, name="mlp.experts"),
 )
 _TRANSPOSED = partial(_OTHER_SPELLINGS[0], transposed=True)
+_MATRICES = frozenset({"linear_fc1.weight", "linear_fc2.weight"})
 
 
 def conform(checkpoint: Checkpoint) -> Checkpoint:
@@ -33,23 +34,29 @@ def conform(checkpoint: Checkpoint) -> Checkpoint:
     try:
         counted = checkpoint.description.held_against(checkpoint.weights.tensors.values(), checkpoint.path)
         checkpoint = replace(checkpoint, known_description=counted)
-        model = checkpoint.model
+        family = checkpoint.model.family
     except CountError:
         raise
     except BridgeError:  # Tensors can be compared and listed without a family.
         return checkpoint
-    account, description, family = checkpoint.account, checkpoint.description, model.family
-    weights = account.skip_matching(checkpoint.weights, family.buffers, "a buffer that the model computes itself")
-    weights = with_published_names(model, weights, account)
-    if family.mtp and not model.arch.head:
-        held = family.mtp.count_in(weights.tensors, model.arch)
-        description = with_mtp_layers(description, held, checkpoint.path, account)
-        model = description.model
-        weights = _with_copies(model, weights, account)
+    checkpoint = in_published_spelling(checkpoint)
+    account, model = checkpoint.account, checkpoint.model
+    weights = _with_copies(model, checkpoint.weights, account) if family.mtp else checkpoint.weights
     if model.arch.tied_embeddings:
         embedding = next(family.embedding(blocks.Scope(model.arch))).links[0].far.name
         for copy in {HEAD, EMBEDDING} - {embedding}:
             weights = account.skip_tied_copy(weights, copy, embedding, checkpoint.path)
+    return replace(checkpoint, weights=weights)
+
+
+def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
+    """The part of `conform` that also takes some of a model's tensors, and so tells which are missing."""
+    account, description, model = checkpoint.account, checkpoint.description, checkpoint.model
+    weights = account.skip_matching(checkpoint.weights, model.family.buffers, "a buffer that the model computes itself")
+    weights = _with_published_names(model, weights, account)
+    if mtp := model.family.mtp:
+        description = with_mtp_layers(description, mtp.count_in(weights.tensors, model.arch), checkpoint.path, account)
+        model = description.model
     misread = checkpoint.misread or _has_square_transposed_experts(model, weights)
     if misread and not checkpoint.misread:
         account.warnings.append(
@@ -64,7 +71,7 @@ def _has_square_transposed_experts(model: Model, weights: Store) -> bool:
     """The family's own rules are transposed for all other sizes."""
     layers = filter(blocks.Scope.has_experts, model.family.layers(model.arch))
     return model.family.transposed_experts and any(
-        _holds(weights, _TRANSPOSED(layer)) and not _holds(weights, model.family.experts(layer)) for layer in layers
+        _held(weights, _TRANSPOSED(layer)) and not _held(weights, model.family.experts(layer)) for layer in layers
     )
 
 
@@ -86,7 +93,7 @@ def with_mtp_layers(description: Description, held: int, origin: Path, account: 
     return description.with_config(config)
 
 
-def with_published_names(model: Model, weights: Store, account: Account) -> Store:
+def _with_published_names(model: Model, weights: Store, account: Account) -> Store:
     names = {name: name for name in weights.tensors}
     for pattern, published in model.family.aliases.items():
         names = {re.sub(pattern, published, name): stored for name, stored in names.items()}
@@ -113,25 +120,31 @@ def _with_published_experts(model: Model, weights: Store, origin: Path, account:
     wanted: list[Rule] = []
     spellings = (*_OTHER_SPELLINGS, _TRANSPOSED) if model.family.transposed_experts else _OTHER_SPELLINGS
     for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
-        if _holds(weights, model.family.experts(layer)):
-            continue
-        if spelling := next((spell for spell in spellings if _holds(weights, spell(layer))), None):
-            found += spelling(layer)
-            wanted += (rule for rule in model.family.experts(layer) if rule.expert is not None)
+        lacking = _MATRICES - _held(weights, model.family.experts(layer))
+        for spell in spellings:
+            if lacking and (keys := lacking & _held(weights, spell(layer))):
+                found += (rule for rule in spell(layer) if rule.key in keys)
+                wanted += (rule for rule in model.family.experts(layer) if rule.key in keys)
+                lacking -= keys
     if not found:
         return weights
     theirs = {link.far.name for rule in found for link in rule.links}
     experts = RenamedStore(weights, {name: name for name in weights.tensors if name in theirs})
     there, back = (Placement(rules, Layout(stacked=False)).correspondence() for rules in (found, wanted))
     account.notes.append(f"Regrouped {some_of(experts.tensors, 3)} as this family's published checkpoints have them.")
-    return JoinedStore(
-        RenamedStore(weights, {name: name for name in weights.tensors if name not in theirs}),
-        back.far_view(there.near_view(experts, str(origin)), str(origin)),
-    )
+    rest = RenamedStore(weights, {name: name for name in weights.tensors if name not in theirs})
+    regrouped = back.far_view(there.near_view(experts, str(origin)), str(origin))
+    if twice := sorted(rest.tensors.keys() & regrouped.tensors.keys()):
+        raise BridgeError(f"{origin} holds {twice[0]} both alone and in a stack of experts. Save only one of the two.")
+    return JoinedStore(rest, regrouped)
 
 
-def _holds(weights: Store, rules: Iterator[Rule]) -> bool:
-    """Judged by the first expert. Its two fused matrices are never both square, so the config fixes their axes."""
-    first = islice((rule for rule in rules if rule.expert is not None and len(rule.shape) == 2), 2)
-    wanted = (link.far for rule in first for link in rule.links)
-    return all(far.name in weights.tensors and weights.tensors[far.name].shape == far.shape for far in wanted)
+def _held(weights: Store, rules: Iterator[Rule]) -> set[str]:
+    """Which of the experts' two matrices are here in this spelling, judged by the first expert. One may be frozen.
+
+    The two fused matrices are never both square, so the config fixes their axes.
+    """
+    first = list(islice((rule for rule in rules if rule.expert is not None and len(rule.shape) == 2), 2))
+    here = [rule for rule in first if all(link.far.name in weights.tensors for link in rule.links)]
+    fits = all(weights.tensors[link.far.name].shape == link.far.shape for rule in here for link in rule.links)
+    return {rule.key for rule in here if fits}

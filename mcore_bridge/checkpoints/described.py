@@ -1,9 +1,13 @@
 """A model's description and dtype, without downloading or reading its weights."""
 
+from pathlib import Path
+
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import is_hub_id
+from mcore_bridge.formats.huggingface.quantisation import is_readable, scheme_in
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.store import main_dtype
@@ -13,13 +17,19 @@ def describe(name: str) -> tuple[str, Description, DType]:
     """Also returns the name in a form that holds in any folder. Weights at hand tell the dtype best."""
     if not is_hub_id(name):
         name = str(absolute(name))
-        if _holds_weights(name):
+        if _holds_weights(name) and not _is_unreadable(name):
             checkpoint = open_checkpoint(name)
             tensors = checkpoint.weights.tensors
             return name, checkpoint.description.held_against(tensors.values(), name, few=0), main_dtype(tensors)
     description = Description.of_model(name)
     stated = description.stated_dtype("float32")
     return name, description, parse_float_dtype(stated, f"dtype in {description.origin}")
+
+
+def _is_unreadable(name: str) -> bool:
+    """A quantised release still has the config."""
+    scheme = scheme_in(folder_of(Path(name)))
+    return scheme is not None and not is_readable(scheme)
 
 
 def _holds_weights(name: str) -> bool:

@@ -15,6 +15,7 @@ from mcore_bridge.checkpoints.megatron_factors import WRAPPED, split_factors
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.settle import settle
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.huggingface import quantisation
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import folders, writer
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
@@ -64,9 +65,12 @@ def view_as_huggingface(
 ) -> Checkpoint:
     """`stored` has the names of Megatron's sharded state dict, in any layout."""
     saved = without_prefix(account.skip_matching(stored, options.skip))
+    if coded := quantisation.quantised_tensors(saved.tensors, stored.tensors):
+        raise BridgeError(quantisation.refusal(folder, coded, saved.tensors, stored.tensors))
     stored, factors = split_factors(saved, folder) if format_name == FORMAT else (saved, None)
     description = describe(folder, stored, args, options, account).held_against(stored.tensors.values(), folder)
     model, origin = description.model, f"The args saved in {folder}"
+    model.arch.require_megatron()
     if model.arch.delta_net:
         model = model.in_dialect(_dialect(format_name, stored, folder))
         account.notes.append(f"The checkpoint's tensor names are those of the {model.arch.dialect} dialect.")
@@ -142,7 +146,7 @@ def huggingface_view(
         if stored.read(window.name, window.box).any():
             raise BridgeError(
                 f"{origin}: {window.name} is not zero, but the model's config has no such bias, so it would be "
-                f"lost. Turn the bias on in the config, or drop it with --skip {window.name}."
+                f"lost. Turn the bias on in the config."
             )
     if zeros:
         account.skipped["a zero bias that only Megatron has"] = list(dict.fromkeys(w.name for w in zeros))

@@ -1,6 +1,8 @@
 """Quantised releases as sources, and FP8 as an output."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
@@ -13,21 +15,21 @@ from mcore_bridge.transforms import fp8
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
 
 
-def dequantised(checkpoint: Checkpoint, wanted: str | None) -> Checkpoint:
+def dequantised(checkpoint: Checkpoint, scheme: Mapping[str, Any], wanted: str | None) -> Checkpoint:
     """In the dtype that is `wanted`, so that it is rounded once, or else in that of the config."""
     description = checkpoint.description
-    settings = Config(description.quantization or {}, f"{description.origin} (quantization_config)")
+    settings = Config(scheme, f"The {scheme['quant_method']} quantization_config of {checkpoint.path}")
     stated = description.stated_dtype("bfloat16")
     dtype, method = parse_float_dtype(wanted or stated, f"dtype in {description.origin}"), settings.get("quant_method")
     weights: Store
     if method == "mxfp4":
         weights = Mxfp4Source(checkpoint.weights, dtype, checkpoint.path)
     else:
-        settings.require("activation_scheme", "dynamic")
-        settings.require("fmt", "e4m3")
+        settings.require("fmt", "e4m3", "e4m3fn", "float8_e4m3fn")
         block = settings.items("weight_block_size")
         if len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
-            settings.refuse("weight_block_size", "Only FP8 in blocks is supported.")
+            settings.refuse("weight_block_size", "Only FP8 in blocks can be read, not per-tensor FP8.")
+        settings.require("activation_scheme", "dynamic")
         weights = fp8.Fp8Source(checkpoint.weights, tuple(block), dtype, checkpoint.path)
     count = len(checkpoint.weights.tensors) - len(weights.tensors)
     if not count:

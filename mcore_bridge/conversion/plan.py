@@ -49,6 +49,8 @@ def _plan_model(request: Request, source: Checkpoint, writers: int) -> Plan:
 
 def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
     writing, base, arch = request.writing, inputs.base, inputs.base.model.arch
+    if writing.target == "megatron" or writing.via_model:
+        arch.require_megatron()
     writing.parallel.check_model(arch)
     if writing.via_model or (request.checking and ranks > 1):
         writing.parallel.check_world(ranks)
@@ -68,7 +70,7 @@ def _with_tensors_apart(laid_out: LaidOut, source: Checkpoint) -> LaidOut:
         return laid_out
     store, output = laid_out.store, laid_out.output
     if shared := store.tensors.keys() & source.apart.tensors.keys():
-        raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Use --skip.")
+        raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Rename one.")
     source.account.notes.append(f"Saved apart, in {APART}: {some_of(source.apart.tensors)}.")
     files = [*output.files, safetensors.lay_out(APART, source.apart.tensors)]
     return laid_out._replace(store=JoinedStore(store, source.apart), output=replace(output, files=files))

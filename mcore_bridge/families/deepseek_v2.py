@@ -25,7 +25,7 @@ class DeepseekV2(Family):
     }
 
     def read(self, config: Config) -> Architecture:
-        config.require("mlp_bias", False)
+        config.insist("mlp_bias", False)
         config.require("scoring_func", "softmax")
         config.require("norm_topk_prob", False)  # transformers ignores it, and DeepSeek's own code does not.
         config.require("topk_method", "greedy", "group_limited_greedy")

@@ -1,5 +1,6 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
@@ -60,6 +61,10 @@ class Gemma3Text(Gemma2):
 
     def read_rope(self, config: Config) -> Rope:
         return read_rope_of("full_attention", config, config.number("rope_theta"))
+
+    def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        local = (settings.get("rope_parameters") or {}).get("sliding_attention") or {}
+        return {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
 
     def full_attention_period(self, config: Config) -> int:
         return config.count("sliding_window_pattern", 6)

@@ -18,7 +18,7 @@ class Gpt2(Family):
         config.require("activation_function", "gelu_new", "gelu_pytorch_tanh")
         config.require("scale_attn_weights", True)
         config.require("scale_attn_by_inverse_layer_idx", False)
-        config.require("add_cross_attention", False)
+        config.insist("add_cross_attention", False)
         hidden, heads = config.count("n_embd", 768), config.count("n_head", 12)
         return Architecture(
             layers=config.count("n_layer", 12),

@@ -51,7 +51,7 @@ class Qwen35(Qwen35Text):
     aliases = {}
 
     def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower:
-        config.section("vision_config").require("deepstack_visual_indexes", [])
+        config.section("vision_config").insist("deepstack_visual_indexes", [])
         config = config.with_defaults({"image_token_id": 248056})
         return qwen3_tower(config, text, arch, taps=[], sections=[11, 11, 10])
 

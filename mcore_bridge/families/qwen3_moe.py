@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,9 @@ class Qwen3Moe(Family):
         sparse = sparse_layers(arch, config)
         return with_experts(arch, config, "moe_intermediate_size", sparse, config.flag("norm_topk_prob"))
 
+    def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return older_count_of_experts(settings)
+
     def write(self, arch: Architecture) -> dict[str, Any]:
         return super().write(arch) | {
             **write_experts(arch, "num_experts", "moe_intermediate_size"),
@@ -43,3 +47,8 @@ class Qwen3Moe(Family):
             "use_sliding_window": arch.window is not None,
             "sliding_window": arch.window and arch.window.size,
         }
+
+
+def older_count_of_experts(settings: Mapping[str, Any]) -> dict[str, Any]:
+    count = settings.get("num_local_experts")
+    return {"num_experts": settings.get("num_experts") or count} if count else {}

@@ -27,9 +27,9 @@ class HybridQwen(Family):
     mtp = mtp.IN_A_MODULE
 
     def read(self, config: Config) -> Architecture:
-        config.require("attention_bias", False)
-        config.require("attn_output_gate", True)
-        config.require("mtp_num_hidden_layers", 0, 1)  # More would share one projection, which Megatron's do not.
+        config.insist("attention_bias", False)
+        config.insist("attn_output_gate", True)
+        config.insist("mtp_num_hidden_layers", 0, 1)  # More would share one projection, which Megatron's do not.
         arch = super().read(config)
         arch = replace(arch, qk_norm=True, norms=Norms(zero_centered=True), scores=Scores(output_gate=True))
         return with_delta_net(arch, config)

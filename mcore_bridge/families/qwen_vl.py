@@ -1,5 +1,6 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
@@ -8,6 +9,7 @@ from mcore_bridge.architecture.family import Family, sparse_layers, with_attenti
 from mcore_bridge.architecture.rope import Rope, read_text_rope
 from mcore_bridge.architecture.towers import qwen2_5_tower, qwen3_tower
 from mcore_bridge.families.qwen2 import Qwen2
+from mcore_bridge.families.qwen3_moe import older_count_of_experts
 from mcore_bridge.mapping.rules import Rule
 
 
@@ -75,6 +77,9 @@ class Qwen3VLMoe(Qwen3VL):
         yield from blocks.fused_experts(
             layer, "mlp.experts.gate_up_proj", "mlp.experts.down_proj", transposed=transposed
         )
+
+    def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return older_count_of_experts(settings)
 
     def output_warnings(self, arch: Architecture) -> list[str]:
         if not _has_square_experts(arch):

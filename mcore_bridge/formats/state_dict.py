@@ -1,14 +1,14 @@
 """Reads state dicts that `torch.save` wrote: one file, or a folder of `pytorch_model*.bin`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import COPY_AGAIN, size_of
-from mcore_bridge.formats.huggingface.reader import read_index
+from mcore_bridge.formats.huggingface.reader import join_shards, read_index, require_listed
 from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.pickles import archive_reader
 from mcore_bridge.formats.pickles.inert import Inert
@@ -29,6 +29,7 @@ class StateDict:
     files: list[Path]
     entries: Entries = field(default_factory=dict)
     others: list[str] = field(default_factory=list)  # the keys of all that is not one of the model's tensors
+    notes: list[str] = field(default_factory=list)
 
 
 def load_table(path: Path) -> dict[Any, Any]:
@@ -77,7 +78,7 @@ def holds_bin_files(folder: Path) -> bool:
     )
 
 
-def read_folder(folder: Path) -> StateDict:
+def read_folder(folder: Path, skip: Sequence[str] = ()) -> StateDict:
     index = folder / BIN_INDEX
     weight_map = read_index(index) if index.exists() else {}
     files = [folder / name for name in sorted(set(weight_map.values()))]
@@ -89,17 +90,13 @@ def read_folder(folder: Path) -> StateDict:
             )
         weight_map, files = {}, []
     whole = StateDict(files or _unindexed_files(folder))
-    for file in whole.files:
-        part = read_file(file)
-        if strays := [n for n in part.entries if n in whole.entries or (weight_map and n not in weight_map)]:
-            raise BridgeError(
-                f"{file} holds {some_of(strays)}, which belong in another shard or in none. "
-                "The files come from different saves; copy the whole folder again."
-            )
-        whole.entries |= part.entries
-        whole.others += part.others
+    parts = {file: read_file(file) for file in whole.files}
+    whole.others += (name for part in parts.values() for name in part.others)
+    whole.entries = join_shards({file: part.entries for file, part in parts.items()}, whole.notes)
     if absent := [name for name in weight_map if name not in whole.entries and name not in whole.others]:
         raise BridgeError(f"{index} places {absent[0]} in {weight_map[absent[0]]}, which lacks it. {COPY_AGAIN}")
+    if weight_map:
+        require_listed(whole.entries, weight_map, index, skip)
     return whole
 
 

@@ -43,6 +43,7 @@ def saved_head_labels(saved: TorchDist) -> int | None:
 
 def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, Any]) -> Adapter:
     """`given` holds the LoRA settings that the user named. They win over those in the checkpoint."""
+    sites.model.arch.require_megatron()
     origin, swift = str(saved.folder), not any(".adapter." in name for name in saved.weights.tensors)
     (settings, records), sites = _settings(saved, given, swift), sites.in_swift_dialect() if swift else sites
     layout = Layout(Layout.detect([], saved.weights.tensors).stacked)

@@ -1,5 +1,6 @@
 """The plan: a store seen through links, proven complete from shapes alone before a value is read."""
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,14 @@ from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.offsets import OffsetStore
 from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype, part_of, same_bits
-from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning
+from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning, holds_scales
+
+_NUMBER = re.compile(r"\.\d+\.")
+_CHECK_BOTH = "Check that the config belongs to these weights and that the checkpoint is complete."
+_NO_HEAD = (
+    "It is a backbone without a head, as AutoModel saves one, or else incomplete, and a conversion invents no head. "
+    "If only its hidden states are needed, set tie_word_embeddings to true in the config."
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Correspondence:
             if copy in far.tensors and original in far.tensors and not same_bits(far, copy, original):
                 raise BridgeError(
                     f"{origin}: {copy} differs from {original}, but Megatron has one parameter for both. "
-                    f"Pass --skip {copy} to drop it."
+                    f"With --skip {copy}, {original} serves for both, and what the other learned is lost."
                 )
         return RenamedStore(far, {name: name for name in far.tensors if name not in self.copies})
 
@@ -131,7 +139,7 @@ def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list
         instead = f" It holds {some_of(extra)}, which that model has no place for." if extra else ""
         raise BridgeError(
             f"{origin} lacks tensors that the model's config calls for: {some_of(missing)}.{instead} "
-            "Check that the config belongs to these weights and that the checkpoint is complete."
+            + (_NO_HEAD if missing == ["lm_head.weight"] and not extra else _CHECK_BOTH)
         )
     for name, windows in wanted.items():
         if stored[name].shape != windows[0].shape:
@@ -143,9 +151,26 @@ def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list
         raise BridgeError(f"{origin} holds {some_of(tuned)}, which cannot be merged from this format. {MERGE_FIRST}")
     if extra:
         raise BridgeError(
-            f"{origin} holds tensors that the model's config has no place for: {some_of(extra)}. Check that "
-            "the config belongs to these weights, or leave them out with --skip PATTERN."
+            f"{origin} holds tensors that the model's config has no place for: {some_of(extra)}. "
+            + _advice_on(extra, wanted)
         )
+
+
+def _advice_on(extra: Sequence[str], wanted: Iterable[str]) -> str:
+    """Only a module of its own, beside the model's, may be something that the model does without."""
+    if holds_scales(extra):
+        return "They are a quantiser's scales, without which the weights are wrong. Convert the unquantised release."
+    modules = {_NUMBER.sub(".", name).rpartition(".")[0] for name in wanted}
+    layers = tuple({name[: number.start() + 1] for name in wanted if (number := _NUMBER.search(name))})
+    if any(name.startswith(layers) or name.rpartition(".")[0] in modules for name in extra):
+        return (
+            "They lie within the model's own modules, so it was trained with them, and --skip would give another "
+            "model. Check that the config belongs to these weights."
+        )
+    return (
+        "Check that the config belongs to these weights. If they are no part of this model, as a value head is "
+        "not, --skip PATTERN leaves them in the source alone."
+    )
 
 
 def _require_tiling(tensors: Mapping[str, list[Window]]) -> None:

@@ -44,6 +44,8 @@ def _beyond_the_tokens(arch: Architecture, run: Run) -> Iterator[str]:
         yield f"the sliding window of {arch.window.size:,} tokens"
     if scaling and length < longest:
         yield f"the {TYPE_NAMES[type(scaling)]} rope scaling at positions past {length:,}"
+    for kind in (value for name, value in arch.deferred.items() if name.endswith(".rope_type")):
+        yield f"the {kind} rope scaling at positions past {length:,}"
     if arch.learned_positions and length < longest:
         yield f"the embeddings of positions past {length:,}"
     # A tied head uses every row.

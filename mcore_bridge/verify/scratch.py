@@ -51,7 +51,7 @@ class Scratch:
 
     def runnable(self, source: Checkpoint) -> Subject:
         """A format that has no loader here is run from a Hugging Face copy, which does not check its reading."""
-        loads = source.format == huggingface.FORMAT and source.is_safetensors
+        loads = source.format == huggingface.FORMAT and source.is_safetensors and not source.renamed
         if (loads or source.format == megatron.FORMAT) and not source.misread:
             return Subject(source)
         source.account.notes.append(f"The check ran a Hugging Face copy of {source.path} in its place.")

@@ -1,5 +1,7 @@
 """Finds a Hugging Face model's weight files, and checks them against their index."""
 
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError, some_of
@@ -8,10 +10,12 @@ from mcore_bridge.formats.checksum import Checksum, Claim
 from mcore_bridge.formats.files import COPY_AGAIN, inside, read_json
 from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.manifest import Checksums, listed_files
-from mcore_bridge.mapping.store import Store
+from mcore_bridge.mapping.store import Store, same_bits
+from mcore_bridge.mapping.tuning import added_by_tuning, holds_scales
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_MIXED = "The files come from different saves; copy the whole folder again."
 
 
 def holds_weights(path: Path) -> bool:
@@ -33,12 +37,16 @@ def read_index(path: Path) -> dict[str, str]:
     return weight_map
 
 
-def open_weights(path: Path) -> tuple[Store, list[Path]]:
-    """The tensors of a folder, an index or one file, and the files that they lie in."""
+def open_weights(path: Path, notes: list[str] | None = None, skip: Sequence[str] = ()) -> tuple[Store, list[Path]]:
+    """The tensors of a folder, an index or one file, and the files that they lie in.
+
+    Oddities join the `notes`. The index need not list the tensors that the caller will `skip`.
+    """
+    notes = [] if notes is None else notes
     if path.name == INDEX:
-        return _open_shards(path, read_index(path))
+        return _open_shards(path, read_index(path), notes, skip)
     if path.is_dir() and (weight_map := _trusted_index(path)):
-        return _open_shards(path / INDEX, weight_map)
+        return _open_shards(path / INDEX, weight_map, notes, skip)
     file = _only_file(path) if path.is_dir() else path
     return safetensors.store_of(_read_header(file, listed_files(file.parent)), file), [file]
 
@@ -79,21 +87,46 @@ def _only_file(folder: Path) -> Path:
     return files[0]
 
 
-def _open_shards(index: Path, weight_map: dict[str, str]) -> tuple[Store, list[Path]]:
+def _open_shards(
+    index: Path, weight_map: dict[str, str], notes: list[str], skip: Sequence[str]
+) -> tuple[Store, list[Path]]:
+    files, written = (
+        {shard: index.parent / shard for shard in sorted(set(weight_map.values()))},
+        listed_files(index.parent),
+    )
+    headers = {file: _read_header(file, written) for file in files.values()}
+    for name, shard in weight_map.items():
+        if name not in headers[files[shard]]:
+            raise BridgeError(f"{index} places {name} in {shard}, which does not hold it. {_MIXED}")
+    entries = join_shards(headers, notes)
+    require_listed(entries, weight_map, index, skip)
+    return safetensors.store_of(entries, index), list(files.values())
+
+
+def join_shards(shards: Mapping[Path, safetensors.Entries], notes: list[str]) -> safetensors.Entries:
+    """A tensor may lie in several shards if its bits are the same in all."""
     entries: safetensors.Entries = {}
-    files, written = [], listed_files(index.parent)
-    for shard in sorted(set(weight_map.values())):
-        files.append(index.parent / shard)
-        found = _read_header(files[-1], written)
-        if unlisted := [name for name in found if weight_map.get(name) != shard]:
-            raise BridgeError(
-                f"{files[-1]} holds {some_of(unlisted)}, which {index} does not place there. "
-                "The files come from different saves; copy the whole folder again."
-            )
+    repeated = []
+    for file, found in shards.items():
+        for name in sorted(found.keys() & entries.keys()):
+            copies = safetensors.store_of({"first": entries[name], "again": found[name]}, file)
+            if not same_bits(copies, "first", "again"):
+                raise BridgeError(f"{entries[name][1].path} and {file} hold different values of {name}. {_MIXED}")
+            repeated.append(name)
         entries |= found
-    if absent := [name for name in weight_map if name not in entries]:
+    if repeated:
+        notes.append(f"Several shards hold {some_of(dict.fromkeys(repeated))}, with the same bits. One copy was read.")
+    return entries
+
+
+def require_listed(
+    entries: safetensors.Entries, weight_map: Mapping[str, str], index: Path, skip: Sequence[str]
+) -> None:
+    unlisted = [name for name in entries if name not in weight_map and not any(fnmatchcase(name, p) for p in skip)]
+    if unlisted:
+        needed = holds_scales(unlisted) or added_by_tuning(unlisted)
         raise BridgeError(
-            f"{index} places {absent[0]} in {weight_map[absent[0]]}, which does not hold it. "
-            "The files come from different saves; copy the whole folder again."
+            f"{entries[unlisted[0]][1].path} holds {some_of(unlisted)}, which {index} does not list. If the files come "
+            "from different saves, copy the whole folder again. Otherwise add them to the index"
+            + ("." if needed else ", or name them with --skip if they are no part of the model.")
         )
-    return safetensors.store_of(entries, index), files

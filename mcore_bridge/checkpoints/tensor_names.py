@@ -14,7 +14,7 @@ from mcore_bridge.mapping.store import RenamedStore, Store
 
 HEADS = ("lm_head.", "score.")
 # What DDP, DeepSpeed, torch.compile, FSDP, activation checkpointing and Lightning put around any module.
-_WRAPPERS = frozenset({
+WRAPPERS = frozenset({
     "module", "_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module",
     "_offload_wrapped_module", "_forward_module", "_original_module",
 })  # fmt: skip
@@ -43,7 +43,7 @@ class Landmarks:
             others += (f"{tower.prefix}{name.partition('.')[0]}." for name, _ in tower.tensors)
         layers = layer.prefix.removesuffix("0.")
         others = [module for module in dict.fromkeys(others) if not module.startswith((*HEADS, layers))]
-        return cls(embedding, layers, tuple(others), family, _WRAPPERS & {*".".join([layers, *ends]).split(".")})
+        return cls(embedding, layers, tuple(others), family, WRAPPERS & {*".".join([layers, *ends]).split(".")})
 
     @property
     def backbone(self) -> str:
@@ -52,11 +52,11 @@ class Landmarks:
 
     def unwrapped(self, name: str) -> str:
         *modules, last = name.split(".")
-        return ".".join([*(part for part in modules if part not in _WRAPPERS or part in self.own_words), last])
+        return ".".join([*(part for part in modules if part not in WRAPPERS or part in self.own_words), last])
 
     def is_wrapped(self, names: Iterable[str]) -> bool:
         text = "." + " .".join(names)
-        return any(f".{wrapper}." in text for wrapper in _WRAPPERS - self.own_words)
+        return any(f".{wrapper}." in text for wrapper in WRAPPERS - self.own_words)
 
     def published(self, name: str) -> str:
         for pattern, published in self.family.aliases.items():
@@ -151,7 +151,7 @@ def without_wrappers(stored: Store, account: Account) -> Store:
 
 
 def _note_wrappers(names: Iterable[str], marks: Landmarks, account: Account) -> None:
-    if wrappers := {part for name in names for part in name.split(".")[:-1]} & (_WRAPPERS - marks.own_words):
+    if wrappers := {part for name in names for part in name.split(".")[:-1]} & (WRAPPERS - marks.own_words):
         account.notes.append(f"Removed {some_of(f'`{part}.`' for part in sorted(wrappers))} from the tensor names.")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from mcore_bridge.checkpoints.checkpoint import PeftTensors
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
+from mcore_bridge.checkpoints.tensor_names import WRAPPERS
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.store import RenamedStore, Store
@@ -15,9 +16,7 @@ FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weigh
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 # In a name, or in a regular expression for one.
-_WRAPPER = re.compile(
-    r"(?<!\w)(module|_orig_mod|_(?:fsdp_wrapped|checkpoint_wrapped|offload_wrapped|fpw|forward)_module)\\?\."
-)
+_WRAPPER = re.compile(rf"(?<!\w)({'|'.join(sorted(WRAPPERS))})\\?\.")
 _ADAPTER_NAME = re.compile(
     r"(\.lora_(?:embedding_)?[AB]|\.lora_magnitude_vector|\.trainable_tokens_delta|\.modules_to_save)"
     r"\.(?!weight$|bias$)[^.]+(?=$|\.)"

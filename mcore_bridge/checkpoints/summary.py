@@ -59,6 +59,8 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
         layout["tensors_outside_model"] = len(checkpoint.apart.tensors)
     try:
         summary["family"] = checkpoint.model.family.model_type
+        if refusal := checkpoint.model.arch.refusal:
+            summary["warnings"].append(f"It converts only to Hugging Face, not to Megatron. {refusal}")
         checkpoint.require_fit()
     except BridgeError as error:
         summary["problem"] = str(error)

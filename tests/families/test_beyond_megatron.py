@@ -40,6 +40,7 @@ def test_only_a_megatron_side_is_refused(cli, own, mcore, tiny, tmp_path, varian
     assert_same_bits(tmp_path / "out", folder)
     assert not cli.ok("verify", folder, tmp_path / "out", "--json").json["config_differences"]
     assert cli.ok("verify", folder, tiny(variant), "--json").json["config_differences"]
+    assert named in cli.ok("inspect", folder, "--json").json["warnings"][0]
     cli.refuses("convert", folder, saying=named)
     cli.refuses("convert", mcore(variant), "--model", folder, saying=named)
     with pytest.raises(BridgeError, match=named):

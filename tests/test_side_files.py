@@ -43,13 +43,24 @@ def test_untying_reaches_the_nested_config(cli, tiny, tmp_path):
     assert not model.lm_head.weight.equal(model.get_input_embeddings().weight)
 
 
+FAILED_TRANSFERS = (bytes(4096), b"<!DOCTYPE html><html>", b'{"error":"Entry not found"}', b"Entry not found")
+
+
+def test_a_template_that_is_cut_inside_the_tokenizers_config(cli, own):
+    path = own("llama") / "tokenizer_config.json"
+    path.write_text('{"chat_template": "{% for m in messages %}{{ m"}')
+    cli.refuses("convert", path.parent, "--dry_run", saying=["chat_template", path])
+    path.write_text('{"chat_template": "{{ m }}{# not {{ #}"}')
+    cli.ok("convert", path.parent, "--dry_run")
+
+
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_broken_file_is_named(cli, own, tmp_path, name):
     source, whole = own("llama"), WHOLE[name]
     path = source / name
     path.write_bytes(whole)
     cli.ok("convert", source, "--dry_run")
-    for content in (POINTER, b"", whole[:-1], whole[:-4], whole[: len(whole) * 2 // 3]):
+    for content in (POINTER, b"", *FAILED_TRANSFERS, whole[:-1], whole[:-4], whole[: len(whole) * 2 // 3]):
         path.write_bytes(content)
         cli.refuses(
             "convert", source, tmp_path / "out", saying=[path, "git lfs pull"] if content is POINTER else [path]

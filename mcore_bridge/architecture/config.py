@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 from mcore_bridge.errors import BridgeError
 
-MOST_LAYERS, MOST_CHANNELS = 4096, 1 << 16
+MOST_LAYERS, MOST_CHANNELS, MOST_ROWS = 4096, 1 << 16, 1 << 40
+_WIDTHS = ("vocab_size", "hidden_size", "intermediate_size", "_dim", "_rank", "n_embd", "n_inner", "n_positions")
 # A list with an entry for each layer or channel is made as soon as one of these is read.
 _LIMITS = {
     **dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers", "depth"), MOST_LAYERS),
@@ -24,7 +25,9 @@ class SettingError(BridgeError):
 
 
 class Config:
-    """`origin` names the table in errors, and `remedy` tells what to do about a setting that it lacks.
+    """A table of settings whose values are checked as they are read.
+
+    `origin` names the table in errors, and `remedy` tells what to do about a setting that it lacks.
 
     With `deferred`, a setting that only Megatron lacks is entered there in the place of being refused.
     """
@@ -54,8 +57,8 @@ class Config:
         value = self.number(key, default)
         if value != int(value) or value < minimum:
             self._reject(key, f"a whole number of at least {minimum}")
-        if value > _LIMITS.get(key, value):
-            raise CountError(f"{self.origin}: {key} is {int(value):,}, past the limit of {_LIMITS[key]:,}. Correct it.")
+        if value > (limit := _LIMITS.get(key, MOST_ROWS if key.endswith(_WIDTHS) else value)):
+            raise CountError(f"{self.origin}: {key} is {int(value):,}, past the limit of {limit:,}. Correct it.")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -89,7 +92,7 @@ class Config:
             self.defer(key, f"Supported: {' or '.join(map(repr, allowed))}." if allowed else "")
 
     def insist(self, key: str, *allowed: Any) -> None:
-        """As `require`, in any job: another value would change the tensors' names or shapes."""
+        """Refuse, in any job, a value other than the `allowed`: it would change the tensors' names or shapes."""
         Config(self.values, self.origin).require(key, *allowed)
 
     def defer(self, key: str, detail: str = "", settings: Mapping[str, Any] | None = None) -> None:

@@ -65,7 +65,7 @@ class Description:
 
     @classmethod
     def of_model(cls, name: str) -> "Description":
-        """`name` is a folder, a file in it, or a hub id."""
+        """The description of a Hugging Face model. `name` is a folder, a file in it, or a hub id."""
         path = locate(name, weights=False)
         return cls.of_folder(folder_of(path))
 
@@ -94,7 +94,10 @@ class Description:
         return replace(self, taken_from={**self.taken_from, setting: origin})
 
     def held_against(self, tensors: Iterable[TensorInfo], origin: object, few: int = FEW) -> "Description":
-        """It gives no model if it counts more layers or experts than the tensors of `origin` could fill."""
+        """This description, checked against the tensors.
+
+        It gives no model if it counts more layers or experts than the tensors of `origin` could fill.
+        """
         if counts := unfilled(self.model.arch, tensors, few):
             way_out = "Check that the config belongs to these weights and that the checkpoint is complete."
             return replace(self, fault=f"{self.origin} does not fit {origin}: it counts {counts}. {way_out}")
@@ -104,7 +107,7 @@ class Description:
         return self.config.get("dtype") or self.config.get("torch_dtype") or default
 
     def with_config(self, config: dict[str, Any]) -> "Description":
-        """It is written in the place of the config.json that would have been copied."""
+        """This description with another config, which is written in the place of the source's config.json."""
         return replace(self, config=config, assets={name: path for name, path in self.assets.items() if name != CONFIG})
 
     def untied(self) -> "Description":
@@ -161,6 +164,9 @@ class PeftTensors:
     origin: str
 
 
+SKIPPED = "matched by --skip"
+
+
 @dataclass
 class Account:
     """What was not simply carried over, so that nothing happens in silence."""
@@ -171,7 +177,7 @@ class Account:
 
     def __add__(self, other: "Account") -> "Account":
         reasons = dict.fromkeys([*self.skipped, *other.skipped])
-        skipped = {reason: self.skipped.get(reason, []) + other.skipped.get(reason, []) for reason in reasons}
+        skipped = {why: [*dict.fromkeys(self.skipped.get(why, []) + other.skipped.get(why, []))] for why in reasons}
         return Account(skipped, self.notes + other.notes, self.warnings + other.warnings)
 
     def skip(self, store: Store, names: Iterable[str], reason: str) -> Store:
@@ -182,7 +188,7 @@ class Account:
         self.skipped.setdefault(reason, []).extend(name for name in store.tensors if name in left_out)
         return RenamedStore(store, {name: name for name in store.tensors if name not in left_out})
 
-    def skip_matching(self, store: Store, patterns: Sequence[str], reason: str = "matched by --skip") -> Store:
+    def skip_matching(self, store: Store, patterns: Sequence[str], reason: str = SKIPPED) -> Store:
         names = [name for name in store.tensors if any(fnmatchcase(name, pattern) for pattern in patterns)]
         self.warnings += loss_warnings(names)
         return self.skip(store, names, reason)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions, restated
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.settle import settle
@@ -41,7 +42,10 @@ def open_stored(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
 
 
 def _with_own_names(stored: Store, checkpoint: Checkpoint) -> tuple[Store, bool]:
-    """Also tells whether transformers may not know the stored ones. What has no place stays, for the plan to name."""
+    """The tensors under the names that the family's rules use.
+
+    Also tells whether transformers may not know the stored ones. What has no place stays, for the plan to name.
+    """
     description = checkpoint.known_description
     marks = Landmarks.of(description)
     if f"{marks.embedding}weight" in stored.tensors and not marks.is_wrapped(stored.tensors):
@@ -60,7 +64,9 @@ def _with_own_names(stored: Store, checkpoint: Checkpoint) -> tuple[Store, bool]
 def with_plain_values(
     checkpoint: Checkpoint, saved: Collection[str], folders: Sequence[Path], options: OpenOptions
 ) -> Checkpoint:
-    """Dequantised, or with a fault that names the scheme. `saved` are all names, with any that were skipped.
+    """The weights dequantised, or with a fault that names the scheme.
+
+    `saved` are all names, with any that were skipped.
 
     The scheme in the source's own `folders` holds. That of a --model only explains tensors that have none.
     """
@@ -88,7 +94,7 @@ def tidy(store: Store, description: Description | None, skip: Sequence[str], acc
     """Tensors with Hugging Face names, less the harmless extras that savers leave among them."""
     store = account.skip_matching(store, skip)
     store = account.skip_matching(store, _RECOMPUTED, "a buffer that the model computes itself")
-    if description and description.config.get("tie_word_embeddings"):
+    if description and Config(description.config, description.origin).flag("tie_word_embeddings"):
         marks = Landmarks.of(description)
         embedding = f"{marks.embedding}weight"
         if HEAD in store.tensors and embedding not in map(marks.published, store.tensors):

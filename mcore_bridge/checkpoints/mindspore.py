@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mcore_bridge.checkpoints import mindspore_names
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import SKIPPED, Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.checkpoints.mindspore_lora import split_lora
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
@@ -29,7 +29,10 @@ _TORCH_STARTS = (b"PK", b"\x80")
 
 
 def recognises(path: Path) -> bool:
-    """A safetensors file is told from Hugging Face's by its tensors' names."""
+    """Whether a path is a MindSpore checkpoint.
+
+    A safetensors file is told from Hugging Face's by its tensors' names.
+    """
     if not path.is_dir():
         return _is_weight_file(path)
     if folders.unified_folder(path) or any(map(folders.weight_files, folders.rank_folders(path).values())):
@@ -54,12 +57,12 @@ def open_mindspore(path: Path, options: OpenOptions) -> Checkpoint:
     def reason_to_skip(name: str) -> str | None:
         if mindspore_names.is_training_state(name):
             return "optimizer and other training state"
-        return "matched by --skip" if any(fnmatchcase(name, pattern) for pattern in options.skip) else None
+        return SKIPPED if any(fnmatchcase(name, pattern) for pattern in options.skip) else None
 
     account = Account()
     stored, files = _open_stored(path, options, reason_to_skip, account)
     description = settle(read_record(folder_of(path)), options, account)
-    account.warnings += loss_warnings(account.skipped.get("matched by --skip", ()))
+    account.warnings += loss_warnings(account.skipped.get(SKIPPED, ()))
 
     def view(store: Store) -> Store:
         return mindspore_names.huggingface_view(store, description, options.fused_layout, str(path))

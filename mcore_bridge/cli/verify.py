@@ -2,12 +2,12 @@
 
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
-from dataclasses import asdict, fields
+from contextlib import redirect_stdout, suppress
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from mcore_bridge.checkpoints import huggingface, megatron, mindspore
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import SKIPPED, Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.sources import detect_format, find, open_checkpoint, two_models
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
@@ -49,7 +49,7 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     progress.begin("Reading the checkpoints")
     earlier_peak, read = peak_bytes(), Ledger()
     with read.recording():
-        first, second = ranks.own(lambda: [_as_trained(side, flags) for side in _open_pair(flags)])
+        first, second = sides = ranks.own(lambda: [_as_trained(side, flags) for side in _open_pair(flags)])
     require_agreement(read, ranks)
     described = [checkpoint.known_description for checkpoint in (first, second)]
     require_messages(flags.messages, any(description and description.tokenizer_folder for description in described))
@@ -57,7 +57,10 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     for checkpoint in (first, second):
         if checkpoint.adapter:
             checkpoint.account.warnings.append(f"{checkpoint.path} holds an adapter too. Only its base is compared.")
-    if not any(total_bytes(checkpoint.all_tensors.tensors) for checkpoint in (first, second)):
+    compared = [side.account.skip_matching(side.all_tensors, () if flags.logits else flags.skip) for side in sides]
+    if flags.skip and not any(SKIPPED in side.account.skipped for side in sides):
+        first.account.warnings.append("--skip matches no tensor on either side.")
+    if not any(total_bytes(store.tensors) for store in compared):
         cause = "--skip leaves out every tensor. Narrow it." if flags.skip else "They hold no values. Name others."
         raise BridgeError(f"There is nothing to compare in {first.path} and {second.path}. {cause}")
     if first.path.samefile(second.path):
@@ -83,8 +86,8 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
         from mcore_bridge.verify.tensors import compare_tensors
 
         tensors = compare_tensors(
-            first.all_tensors,
-            second.all_tensors,
+            compared[0],
+            compared[1],
             progress,
             budget_threads(flags.max_memory, flags.threads, earlier_peak)[0],
         )
@@ -98,7 +101,10 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
 
 
 def _as_trained(checkpoint: Checkpoint, flags: Namespace) -> Checkpoint:
-    """Megatron's and MindFormers' factors are merged, as a conversion does. A state dict stands for its base."""
+    """The checkpoint with its own LoRA factors applied.
+
+    Megatron's and MindFormers' factors are merged, as a conversion does. A state dict stands for its base.
+    """
     if not checkpoint.adapter or checkpoint.format not in (megatron.FORMAT, mindspore.FORMAT):
         return checkpoint
     from mcore_bridge.lora.sources import SavedAdapter, merged
@@ -108,13 +114,16 @@ def _as_trained(checkpoint: Checkpoint, flags: Namespace) -> Checkpoint:
 
 
 def _differing_settings(first: Checkpoint, second: Checkpoint) -> list[ConfigDifference]:
-    """Tensors can be compared without a config, or with one that no family reads."""
+    """The settings in which the two sides differ.
+
+    Tensors can be compared without a config, or with one that no family reads.
+    """
     try:
         return compare_settings(first, second)
     except BridgeError as error:
         ours, theirs = (side.known_description and side.known_description.config for side in (first, second))
         if ours != theirs:
-            first.account.notes.append(f"The configs were not compared: {error}")
+            first.account.warnings.append(f"The configs were not compared: {error}")
         return []
 
 
@@ -131,8 +140,20 @@ def _open_pair(flags: Namespace) -> tuple[Checkpoint, Checkpoint]:
             if flags.model and not opened[name].known_description:
                 opened[name] = open_checkpoint(name, OpenOptions(flags.model, skip=flags.skip))
     borrowed = next((checkpoint.known_description for checkpoint in opened.values()), None)
-    first, second = (opened.get(n) or open_checkpoint(n, open_options(flags, borrowed)) for n in names)
+    first, second = (opened.get(name) or _open_converted(name, flags, borrowed) for name in names)
     return first, second
+
+
+def _open_converted(name: str, flags: Namespace, borrowed: Description | None) -> Checkpoint:
+    """Open a side that has names of its own. Its rules need all of the model's tensors, also those not compared."""
+    options = open_options(flags, borrowed)
+    try:
+        return open_checkpoint(name, options)
+    except BridgeError:
+        if flags.skip and not flags.logits:
+            with suppress(BridgeError):
+                return open_checkpoint(name, replace(options, skip=()))
+        raise
 
 
 def open_options(flags: Namespace, fallback: Description | None = None) -> OpenOptions:

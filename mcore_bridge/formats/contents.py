@@ -16,7 +16,7 @@ FIRST_ITERATIONS = (RELEASE, iteration_name(0), iteration_name(1))
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of model that we write, as patterns of its files' names."""
+    """A kind of model, as patterns of its files' names."""
 
     title: str
     weights: tuple[str, ...]
@@ -42,7 +42,9 @@ MEGATRON = Kind(
     (TRACKER, *_under(FIRST_ITERATIONS, METADATA, BACKENDS, COMMON), assets.APART),
 )
 PEFT = Kind("PEFT adapter", (assets.ADAPTER_WEIGHTS, "adapter_model.bin"), (assets.ADAPTER_CONFIG,))
-KINDS = (HUGGING_FACE, MEGATRON, PEFT)
+PICKLED = Kind(HUGGING_FACE.title, ("pytorch_model.bin", "pytorch_model-*-of-*.bin"), ("pytorch_model.bin.index.json",))
+KINDS = (HUGGING_FACE, MEGATRON, PEFT)  # those that we write
+TRAINER_STATE = "trainer_state.json"
 
 _TRAINING_STATE = (
     *("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "optim_world_size_*", "scheduler.pt", "rng_state*.pth"),
@@ -50,7 +52,8 @@ _TRAINING_STATE = (
 )
 # What only a trainer leaves, or a checkpoint that ours would be mixed up with.
 _OF_A_TRAINER = (
-    *(*_TRAINING_STATE, *_under(["checkpoint-[0-9]*"], *_TRAINING_STATE, "trainer_state.json")),
+    *_TRAINING_STATE,
+    *_under(["checkpoint-[0-9]*", "last-checkpoint"], *_TRAINING_STATE, TRAINER_STATE, "*.safetensors", "*.bin"),
     *("latest_train_state.pt", *_under(FIRST_ITERATIONS, "train_state.pt", "mp_rank_*/*")),
     *("*.distcp", "mp_rank_*/*.pt", "last_checkpoint", "iter_[0-9]*.pth", "epoch_[0-9]*.pth"),
     *_under(["rank_[0-9]*", "checkpoint/rank_[0-9]*"], "*.ckpt", "*.safetensors"),
@@ -75,6 +78,13 @@ def iteration_of(name: str) -> str | None:
     """The Megatron iteration's folder that a name is, or lies in."""
     top = name.partition("/")[0]
     return top if re.fullmatch(rf"iter_[0-9]+|{RELEASE}", top) else None
+
+
+def whole_kinds(present: Collection[str]) -> list[Kind]:
+    """The kinds of whole model to look for. Pickles beside another model are not the one that loads."""
+    others = [HUGGING_FACE, MEGATRON]
+    alone = assets.CONFIG in present and not any(kind.is_in(present) for kind in others)
+    return [*others, PICKLED] if alone else others
 
 
 def signs_of_training(names: Collection[str]) -> list[str]:
@@ -136,15 +146,16 @@ def plan_replacement(
             f"{place} holds two models, a {HUGGING_FACE.title} and a {MEGATRON.title}, and --exist_ok replaces "
             "only one. Choose a new output, or move one of them away first."
         )
-    kinds = [HUGGING_FACE, MEGATRON] if assets.CONFIG in new else [kind] if kind else []
+    wholes = whole_kinds(present)
+    kinds = wholes if assets.CONFIG in new else [kind] if kind else []
     gone = {*spent, *(name for replaced in kinds for name in replaced.files_in(present))}
     staying = [name for name in present if name not in gone and name not in new]
-    for other in (HUGGING_FACE, MEGATRON):
-        if other.is_in(staying) and (kind, other) != (PEFT, HUGGING_FACE):  # An adapter may lie beside its base.
+    for other in wholes:
+        if other.is_in(staying) and (kind != PEFT or other == MEGATRON):  # An adapter may lie beside its base.
             raise BridgeError(
                 f"{place} holds a {other.title}, and this output is no whole model to replace it with. "
                 "Choose a new output."
             )
     overwritten, removed = sorted(set(present) & set(new)), sorted(gone - set(new))
-    held = next((kind for kind in KINDS if kind.is_in((*overwritten, *removed))), None)
+    held = next((kind for kind in (*wholes, PEFT) if kind.is_in((*overwritten, *removed))), None)
     return Replacement(held, overwritten, removed, sorted(name for name in staying if matches(name, _LOADED)))

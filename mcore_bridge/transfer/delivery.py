@@ -197,6 +197,11 @@ class Delivery:
 
     def _commit(self, output: Output, checksums: Checksums) -> Replacement:
         replacement = self._survey(output)  # Hours may have passed.
+        if not self.staging.inside and self.folder.is_dir() and any(self.folder.iterdir()):
+            raise FileExistsError(
+                f"{self.folder} was made and filled by something else while the output was written. Move it away, "
+                "or pass --exist_ok, and run the command again: it keeps what it has written."
+            )
         if replacement.replaced and not self.exist_ok:
             vacancy.require_empty(self.folder, exist_ok=False)
         manifest = manifest_file(self.provenance, {file.name: checksums[file.name] for file in output.all_files})

@@ -16,6 +16,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.transfer.journal import Journal
 
 STAGING = ".mcore-bridge-partial"
+_NAME_BYTES = 255  # the longest name on Linux's file systems
 _LOCK, _SEALED, _WHOLE = "lock", "sealed", "whole"
 # What a commit is to do: its `job`, the `files` and `markers` that come, the `stale` files that go, and the
 # size and time of each `old` file that it may replace or remove.
@@ -23,8 +24,9 @@ Moves = dict[str, Any]
 
 
 def _places(output: Path) -> tuple[Path, Path]:
-    """Inside the output, and beside it."""
-    return output / STAGING, output.parent / f".{output.name}{STAGING}"
+    """The two places that a staging folder can have: inside the output, and beside it."""
+    fits = len(os.fsencode(f".{output.name}{STAGING}")) <= _NAME_BYTES
+    return output / STAGING, output.parent / f".{output.name if fits else _digest(output.name)}{STAGING}"
 
 
 def is_sealed(output: Path) -> bool:
@@ -46,7 +48,7 @@ def staged_bytes(output: Path) -> int:
 
 
 class Staging:
-    """Beside a new output, which then appears by one rename.
+    """The hidden folder for one output. It lies beside a new output, which then appears by one rename.
 
     Inside an output that exists, which may be a mount point. There the files move one by one,
     the markers last. Staged files have names that no loader looks for, in a folder named after
@@ -54,7 +56,7 @@ class Staging:
     """
 
     def __init__(self, output: Path, inside: bool) -> None:
-        self.output, self._inside = output, inside
+        self.output, self.inside = output, inside
         self.folder = _places(output)[not inside]
         self._lock: int | None = None
         self._job: str | None = None
@@ -75,11 +77,11 @@ class Staging:
 
         Returns whether they were those of `job`, whose files have then all been put in place.
         """
-        if self._inside:
+        if self.inside:
             self._take_over_from_beside()
         self._take_lock()
         moves = _sealed_moves(self.folder)
-        if moves is None or not (self._inside or moves["job"] == job):
+        if moves is None or not (self.inside or moves["job"] == job):
             return False
         self._job = moves["job"]
         if completed := self._can_complete(moves):
@@ -96,7 +98,7 @@ class Staging:
         self._parts.mkdir(exist_ok=True)
 
     def join(self, job: str) -> None:
-        """For a rank other than the one that holds the lock."""
+        """Share a job's staging, as a rank other than the one that holds the lock."""
         self._job = job
 
     def _take_over_from_beside(self) -> None:
@@ -115,7 +117,10 @@ class Staging:
             earlier.release()
 
     def _can_complete(self, moves: Moves) -> bool:
-        """Not if someone has since deleted a file that had arrived, or changed one that is still to go."""
+        """Whether a killed run's moves can be finished.
+
+        Not if someone has since deleted a file that had arrived, or changed one that is still to go.
+        """
         waiting = {name for name in _coming(moves) if self.path_of(name).exists()}
         if not all(name in waiting or (self._target / name).exists() for name in _coming(moves)):
             return False
@@ -140,7 +145,7 @@ class Staging:
         self._lock = lock
 
     def commit(self, files: Sequence[str], markers: Sequence[str], stale: Sequence[str]) -> None:
-        """From the moment that the moves are on disk, any later run completes them."""
+        """Put the staged files in place. From the moment that the moves are on disk, any later run completes them."""
         moves: Moves = {"job": self._job, "files": [*files], "markers": [*markers], "stale": [*stale]}
         moves["old"] = {name: _state(self._target / name) for name in (*files, *markers, *stale)}
         draft = self._parts / _SEALED
@@ -156,7 +161,7 @@ class Staging:
 
     @property
     def _target(self) -> Path:
-        return self.output if self._inside else self._parts / _WHOLE
+        return self.output if self.inside else self._parts / _WHOLE
 
     def _publish(self, moves: Moves, waiting: Sequence[str]) -> None:
         target = self._target
@@ -173,7 +178,7 @@ class Staging:
                 self.path_of(name).replace(target / name)
             for folder in {(target / name).parent for name in names}:
                 sync(folder)
-        if not self._inside:
+        if not self.inside:
             target.rename(self.output)
             sync(self.output.parent)
         for old in self._parts.glob("*.old"):
@@ -204,7 +209,9 @@ class Staging:
                 path.unlink()
 
     def remove(self) -> None:
-        """Does nothing unless this process holds the lock, and all that is staged is its own and spent.
+        """Remove the staging folder.
+
+        Does nothing unless this process holds the lock, and all that is staged is its own and spent.
 
         Files on their way into place stay: the old may be gone.
         """

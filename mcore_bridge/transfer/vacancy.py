@@ -11,6 +11,7 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import contents
 from mcore_bridge.formats.contents import Replacement
 from mcore_bridge.formats.files import read_pointer
+from mcore_bridge.formats.huggingface import cache
 from mcore_bridge.formats.huggingface.assets import matches
 from mcore_bridge.formats.manifest import MANIFEST, Checksums, listed_files
 from mcore_bridge.formats.output import Output
@@ -52,6 +53,8 @@ def survey(folder: Path, output: Output, inputs: Collection[Path]) -> Replacemen
     new = [MANIFEST, *(file.name for file in output.all_files)]
     written = listed_files(folder)
     present = _telling_files(folder, output.replaces)
+    if present and not written and cache.is_snapshot(folder):
+        raise BridgeError(f"{folder} is a download in the hub's cache, which is never changed. Choose another output.")
     present |= {name for name in (*new, *written) if _is_file_or_link(folder / name)}
     if signs := _signs_of_training(folder, present, written):
         raise BridgeError(contents.training_refusal(folder, signs))
@@ -73,7 +76,7 @@ def _is_file_or_link(path: Path) -> bool:
 
 
 def _telling_files(folder: Path, more: Iterable[str] = ()) -> set[str]:
-    """Also the folders among them that a trainer's save can be, such as mmengine's `iter_500.pth`."""
+    """The names that tell what a folder holds: files, and saves that are folders, such as `iter_500.pth`."""
     if not folder.is_dir():
         return set()
     patterns = (*contents.TELLING, *more)
@@ -85,6 +88,9 @@ def _telling_files(folder: Path, more: Iterable[str] = ()) -> set[str]:
 
 def _signs_of_training(folder: Path, present: Collection[str], written: Checksums) -> list[str]:
     signs = contents.signs_of_training(present)
+    # All that tells a Trainer's save without optimizer state from a plain model.
+    if (folder / contents.TRAINER_STATE).is_file() and contents.TRAINER_STATE not in written:
+        signs.append(contents.TRAINER_STATE)
     if (folder / TRACKER).is_file() and (text := read_pointer(folder / TRACKER)) not in ("", RELEASE):
         signs += [] if text.lstrip("0") in ("", "1") else [f"{TRACKER} says {text[:20]}"]
     for name in () if signs else contents.FIRST_ITERATIONS:
@@ -128,10 +134,10 @@ def _places_of(path: Path) -> Iterable[Path]:
         path = path.parent / os.readlink(path)
 
 
-def require_writable(folder: Path) -> None:
-    if not os.access(folder, os.W_OK | os.X_OK):
-        cause = "is on a read-only file system" if os.statvfs(folder).f_flag & os.ST_RDONLY else "is write-protected"
-        raise PermissionError(f"{folder} {cause}. Make it writable, or choose another place.")
+def require_writable(path: Path) -> None:
+    if not os.access(path, os.W_OK | os.X_OK if path.is_dir() else os.W_OK):
+        cause = "is on a read-only file system" if os.statvfs(path).f_flag & os.ST_RDONLY else "is write-protected"
+        raise PermissionError(f"{path} {cause}. Make it writable, or choose another place.")
 
 
 def require_apart(path: Path, inputs: Collection[Path], what: str) -> None:
@@ -164,6 +170,6 @@ def require_room(folder: Path, output: Output, staged_bytes: int) -> None:
 
 
 def free_bytes(path: Path) -> int | None:
-    """None on a file system that does not tell, as some object-store mounts do not."""
+    """The free room on a path's disk. None on a file system that does not tell, as some object-store mounts do not."""
     usage = shutil.disk_usage(nearest_folder(path))
     return usage.free if usage.total else None

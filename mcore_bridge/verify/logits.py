@@ -55,6 +55,11 @@ def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> Lo
     dtype = torch_dtype(options.dtype)
     images = None
     if arch.tower and second.checkpoint.model.arch.tower:
+        if arch.tower.image_token >= arch.vocab_size:
+            raise BridgeError(
+                f"{first.checkpoint.description.origin}: image_token_id is {arch.tower.image_token}, but the "
+                f"vocabulary has {arch.vocab_size} tokens, so the model cannot be shown an image. Correct the id."
+            )
         (tokens, images), source = with_sample_image(arch.tower, tokens), f"{source} and an image of noise"
     streamed = ranks.first(lambda: _must_stream(first, dtype, options))
     run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)

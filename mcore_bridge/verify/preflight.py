@@ -19,7 +19,10 @@ def require_messages(messages: str | None, has_tokenizer: bool) -> None:
 def require_place_for_report(
     report: str | None, inputs: Collection[Path], messages: str | None, output: Path | None = None
 ) -> None:
-    """The page may replace an earlier page, but no file of a model, and may not become one."""
+    """Refuse a place where the report would do harm.
+
+    The page may replace an earlier page, but no file of a model, and may not become one.
+    """
     if report is None:
         return
     path = absolute(report, to_be_made=True)
@@ -27,6 +30,8 @@ def require_place_for_report(
     read = [*inputs, *([absolute(str(messages))] if is_file else [])]
     if path.is_file() and any(file.exists() and path.samefile(file) for file in read):
         raise BridgeError(f"{path} is a file of the input, which is never written to. Name another --report.")
+    if path.is_file() and not _is_page(path):
+        raise BridgeError(f"{path} exists and is no page, so it is not replaced. Name another --report.")
     home = nearest_folder(path.parent)
     if path.is_dir() or (output and output.resolve().is_relative_to(path.resolve())):
         raise BridgeError(f"{path} is a folder. Give --report a file's name, such as {path / 'report.html'}.")
@@ -39,3 +44,9 @@ def require_place_for_report(
     if within and is_reserved(within.parts[0]):
         raise BridgeError(f"{path} would be taken for a part of the output. Name another --report, ending in .html.")
     require_writable(path if path.exists() else home)
+
+
+def _is_page(path: Path) -> bool:
+    """An empty file counts, since `mktemp` makes one."""
+    with path.open("rb") as file:
+        return path.suffix in (".html", ".htm") or file.read(14).lower() in (b"", b"<!doctype html")

@@ -144,5 +144,8 @@ def test_another_kind_of_model_goes_only_if_that_is_meant(hub, tiny, tmp_path):
     assert "model.safetensors" in done.stdout and "model.safetensors" not in hub.files
     push(hub, tiny("llama"), tmp_path / "again")
     assert [name for name in hub.files if name.endswith(".distcp")] == ["iter_0000001/__0_0.distcp"]
-    hub.files["iter_0000500/__0_0.distcp"] = b"trained"
-    assert "training run" in push(hub, tiny("llama"), tmp_path / "never", "good", "--exist_ok").stderr
+    for name in ("iter_0000500/__0_0.distcp", "last-checkpoint/optimizer.pt"):
+        hub.files = {name: b"trained"}
+        assert "training run" in push(hub, tiny("llama"), tmp_path / "never", "good", "--exist_ok").stderr
+    hub.files = {"pytorch_model.bin": b"served", "config.json": b"{}"}
+    assert "--exist_ok" in push(hub, tiny("llama"), tmp_path / "never").stderr

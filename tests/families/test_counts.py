@@ -83,3 +83,10 @@ def test_saved_args(cli, mcore, forbid_rules, layers, saying):
     for name in ("config.json", "args.json"):
         (root / name).unlink()
     cli.refuses("convert", root, "--dry_run", saying=saying)
+
+
+@pytest.mark.parametrize("key", ["vocab_size", "hidden_size", "intermediate_size"])
+def test_a_width_that_no_index_can_hold(cli, own, key):
+    model = own("llama")
+    recount(model, None, **{key: 2**64})
+    cli.refuses("convert", model, "--dry_run", saying=[key, "past the limit"])

@@ -29,6 +29,8 @@ RUNS = {
     "legacy": {"iter_0000001/mp_rank_00/model_optim_rng.pt": "x"},
     "Trainer's save": {"optimizer.pt": "x"},
     "Trainer's run": {"checkpoint-500/optimizer.pt": "x"},
+    "Trainer's save of the model alone": {"trainer_state.json": "{}"},
+    "Trainer's run of such saves": {"checkpoint-500/model.safetensors": "x"},
     "ZeRO": {"latest": "global_step2", "global_step2/mp_rank_00_model_states.pt": "x"},
     "MindSpore": {"rank_0/llama-1_1.ckpt": "x"},
     "an iteration itself": {"__0_0.distcp": "x"},
@@ -77,6 +79,37 @@ def test_the_one_model_is_replaced_whoever_wrote_it_and_that_is_said(cli, tiny, 
     assert ("Hugging Face model" if old == "--to_hf" else "Megatron checkpoint") in " ".join(result["notes"])
 
 
+def test_a_model_in_pickles_is_a_model_too(cli, tiny, tmp_path):
+    folder = put(tmp_path / "old", {"config.json": "{}", "pytorch_model.bin": "x"})
+    adapter = save_adapter(tmp_path / "adapter", tiny("llama"), target_modules=["q_proj"])
+    cli.refuses("convert", adapter, folder, "--to_mcore", "--exist_ok", saying="no whole model")
+    result = cli.ok("convert", tiny("llama"), folder, "--exist_ok", "--json").json
+    assert result["replaced"] == ["config.json", "pytorch_model.bin"] and not (folder / "pytorch_model.bin").exists()
+
+
+def test_a_download_in_the_hubs_cache_is_never_replaced(cli, tiny, tmp_path):
+    snapshot = shutil.copytree(tiny("qwen3"), tmp_path / "models--a--b/snapshots/abc")
+    cli.refuses("convert", tiny("llama"), snapshot, "--to_hf", "--exist_ok", saying="hub's cache")
+
+
+def test_a_new_folder_that_is_made_while_the_output_is_written(cli, tiny, tmp_path, monkeypatch):
+    folder = tmp_path / ("o" * 250)
+    once_after(monkeypatch, FileWriter, "finish", lambda: put(folder, {"notes.txt": "mine"}))
+    cli.refuses("convert", tiny("llama"), folder, saying="--exist_ok")
+    cli.ok("convert", tiny("llama"), folder, "--exist_ok")
+    cli.ok("verify", tiny("llama"), folder)
+    assert (folder / "notes.txt").read_text() == "mine" and os.listdir(tmp_path) == [folder.name]
+
+
+def test_a_report_replaces_only_a_page(cli, tiny, tmp_path):
+    put(tmp_path, {"earlier": "<!doctype html>", "page.html": "mine", "empty": "", "notes.txt": "mine"})
+    command = ("convert", tiny("llama"), tmp_path / "out", "--test_convert_precision", "--dry_run", "--report")
+    for name in ("earlier", "page.html", "empty"):
+        cli.ok(*command, tmp_path / name)
+    for path in (tmp_path / "notes.txt", tiny("qwen3") / "model.safetensors"):
+        cli.refuses(*command, path, saying="is no page")
+
+
 def test_two_models_are_not_one(cli, mcore, tiny):
     folder = mcore("llama")
     shutil.copy(tiny("qwen3") / "model.safetensors", folder)
@@ -95,7 +128,9 @@ LEFTOVERS = ("chat_template.jinja", "added_tokens.json", "adapter_config.json", 
 
 
 def test_a_leftover_that_changes_what_loads_is_named_and_kept(cli, own, tiny):
-    mine = dict.fromkeys((*LEFTOVERS, "consolidated.safetensors", "pytorch_model.bin"), "mine")
+    mine = dict.fromkeys(
+        (*LEFTOVERS, "consolidated.safetensors", "model.fp16.safetensors", "pytorch_model.bin"), "mine"
+    )
     folder = put(own("qwen3"), mine | {"README.md": "mine"})
     warnings = cli.ok("convert", tiny("llama"), folder, "--to_hf", "--exist_ok", "--json").json["warnings"]
     assert [warning.split()[3].rstrip(",") for warning in warnings] == sorted(mine)

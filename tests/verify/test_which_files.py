@@ -45,7 +45,7 @@ def test_a_folder_with_two_models(cli, own, tiny, mcore, tmp_path, shard, entry)
     cli.ok("verify", tiny("llama"), named[0])
     cli.ok("verify", other, named[1])
     for words in (["inspect", both], ["convert", both, tmp_path / "back"]):
-        (warning,) = cli.ok(*words, "--json").json["warnings"]
+        warning = cli.ok(*words, "--json").json["warnings"][0]
         assert all(path in warning for path in named)
     cli.ok("verify", tiny("llama"), tmp_path / "back")
 
@@ -87,3 +87,28 @@ def test_comparing_nothing_is_no_pass(cli, tiny, mcore, tmp_path):
     root = mcore("llama")
     edit_json(root / "mcore_bridge_manifest.json", files={})
     cli.refuses("verify", root, saying="lists no files")
+
+
+@pytest.mark.parametrize(
+    ("variant", "patterns", "left_out"),
+    [
+        ("llama", ["lm_head.weight"], "lm_head.weight"),
+        ("llama", ["lm_head.weight", "output_layer.weight"], "lm_head.weight"),
+        ("llama", ["model.layers.*"], "model.layers."),
+        ("qwen2_5_vl", ["*visual.*"], "visual."),
+    ],
+)
+def test_skip_takes_hugging_face_names_on_a_megatron_side(cli, tiny, mcore, variant, patterns, left_out):
+    sides = tiny(variant), mcore(variant)
+    result = cli.ok("verify", *sides, "--json", "--skip", *patterns).json
+    (skipped,) = result["skipped"].values()
+    assert all(left_out in name for name in skipped) and len(set(skipped)) == len(skipped)
+    assert result["compared"] == cli.ok("verify", *sides, "--json").json["compared"] - len(skipped)
+    assert "matches no tensor" in cli.ok("verify", *sides, "--skip", "typo").out
+    cli.refuses("verify", *sides, "--skip", "*", saying="nothing to compare")
+
+
+def test_an_image_token_beyond_the_vocabulary_is_named(cli, own):
+    folder = own("qwen2_5_vl")
+    edit_json(folder / "config.json", image_token_id=151655)
+    cli.refuses("verify", folder, folder, "--logits", saying="image_token_id is 151655")

@@ -16,17 +16,18 @@ from mcore_bridge.formats.files import (
     require_file,
 )
 from mcore_bridge.formats.huggingface import cache
-from mcore_bridge.formats.huggingface.assets import LOADED, matches
+from mcore_bridge.formats.huggingface.assets import LOADED, TOKENIZER_CONFIG, matches
 from mcore_bridge.formats.mindspore import wire
 from mcore_bridge.formats.output import OutputFile
 
 _PARSED_BYTES = 1 << 20  # Parsing a tokenizer.json would take more memory than the conversion does.
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"{}'))
+_FAILED_TRANSFER = re.compile(rb'\0{4}|\s*(<!doctype html|<html|entry not found|\{\s*"error"\s*:)', re.IGNORECASE)
 _PIECE, _NORMALISER = 1, 3  # the first and the last field of every SentencePiece model
 
 
 def copy_asset(name: str, path: Path) -> OutputFile:
-    """Byte for byte, but for text in another encoding than the plain UTF-8 that transformers reads."""
+    """A checked copy of one small file. Text in another encoding becomes the plain UTF-8 that transformers reads."""
     if not matches(name, LOADED):
         return OutputFile.copying(name, path)
     if cache.is_snapshot(path.parent) and not path.exists() and not path.is_symlink():
@@ -39,10 +40,18 @@ def copy_asset(name: str, path: Path) -> OutputFile:
     refuse_lfs_pointer(path)
     if not path.stat().st_size:
         raise _cut_short(path)
-    if path.suffix == ".json":
+    with path.open("rb") as file:
+        if _FAILED_TRANSFER.match(file.read(64)):
+            raise BridgeError(f"{path} holds zeros or a web server's answer in place of its content. {COPY_AGAIN}")
+    if name == TOKENIZER_CONFIG and path.stat().st_size <= _PARSED_BYTES:
+        template = read_json(path).get("chat_template")
+        # Nearly every model has a template here, so only one that ends inside a tag is worth the parser's import.
+        if isinstance(template, str) and _ends_in_tag(template) and _is_cut(template):
+            raise BridgeError(f"The chat_template in {path} is cut short. Mend it, or copy the file again.")
+    elif path.suffix == ".json":
         _require_whole_json(path)
-    elif path.suffix == ".jinja":
-        _require_whole_template(path)
+    elif path.suffix == ".jinja" and _is_cut(_text_of(path)):
+        raise _cut_short(path)
     elif path.suffix == ".model":
         _require_whole_sentencepiece(path)
     if (path.suffix in (".json", ".jinja") or name == "merges.txt") and not is_plain_utf8(path):
@@ -73,17 +82,21 @@ def _require_whole_json(path: Path) -> None:
         raise _cut_short(path)
 
 
-def _require_whole_template(path: Path) -> None:
-    """Any other fault may be a tag that only some server knows."""
+def _ends_in_tag(template: str) -> bool:
+    return any(template.rfind(start) > template.rfind(end) for start, end in (("{%", "%}"), ("{{", "}}")))
+
+
+def _is_cut(template: str) -> bool:
+    """Whether a template ends too soon. Any other fault of its syntax may be a tag that only some server knows."""
     import jinja2  # Most models are spared the import.
 
-    text = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", _text_of(path))  # transformers' own tag
+    text = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)  # transformers' own tag
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
     except jinja2.TemplateSyntaxError as error:
-        open_tag = text.rfind("{%") > text.rfind("%}")
-        if open_tag or re.search(r"end of template|Missing end of|unexpected char ['\"]['\"]", str(error.message)):
-            raise _cut_short(path) from error
+        ended = re.search(r"end of template|Missing end of|unexpected char ['\"]['\"]", str(error.message))
+        return _ends_in_tag(text) or bool(ended)
+    return False
 
 
 def _require_whole_sentencepiece(path: Path) -> None:

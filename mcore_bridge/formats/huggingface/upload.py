@@ -67,9 +67,13 @@ class Push:
             return f"{api.endpoint}/{self.repo_id}", commit()
 
     def _replacement(self, api: Any, files: Collection[str]) -> Replacement:
-        """As in a folder, but that what would change the loaded model goes too: the history keeps it."""
+        """What a push replaces.
+
+        Unlike in a folder, what would change the loaded model goes too: the history keeps it.
+        """
         present, new = api.list_repo_files(self.repo_id), [name for name in files if name not in _LOCAL]
-        others = [kind for kind in (contents.HUGGING_FACE, contents.MEGATRON) if not kind.is_in(new)]
+        coming = {kind.title for kind in contents.KINDS if kind.is_in(new)}
+        others = [kind for kind in contents.whole_kinds(present) if kind.title not in coming]
         displaced = {name for kind in others if kind.is_in(present) for name in kind.files_in(present)}
         spent = {*displaced, *(name for name in present if name in _LOCAL)}
         replacement = contents.plan_replacement(self.repo_id, present, new, spent)

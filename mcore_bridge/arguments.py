@@ -53,7 +53,9 @@ class Origins:
 
 @dataclass(kw_only=True)
 class ExportArguments:
-    """Checked and completed on construction: afterwards the direction and `output_dir` are set, for good.
+    """The settings of a conversion.
+
+    Checked and completed on construction: afterwards the direction and `output_dir` are set, for good.
 
     Raises `BridgeError` for a bad setting, and `FileExistsError` for an output that is not empty.
     """
@@ -252,7 +254,10 @@ class ExportArguments:
                 setattr(self, name, value)
 
     def _inherit_from_adapters(self, origins: Origins) -> str | None:
-        """Before the base model's settings, so that the adapter's win. Returns the base that they name."""
+        """Take the settings of the adapters' args.json.
+
+        Before the base model's settings, so that the adapter's win. Returns the base that they name.
+        """
         from mcore_bridge.lora.sources import adapter_folder, base_of  # A plain copy is spared the import.
 
         has_base = self.model or self.mcore_model or self.checkpoint
@@ -289,7 +294,7 @@ class ExportArguments:
 
 
 def _at_the_right_revision(model: str, revision: str | None, trained_on: str | None) -> str:
-    """That which was named, or else that which an adapter says it was trained on."""
+    """The model at the revision that was named, or else at that which an adapter says it was trained on."""
     repo_id, named = split_revision(at_revision(model, revision))
     base, recorded = split_revision(trained_on or "")
     return at_revision(repo_id, named or (recorded if base == repo_id else None))

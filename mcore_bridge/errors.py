@@ -23,5 +23,5 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to be quoted in one of ours."""
+    """The first line of another library's error, to be quoted in one of ours."""
     return str(error).strip().partition("\n")[0]

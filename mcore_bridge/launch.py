@@ -8,7 +8,10 @@ from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 
 @contextmanager
 def job_ranks(needs_model: bool) -> Iterator[Ranks]:
-    """Only a job that builds a model uses the GPUs, so a plain copy may have more ranks than those."""
+    """The ranks that share a job.
+
+    Only a job that builds a model uses the GPUs, so a plain copy may have more ranks than those.
+    """
     if not under_torchrun():
         yield Ranks()
         return

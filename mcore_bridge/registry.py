@@ -73,7 +73,7 @@ def register_family(family: FamilyClass) -> FamilyClass:
 
 
 def all_families() -> dict[str, Family]:
-    """With those that installed packages add."""
+    """Every family, with those that installed packages add."""
     _register_installed()
     return FAMILIES
 
@@ -86,7 +86,10 @@ def how_checked(family: Family) -> str:
 
 @cache
 def _register_installed() -> None:
-    """Not before it is needed, so that no plugin can slow or break a built-in family."""
+    """Register the families of installed plugins.
+
+    Not before it is needed, so that no plugin can slow or break a built-in family.
+    """
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINT):
@@ -121,7 +124,10 @@ class Model:
 
     @classmethod
     def for_any_job(cls, values: Mapping[str, Any], origin: str) -> "Model":
-        """Settings that only Megatron lacks are left for `Architecture.require_megatron` to refuse."""
+        """The model of a config, for a job with or without a Megatron side.
+
+        Settings that only Megatron lacks are left for `Architecture.require_megatron` to refuse.
+        """
         try:
             return cls.from_config(Config(values, origin))
         except SettingError as error:
@@ -136,7 +142,7 @@ class Model:
         return cls(model.family, replace(model.arch, deferred=deferred, refusal=str(refusal)))
 
     def in_dialect(self, dialect: Dialect) -> "Model":
-        """Only the delta net and gated attention have two."""
+        """The same model in another dialect. Only the delta net and gated attention have two."""
         same = dialect == self.arch.dialect or self.arch.delta_net is None
         return self if same else Model(self.family, replace(self.arch, dialect=dialect))
 
@@ -146,7 +152,7 @@ class Model:
 
 
 def _built_in_first() -> Iterator[Family]:
-    """Plugins are loaded only if no known family would do."""
+    """Look a family up. Plugins are loaded only if no known family would do."""
     known = list(FAMILIES.values())
     yield from known
     yield from (family for family in all_families().values() if family not in known)

@@ -8,7 +8,7 @@ _PREFIXES = "kmgt"
 
 
 def parse_size(value: int | str, option: str) -> int:
-    """`5GB` is 5 * 1000**3 bytes, as on the hub, and `5GiB` is 5 * 1024**3."""
+    """A size in bytes. `5GB` is 5 * 1000**3 bytes, as on the hub, and `5GiB` is 5 * 1024**3."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
     if match:
         number, prefix, binary = match.groups()

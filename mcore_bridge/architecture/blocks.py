@@ -47,14 +47,17 @@ class Scope:
     home: str = ""  # Megatron's prefix, for a layer outside the decoder
 
     def has_experts(self) -> bool:
-        """A layer outside the decoder is like its last."""
+        """Whether the layer is a mixture of experts. A layer outside the decoder is like its last."""
         return self.arch.has_experts(self.arch.layers - 1 if self.layer is None else self.layer)
 
     def tensor(self, name: str, *shape: int) -> Window:
         return Window.of(self.prefix + name, shape)
 
     def linear(self, name: str, outputs: int, inputs: int, *, transposed: bool = False) -> Linear:
-        """`transposed`: its weight is stored as [inputs, outputs]."""
+        """A linear layer of the Hugging Face model.
+
+        `transposed` says that its weight is stored as [inputs, outputs].
+        """
         key = f"{name}.weight"
         weight = self.tensor(key, inputs, outputs).transposed() if transposed else self.tensor(key, outputs, inputs)
         return Linear(weight, self.tensor(f"{name}.bias", outputs))
@@ -82,7 +85,10 @@ class Scope:
         yield from self.bias(f"{module}.bias", [linear.bias], biased, **traits)
 
     def norm(self, stem: str, name: str, size: int | None = None, local: str | None = None) -> Iterator[Rule]:
-        """`stem` is Megatron's key up to `weight`, and `local` the local layer spec's, where that differs."""
+        """The rules for a norm.
+
+        `stem` is Megatron's key up to `weight`, and `local` the local layer spec's, where that differs.
+        """
         for kind in ("weight", "bias") if self.arch.norms.layer_norm else ("weight",):
             tensor = self.tensor(f"{name}.{kind}", size or self.arch.hidden_size)
             yield self.rule(stem + kind, tensor, local_key=local and local + kind)
@@ -111,7 +117,10 @@ def output(model: Scope, norm: str = "model.norm", head: str = "lm_head") -> Ite
 
 
 def with_copies(rules: Iterable[Rule], copies: Mapping[str, Sequence[str]]) -> Iterator[Rule]:
-    """`copies` names, for a Megatron key, the further Hugging Face tensors that hold the same."""
+    """The rules, with further tensors that repeat some of their values.
+
+    `copies` names, for a Megatron key, the further Hugging Face tensors that hold the same.
+    """
     return (replace(rule, copies=tuple(copies.get(rule.key, ()))) for rule in rules)
 
 
@@ -122,7 +131,10 @@ def attention(
     qkv: Sequence[Linear] | None = None,
     out: Linear | None = None,
 ) -> Iterator[Rule]:
-    """`qkv` and `out` are for projections that are not `q_proj`, `k_proj`, `v_proj` and `o_proj`."""
+    """The rules for one layer's attention.
+
+    `qkv` and `out` are for projections that are not `q_proj`, `k_proj`, `v_proj` and `o_proj`.
+    """
     arch, hidden = layer.arch, layer.arch.hidden_size
     queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
     if arch.norms.before:
@@ -157,7 +169,10 @@ def interleave(tensors: Iterable[Rows], groups: int) -> list[Rows]:
 
 
 def _gates_after_queries(parts: Sequence[Linear], head_dim: int) -> Iterator[Linear]:
-    """Hugging Face follows each query head with its gate. Megatron has a group's queries, then their gates."""
+    """Lays out a query projection that also holds the output gates.
+
+    Hugging Face follows each query head with its gate. Megatron has a group's queries, then their gates.
+    """
     for gated, key, value in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         heads = gated.chunks(gated.size[0] // head_dim)
         yield from (*heads[::2], *heads[1::2], key, value)
@@ -171,7 +186,10 @@ def norms_after(layer: Scope, attention_norm: str, mlp_norm: str) -> Iterator[Ru
 def mlp(
     layer: Scope, name: str = "mlp", norm: str = "post_attention_layernorm", linears: Sequence[Linear] | None = None
 ) -> Iterator[Rule]:
-    """`linears` are the gate, if there is one, the up and the down projection, where they have other names."""
+    """The rules for a dense MLP.
+
+    `linears` are the gate, if there is one, the up and the down projection, where they have other names.
+    """
     arch = layer.arch
     assert arch.ffn_size is not None
     if arch.norms.before:
@@ -180,7 +198,7 @@ def mlp(
 
 
 def fused_gate_up(layer: Scope, name: str = "mlp") -> list[Linear]:
-    """For `mlp`: `gate_up_proj` holds all gate rows, then all up rows."""
+    """The linears of an `mlp` whose `gate_up_proj` holds all gate rows, then all up rows."""
     size, hidden = layer.arch.ffn_size, layer.arch.hidden_size
     assert size is not None
     gate_up = layer.linear(f"{name}.gate_up_proj", 2 * size, hidden)
@@ -202,7 +220,7 @@ def router(
 
 
 def shared_expert(layer: Scope, name: str) -> Iterator[Rule]:
-    """Nothing, if the model has none. Its gate is `<name>_gate`."""
+    """The rules for the shared expert, if the model has one. Its gate is `<name>_gate`."""
     if shared := layer.arch.moe and layer.arch.moe.shared:
         yield from _mlp(layer, "mlp.shared_experts.", _projections(layer, name, GATE_UP_DOWN, shared.ffn_size), False)
         if shared.gated:
@@ -211,7 +229,7 @@ def shared_expert(layer: Scope, name: str) -> Iterator[Rule]:
 
 
 def separate_experts(layer: Scope, name: str, projections: Sequence[str] = GATE_UP_DOWN) -> Iterator[Rule]:
-    """Experts with three tensors each, `<name>.<expert>.<projection>.weight`."""
+    """The rules for experts with three tensors each, `<name>.<expert>.<projection>.weight`."""
     assert layer.arch.moe is not None
     size = layer.arch.moe.ffn_size
     yield from _experts(layer, lambda expert: _projections(layer, f"{name}.{expert}", projections, size))

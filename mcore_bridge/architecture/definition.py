@@ -49,7 +49,10 @@ class Moe:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """Queries and keys have `plain_dim + rope_dim` channels a head. Values have the architecture's `head_dim`."""
+    """The sizes of multi-head latent attention.
+
+    Queries and keys have `plain_dim + rope_dim` channels a head. Values have the architecture's `head_dim`.
+    """
 
     q_rank: int | None
     kv_rank: int
@@ -143,7 +146,7 @@ class Tower:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Two equal architectures compute the same function of the same weights.
+    """What a model computes. Two equal architectures compute the same function of the same weights.
 
     Settings that only matter to training are left out of the comparison.
     """
@@ -183,13 +186,16 @@ class Architecture:
     refusal: str = field(default="", compare=False)  # the error that names the first of those
 
     def require_megatron(self) -> None:
-        """For each job that reads, writes or builds a Megatron model."""
+        """Refuse the settings that Megatron lacks. Each job that reads, writes or builds a Megatron model calls it."""
         if self.refusal:
             raise BridgeError(self.refusal)
 
     @property
     def all_linears_biased(self) -> bool:
-        """Megatron has one switch for QKV's bias, and one for the biases of all linear layers together."""
+        """Whether all linear layers have biases.
+
+        Megatron has one switch for QKV's bias, and one for the biases of all linear layers together.
+        """
         return self.attention_output_bias or self.mlp_bias or (self.moe is not None and self.moe.biased)
 
     @property

@@ -39,7 +39,7 @@ def with_delta_net(arch: Architecture, config: Config) -> Architecture:
 
 
 def _net_and_sizes(layer: Scope) -> tuple[DeltaNet, list[int]]:
-    """The sizes are those of one key head's PARTS."""
+    """The delta net's settings, and the size of each of one key head's PARTS."""
     net = layer.arch.delta_net
     assert net is not None
     values = net.value_heads // net.key_heads

@@ -23,7 +23,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class Family:
-    """Subclass it: `read` says what the model computes, and the methods that give rules name its tensors."""
+    """Describes a kind of Hugging Face model.
+
+    Subclass it: `read` says what the model computes, and the methods that give rules name its tensors.
+    """
 
     model_type: ClassVar[str]
     model_class: ClassVar[str]
@@ -93,7 +96,10 @@ class Family:
         return read_rope(config, partial=self.partial_rope)
 
     def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower | None:
-        """`config` is the whole one, and `text` its section for the language model."""
+        """The vision tower, if there is one.
+
+        `config` is the whole one, and `text` its section for the language model.
+        """
         return None
 
     def write(self, arch: Architecture) -> dict[str, Any]:
@@ -182,7 +188,7 @@ def with_window(arch: Architecture, config: Config, layers: range | list[int]) -
 
 
 def with_window_rope(arch: Architecture, config: Config, rope: Rope) -> Architecture:
-    """`rope` is that of the layers with a window."""
+    """The architecture with `rope` for its layers that have a window."""
     if arch.window is None or rope == arch.rope:
         return arch
     if rope.scaling:

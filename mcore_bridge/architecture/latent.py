@@ -44,7 +44,10 @@ def write_latent_attention(arch: Architecture) -> dict[str, Any]:
 
 
 def latent_attention(layer: Scope, name: str = "self_attn", norm: str = "input_layernorm") -> Iterator[Rule]:
-    """Megatron separates the rope's even and odd channels as it runs, so no row moves."""
+    """The rules for latent attention.
+
+    Megatron separates the rope's even and odd channels as it runs, so no row moves.
+    """
     arch, latent, hidden = layer.arch, layer.arch.latent, layer.arch.hidden_size
     assert latent is not None
 

@@ -73,7 +73,7 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
 
 
 def _rarer_args(arch: Architecture) -> dict[str, Any]:
-    """Only those that depart from Megatron's defaults."""
+    """The less common arguments, where they depart from Megatron's defaults."""
     args: dict[str, Any] = {
         "position_embedding_type": arch.learned_positions and "learned_absolute",
         "apply_layernorm_1p": arch.norms.zero_centered,
@@ -125,7 +125,7 @@ def _moe_args(moe: Moe, arch: Architecture) -> dict[str, Any]:
 
 
 def _latent_args(latent: LatentAttention, arch: Architecture) -> dict[str, Any]:
-    """Latent attention makes its own rope, from arguments of other names."""
+    """The arguments for latent attention. Latent attention makes its own rope, from arguments of other names."""
     args = {
         "multi_latent_attention": True,
         "group_query_attention": False,

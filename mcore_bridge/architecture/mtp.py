@@ -12,7 +12,10 @@ from mcore_bridge.mapping.rules import Rule
 
 @dataclass(frozen=True)
 class MtpNames:
-    """In a name, `{n}` counts these layers from 0, and `{after}` counts on from the decoder's."""
+    """Where a family keeps its layers for multi-token prediction.
+
+    In a name, `{n}` counts these layers from 0, and `{after}` counts on from the decoder's.
+    """
 
     count_key: str  # in the config
     layer: str
@@ -28,7 +31,7 @@ class MtpNames:
             yield Scope(arch, _name(self.layer, arch, n), home=f"mtp.layers.{n}.transformer_layer.")
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
-        """For what surrounds each layer."""
+        """The rules for the norms and the projection around each such layer."""
         hidden = arch.hidden_size
         for n in range(arch.mtp_layers):
             scope = Scope(arch, home=f"mtp.layers.{n}.")

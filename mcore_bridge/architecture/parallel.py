@@ -11,7 +11,7 @@ from mcore_bridge.errors import BridgeError, some_of
 
 @dataclass(frozen=True)
 class Parallel:
-    """The fields are those of Megatron's `TransformerConfig`."""
+    """How a model is split over ranks. The fields are those of Megatron's `TransformerConfig`."""
 
     tensor_model_parallel_size: int = 1
     pipeline_model_parallel_size: int = 1
@@ -37,7 +37,7 @@ class Parallel:
 
     @property
     def virtual(self) -> int | None:
-        """Megatron takes None, not 1, for no virtual stages."""
+        """The number of virtual stages as Megatron takes it: None, not 1, if there are none."""
         return self.virtual_pipeline_model_parallel_size if self.virtual_pipeline_model_parallel_size != 1 else None
 
     @property
@@ -62,7 +62,10 @@ class Parallel:
             )
 
     def check_model(self, arch: Architecture, *, custom_pipeline: bool = False) -> None:
-        """`custom_pipeline`: other options place the layers, and Megatron checks those itself."""
+        """Refuse sizes that do not divide the model.
+
+        `custom_pipeline`: other options place the layers, and Megatron checks those itself.
+        """
         split = {"MLP channels": arch.ffn_size or 0}
         # Ranks may share a query group, which then gather its rows. That has run only with plain attention.
         if self.tensor % arch.kv_heads or arch.scores.output_gate or arch.norms.qk_across_heads:

@@ -20,7 +20,10 @@ def with_text_settings(family: Family, config: Mapping[str, Any], changes: Mappi
 
 
 def restate(family: Family, config: Mapping[str, Any], stated: Architecture, wanted: Architecture) -> dict[str, Any]:
-    """Only the keys that differ are written. Reading the result back tells whether that was enough."""
+    """The config, changed to state another architecture.
+
+    Only the keys that differ are written. Reading the result back tells whether that was enough.
+    """
     before, after = (_common_keys(arch) | family.write(arch) for arch in (stated, wanted))
     changes: dict[str, Any] = {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
     if "rope_parameters" in changes:
@@ -34,7 +37,7 @@ def restate(family: Family, config: Mapping[str, Any], stated: Architecture, wan
 
 
 def _common_keys(arch: Architecture) -> dict[str, Any]:
-    """Most families spell these alike, also those that cannot write a whole config."""
+    """The config keys that most families spell alike, also those that cannot write a whole config."""
     keys: dict[str, Any] = {"sliding_window": arch.window and arch.window.size, "swiglu_limit": arch.activation.limit}
     if moe := arch.moe:
         keys |= {"num_experts_per_tok": moe.top_k, "norm_topk_prob": moe.normalize_top_k}

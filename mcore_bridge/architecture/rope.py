@@ -57,7 +57,10 @@ def rope_table(config: Config) -> Config:
 
 
 def read_rope(config: Config, table: Config | None = None, *, partial: bool = False, name: str = "rope") -> Rope:
-    """`partial`: the family's attention honours `partial_rotary_factor`. `name` tells a model's ropes apart."""
+    """The rotary embedding that a config states.
+
+    `partial`: the family's attention honours `partial_rotary_factor`. `name` tells a model's ropes apart.
+    """
     table = table or rope_table(config)
     for place in () if partial else (config, table):
         place.require("partial_rotary_factor", 1.0)
@@ -72,13 +75,16 @@ def read_rope(config: Config, table: Config | None = None, *, partial: bool = Fa
 
 
 def read_text_rope(config: Config, *, partial: bool = False) -> Rope:
-    """Of a multimodal rope. Text has the same position on all three of its axes, which makes it the plain one."""
+    """The text part of a multimodal rope. Text has one position on all three axes, which makes it the plain rope."""
     table = rope_table(config).without("mrope_section")
     return read_rope(config, table.without(*(k for k, v in table.values.items() if v == "mrope")), partial=partial)
 
 
 def read_rope_of(kind: str, config: Config, theta: float) -> Rope:
-    """For a family with a table for each kind of layer. The older `rope_scaling` is full attention's alone."""
+    """The rope of one kind of layer.
+
+    For a family with a table for each kind of layer. The older `rope_scaling` is full attention's alone.
+    """
     older = config.section("rope_scaling").values if kind == "full_attention" else {}
     table = config.section("rope_parameters").section(kind)
     return read_rope(config, table.holding({"rope_theta": theta, **table.values, **older}), name=f"rope.{kind}")
@@ -120,7 +126,10 @@ def read_scaling(table: Config, config: Config, name: str = "rope") -> Scaling |
 
 
 def _yarn_mscales(table: Config, factor: float) -> tuple[float, float]:
-    """Megatron takes no attention factor, only the two numbers that it is computed from."""
+    """The two mscales that give YaRN's attention factor.
+
+    Megatron takes no attention factor, only the two numbers that it is computed from.
+    """
     if table.get("attention_factor") is None:
         mscales = table.number("mscale", 0), table.number("mscale_all_dim", 0)
         return mscales if all(mscales) else (1.0, 0.0)
@@ -132,7 +141,7 @@ def _yarn_mscales(table: Config, factor: float) -> tuple[float, float]:
 
 
 def write_rope(rope: Rope) -> dict[str, Any]:
-    """Both spellings, since transformers 4 silently ignores `rope_parameters`."""
+    """The config keys for a rope, in both spellings, since transformers 4 silently ignores `rope_parameters`."""
     scaling = None
     if rope.scaling is not None:
         scaling = {"rope_type": TYPE_NAMES[type(rope.scaling)], **asdict(rope.scaling)}

@@ -20,7 +20,7 @@ def with_sigmoid_experts(arch: Architecture, config: Config, layers: list[int] |
 def with_routed_experts(
     arch: Architecture, config: Config, routing: Routing, layers: list[int] | None = None
 ) -> Architecture:
-    """`layers` default to all after `first_k_dense_replace`."""
+    """The architecture with its routed experts. `layers` default to all after `first_k_dense_replace`."""
     config.insist("moe_layer_freq", 1)
     if layers is None:
         layers = list(range(config.count("first_k_dense_replace", 0, minimum=0), arch.layers))

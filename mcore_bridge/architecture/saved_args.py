@@ -63,12 +63,15 @@ _SEEN = ("tied_embeddings", "vocab_size", "qkv_bias", "attention_output_bias", "
 
 
 def describes_model(args: Mapping[str, Any]) -> bool:
-    """Megatron-LM's args hold the architecture. Those of ms-swift 4 hold only the training's settings."""
+    """Whether saved args state an architecture.
+
+    Megatron-LM's args hold the architecture. Those of ms-swift 4 hold only the training's settings.
+    """
     return all(args.get(key) is not None for key in ("num_layers", "hidden_size", "position_embedding_type"))
 
 
 def architecture_from_args(args: Mapping[str, Any], names: Collection[str], origin: str) -> Architecture:
-    """From the args and the checkpoint's tensor names alone. What these do not tell is an error."""
+    """The architecture that the args and the checkpoint's tensor names give. What these do not tell is an error."""
     if not describes_model(args):
         raise BridgeError(f"{origin} do not give num_layers, hidden_size and the rest of the model. {ASK_FOR_MODEL}")
     seen = {

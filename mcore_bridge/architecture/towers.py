@@ -18,7 +18,7 @@ Tensors = Iterator[tuple[str, Shape]]
 
 
 def with_tower(rules: Iterable[Rule], arch: Architecture) -> Iterator[Rule]:
-    """`rules` are the language model's."""
+    """The language model's `rules`, with those for the vision tower."""
     assert arch.tower is not None
     yield from (replace(rule, home=LANGUAGE_MODEL + rule.home) for rule in rules)
     scope = Scope(arch, arch.tower.prefix, home=VISUAL)
@@ -42,7 +42,7 @@ def _settings(vision: Config, defaults: Mapping[str, Any]) -> dict[str, Any]:
 def _qwen_tower(
     config: Config, vision: Config, prefix: str, tensors: Tensors, axes: tuple[int, ...], defaults: Mapping[str, Any]
 ) -> Tower:
-    """`defaults` are those of the settings that only this kind of tower has."""
+    """The vision tower of a Qwen model. `defaults` are those of the settings that only this kind of tower has."""
     settings = _settings(vision, {"num_heads": 16, "spatial_merge_size": 2, **defaults})
     settings["num_heads"] = vision.get("num_attention_heads", settings["num_heads"])
     settings["rope_theta"] = rope_table(vision).number("rope_theta", 10000.0)
@@ -94,7 +94,10 @@ def qwen2_5_tower(config: Config, text: Config, arch: Architecture) -> Tower:
 
 
 def qwen3_tower(config: Config, text: Config, arch: Architecture, taps: list[int], sections: list[int]) -> Tower:
-    """`taps` and `sections` are the defaults of `deepstack_visual_indexes` and `mrope_section`."""
+    """The vision tower of Qwen3-VL and Qwen3.5.
+
+    `taps` and `sections` are the defaults of `deepstack_visual_indexes` and `mrope_section`.
+    """
     defaults = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16, "spatial_merge_size": 2}
     vision = config.section("vision_config").with_defaults({**defaults, "deepstack_visual_indexes": taps})
     hidden, size = vision.count("hidden_size"), vision.count("intermediate_size")

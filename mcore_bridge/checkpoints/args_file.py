@@ -62,7 +62,10 @@ def inheritable(checkpoint: Path) -> dict[str, Any]:
 
 
 def lay_out(earlier: Mapping[str, Any], settings: Mapping[str, Any], keep: Collection[str] = ()) -> OutputFile:
-    """`earlier` is the source's file, whose other settings, such as the chat template's name, still hold."""
+    """The output's args.json.
+
+    `earlier` is the source's file, whose other settings, such as the chat template's name, still hold.
+    """
     merged = {**earlier, **{key: value for key, value in settings.items() if value is not None}}
     kept = {key: value for key, value in merged.items() if key not in _OF_ONE_RUN or key in keep}
     return OutputFile.holding(ARGS, json_bytes({_VERSION_KEY: FORMAT_VERSION, **kept}))

@@ -30,7 +30,10 @@ _MATRICES = frozenset({"linear_fc1.weight", "linear_fc2.weight"})
 
 
 def conform(checkpoint: Checkpoint) -> Checkpoint:
-    """No value changes. Whatever still does not fit is left for the plan to name."""
+    """The checkpoint under the names and layout that its family's rules expect.
+
+    No value changes. Whatever still does not fit is left for the plan to name.
+    """
     try:
         counted = checkpoint.description.held_against(checkpoint.weights.tensors.values(), checkpoint.path)
         checkpoint = replace(checkpoint, known_description=counted)
@@ -68,7 +71,10 @@ def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _has_square_transposed_experts(model: Model, weights: Store) -> bool:
-    """The family's own rules are transposed for all other sizes."""
+    """Whether the stacked experts are square and stored transposed.
+
+    The family's own rules are transposed for all other sizes.
+    """
     layers = filter(blocks.Scope.has_experts, model.family.layers(model.arch))
     return model.family.transposed_experts and any(
         _held(weights, _TRANSPOSED(layer)) and not _held(weights, model.family.experts(layer)) for layer in layers
@@ -76,7 +82,10 @@ def _has_square_transposed_experts(model: Model, weights: Store) -> bool:
 
 
 def with_mtp_layers(description: Description, held: int, origin: Path, account: Account) -> Description:
-    """transformers saves a config that counts these layers, and drops their weights. So the weights decide."""
+    """The checkpoint with as many layers for multi-token prediction as it has weights for.
+
+    transformers saves a config that counts these layers, and drops their weights. So the weights decide.
+    """
     family, counted = description.model.family, description.model.arch.mtp_layers
     if family.mtp is None or held == counted or description.model.arch.head:
         return description

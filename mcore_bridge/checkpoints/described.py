@@ -14,7 +14,10 @@ from mcore_bridge.mapping.store import main_dtype
 
 
 def describe(name: str) -> tuple[str, Description, DType]:
-    """Also returns the name in a form that holds in any folder. Weights at hand tell the dtype best."""
+    """The description of the model that the user named.
+
+    Also returns the name in a form that holds in any folder. Weights at hand tell the dtype best.
+    """
     if not is_hub_id(name):
         name = str(absolute(name))
         if _holds_weights(name) and not _is_unreadable(name):
@@ -27,7 +30,7 @@ def describe(name: str) -> tuple[str, Description, DType]:
 
 
 def _is_unreadable(name: str) -> bool:
-    """A quantised release still has the config."""
+    """Whether the weights cannot be opened. A quantised release still has the config."""
     scheme = scheme_in(folder_of(Path(name)))
     return scheme is not None and not is_readable(scheme)
 

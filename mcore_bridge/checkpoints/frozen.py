@@ -44,7 +44,10 @@ def open_base(problem: str, options: OpenOptions) -> Checkpoint:
 
 
 def with_frozen_weights(checkpoint: Checkpoint, place: Place, skipped: Tensors, options: OpenOptions) -> Checkpoint:
-    """`skipped` are the tensors that --skip removed, under the names that it matched."""
+    """The weights, with those that training froze and did not save taken from the base.
+
+    `skipped` are the tensors that --skip removed, under the names that it matched.
+    """
     origin, weights, account = checkpoint.path, checkpoint.weights, checkpoint.account
     wanted = dict.fromkeys(link.far.name for rule in checkpoint.model.rules for link in rule.links)
     # A backbone that was trained alone never had a head, frozen or not.

@@ -63,7 +63,10 @@ def view_as_huggingface(
     options: OpenOptions,
     account: Account,
 ) -> Checkpoint:
-    """`stored` has the names of Megatron's sharded state dict, in any layout."""
+    """Megatron's tensors under their Hugging Face names.
+
+    `stored` has the names of Megatron's sharded state dict, in any layout.
+    """
     saved = without_prefix(account.skip_matching(stored, options.skip))
     if coded := quantisation.quantised_tensors(saved.tensors, stored.tensors):
         raise BridgeError(quantisation.refusal(folder, coded, saved.tensors, stored.tensors))
@@ -87,7 +90,7 @@ def view_as_huggingface(
 def describe(
     folder: Path, stored: Store, args: Mapping[str, Any], options: OpenOptions, account: Account
 ) -> Description:
-    """Of `stored`, the names, the dtypes and the embedding count."""
+    """The model of a Megatron checkpoint. Of `stored`, the names, the dtypes and the embedding count."""
     description = settle(read_record(folder, args), options, account, stored)
     assert description is not None  # One is rebuilt from the args if need be.
     head = stored.tensors.get(HEAD_KEY)
@@ -113,7 +116,10 @@ def _with_fitting_head(model: Model, stored: Store, folder: Path, account: Accou
 
 
 def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
-    """Gated attention has one key and shape in both, but only megatron-core saves the delta net in parts."""
+    """Which dialect of a hybrid model the tensors are in.
+
+    Gated attention has one key and shape in both, but only megatron-core saves the delta net in parts.
+    """
     if format_name != FORMAT:
         raise BridgeError(
             f"{folder} does not show whether its rows are in the megatron or the swift dialect, as only {FORMAT} "
@@ -123,7 +129,10 @@ def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
 
 
 def without_prefix(store: Store) -> Store:
-    """NeMo saves under `module.`, and verl under a prefix of the user's choice."""
+    """The tensors without the prefix that a trainer put before all names.
+
+    NeMo saves under `module.`, and verl under a prefix of the user's choice.
+    """
     names = (WRAPPED.sub("", name) for name in store.tensors if "word_embeddings." in name)
     prefixes = [name.removesuffix(EMBEDDING_KEY) for name in names if name.endswith(EMBEDDING_KEY)]
     if any(VISUAL in name for name in store.tensors):  # Beside a tower, the language model has a prefix of its own.

@@ -107,7 +107,10 @@ def _pieces(shard: Shard, rules: Mapping[str, Rule], expert_tensor: int) -> Iter
 
 
 def _ungroup(name: str, piece: Piece, rule: Rule, parts: int) -> Iterator[Piece]:
-    """`GroupedMLP` keeps its experts' matrices transposed, one after the other, whatever its own shape says."""
+    """Each expert's own matrices.
+
+    `GroupedMLP` keeps its experts' matrices transposed, one after the other, whatever its own shape says.
+    """
     info, location = piece
     rows, columns = (size // parts if axis == rule.tp_axis else size for axis, size in enumerate(rule.shape))
     expert = TensorInfo((rows, columns), info.dtype)

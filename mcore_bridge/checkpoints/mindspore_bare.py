@@ -24,7 +24,7 @@ _SHARD_BYTES = 5_000_000_000
 def write_weights(
     source: Checkpoint, target: Path, dtype: DType | None, inputs: Ledger, exist_ok: bool, progress: Progress
 ) -> Store:
-    """`target` is a folder, or a `.safetensors` file. Returns what was written."""
+    """Write the tensors alone. `target` is a folder, or a `.safetensors` file. Returns what was written."""
     if source.adapter:
         raise BridgeError(
             f"{source.path} holds LoRA factors, and merging them needs a config. Pass --model and --lora_alpha, "

@@ -14,7 +14,10 @@ _FACTOR = re.compile(r"(.*)\.mindpet_delta_lora_([ab])", re.IGNORECASE)
 
 
 def split_lora(stored: Store, view: Callable[[Store], Store], origin: str) -> tuple[Store, PeftTensors | None]:
-    """`view` gives weights their Hugging Face names. A `lora_b` has its weight's rows, so it is unfused as that is."""
+    """The base weights and the LoRA factors, apart.
+
+    `view` gives weights their Hugging Face names. A `lora_b` has its weight's rows, so it is unfused as that is.
+    """
     modules: dict[str, dict[str, str]] = {}
     for name in stored.tensors:
         if match := _FACTOR.fullmatch(name):

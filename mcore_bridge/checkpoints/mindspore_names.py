@@ -42,7 +42,7 @@ _CACHES = (".key_past", ".value_past", ".key_cache", ".value_cache")
 
 
 def is_mindformers_name(name: str) -> bool:
-    """Of those that Hugging Face does not use too."""
+    """Whether a tensor's name is one of MindFormers' that Hugging Face does not use too."""
     match = _IN_LAYER.fullmatch(name)
     if match:
         return match[2] in (*_MODULES, *_EXPERTS, _QKV, _GATE_UP)
@@ -55,12 +55,12 @@ def is_linear(module: str) -> bool:
 
 
 def is_training_state(name: str) -> bool:
-    """A name without a dot is a counter, a learning rate or a loss scale."""
+    """Whether a tensor is the trainer's. A name without a dot is a counter, a learning rate or a loss scale."""
     return "." not in name or name.startswith(_STATE_PREFIXES) or name.endswith(_CACHES)
 
 
 def huggingface_view(stored: Store, description: Description | None, fused_layout: str | None, origin: str) -> Store:
-    """Only a fused QKV needs the description."""
+    """MindFormers' tensors under their Hugging Face names. Only a fused QKV needs the description."""
     tensors = stored.tensors
     if unknown := [name for name in tensors if not is_mindformers_name(name) and name not in _OUTSIDE_LAYERS]:
         skip = "Leave them out with --skip PATTERN if the model does not need them."

@@ -82,7 +82,7 @@ def _require_rank_count(files: Sequence[Path], strategy: Strategy) -> int:
 
 
 def _require_same_step(tensors: Mapping[str, Saved], counters: dict[str, tuple[Path, bytes]]) -> None:
-    """File names can be wrong, or be the same in two runs."""
+    """Refuse rank files that were saved at different steps. File names can be wrong, or be the same in two runs."""
     for name in _COUNTERS:
         if name in tensors:
             saved, value = tensors[name], tensors[name].head(8)
@@ -160,7 +160,7 @@ class _Merger:
         ]
 
     def add_unlisted(self, name: str, copies: Mapping[int, Saved]) -> None:
-        """Without a layout, it can only be whole on each rank."""
+        """Add a tensor that the strategy does not list. Without a layout, it can only be whole on each rank."""
         remedy = f"{self.strategy.path} has no layout for it. {_OWN_STRATEGY}"
         holders = list(copies.values())
         self.tensors[name] = _one_info(name, holders, remedy)
@@ -226,7 +226,7 @@ def _full_shape(name: str, local: Shape, listed: Listed, file: Path) -> Shape:
 
 
 def _distance(first: bytes, second: bytes, dtype: DType) -> float:
-    """Between two runs of values, as a fraction of the larger one's length."""
+    """The distance between two runs of values, as a fraction of the larger one's length."""
     import ml_dtypes  # Copies hardly ever differ, so a conversion is spared the import.
 
     kind = getattr(ml_dtypes, dtype.name, dtype.name)

@@ -50,7 +50,7 @@ class UnifyResult:
 
 
 def unify(args: UnifyArguments, progress: Progress, log: Callable[[str], object]) -> UnifyResult:
-    """`log` is told each stage's time as it ends."""
+    """Join the ranks' slices into whole tensors. `log` is told each stage's time as it ends."""
     folders.parse_suffix(args.file_suffix)
     if args.max_process_num < 1:
         raise BridgeError(f"max_process_num is {args.max_process_num}, but it must be at least 1.")

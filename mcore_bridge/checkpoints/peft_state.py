@@ -28,7 +28,10 @@ def is_factor(name: str) -> bool:
 def split_adapter(
     store: Store, config: str | None, folders: Sequence[Path], origin: Path, account: Account
 ) -> tuple[Store, PeftTensors | None]:
-    """`config` is the file or folder that the user named; otherwise it is looked for in `folders`."""
+    """A state dict's base weights and its PEFT adapter, apart.
+
+    `config` is the file or folder that the user named; otherwise it is looked for in `folders`.
+    """
     base: dict[str, str] = {}
     adapters: dict[str, dict[str, str]] = {}
     for name in store.tensors:

@@ -16,7 +16,7 @@ from mcore_bridge.transforms.mxfp4 import Mxfp4Source
 
 
 def dequantised(checkpoint: Checkpoint, scheme: Mapping[str, Any], wanted: str | None) -> Checkpoint:
-    """In the dtype that is `wanted`, so that it is rounded once, or else in that of the config."""
+    """The weights with plain values, rounded once: to the dtype that is `wanted`, or else to the config's."""
     description = checkpoint.description
     settings = Config(scheme, f"The {scheme['quant_method']} quantization_config of {checkpoint.path}")
     stated = description.stated_dtype("bfloat16")

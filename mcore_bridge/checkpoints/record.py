@@ -52,12 +52,18 @@ class Record:
         return any((self.weights / name).exists() for name in _OF_A_TRAINER)
 
     def is_as_we_wrote(self, path: Path) -> bool:
-        """Such a file only tells what a run started from, since a trainer that saves beside it leaves it alone."""
+        """Whether a file is unchanged since we wrote it.
+
+        Such a file only tells what a run started from, since a trainer that saves beside it leaves it alone.
+        """
         written = listed_files(path.parent).get(path.name)
         return written is not None and path.is_file() and Stamp.of_content(path)[:2] == written
 
     def with_rope_of_the_run(self, base: Description) -> Description:
-        """ms-swift stretches the rope by flags, and under LoRA or Megatron keeps that in args.json alone."""
+        """The config with the rope that the run used.
+
+        ms-swift stretches the rope by flags, and under LoRA or Megatron keeps that in args.json alone.
+        """
         scaling, longest = self.settings.get("rope_scaling"), self.settings.get("max_model_len")
         if not scaling or base.model.arch.rope.scaling:
             return base
@@ -79,7 +85,10 @@ class Record:
 
 
 def read_record(weights: Path, saved_args: Mapping[str, Any] | None = None) -> Record:
-    """`weights` is their folder, and `saved_args` are those that Megatron pickled with them."""
+    """What a run says about its model.
+
+    `weights` is their folder, and `saved_args` are those that Megatron pickled with them.
+    """
     folders = layouts.record_folders(weights)
     args, origin = dict(saved_args or {}), f"the args saved in {weights}"
     yaml = next((f / name for f in folders for name in run_config.FILES if (f / name).is_file()), None)

@@ -116,7 +116,10 @@ def _config_of_the_run(
 
 
 def _with_base_files(own: Description, record: Record) -> Description:
-    """A trainer may save the config and no tokenizer."""
+    """The run's description, with the base's files where it has none.
+
+    A trainer may save the config and no tokenizer.
+    """
     for name, _ in () if record.is_as_we_wrote(Path(own.origin)) else record.bases:
         with suppress(BridgeError):
             files = {n: path for n, path in Description.of_model(name).assets.items() if matches(n, TOKENIZER)}
@@ -144,7 +147,10 @@ def _inherited(record: Record, options: OpenOptions, account: Account) -> Descri
 def _rebuilt(
     record: Record, options: OpenOptions, tokenizer: Mapping[str, Path], stored: Store, account: Account
 ) -> Description:
-    """Megatron saves no vocab_size with a Hugging Face tokenizer, so the tokenizer tells it."""
+    """The description that Megatron's saved args give.
+
+    Megatron saves no vocab_size with a Hugging Face tokenizer, so the tokenizer tells it.
+    """
     args, origin = dict(record.args), _sentence(record.args_origin)
     files = tokenizer or record.side_files
     if describes_model(args):
@@ -184,7 +190,10 @@ def _named_tokenizer(name: str) -> dict[str, Path]:
 def _with_side_files(
     description: Description, record: Record, tokenizer: Mapping[str, Path], run_wins: bool, account: Account
 ) -> Description:
-    """Whoever loses still supplies what the winner lacks."""
+    """The winner of a conflict, with the tokenizer and the other small files.
+
+    Whoever loses still supplies what the winner lacks.
+    """
     own, run = description.assets, record.side_files
     if run_wins and record.config_folder:  # A tokenizer that the args only name yields to one beside the config.
         run = {name: path for name, path in run.items() if not description.tokenizer_folder or _is_inside(path, record)}
@@ -330,7 +339,10 @@ def _warn_of_side_files(description: Description, record: Record, account: Accou
 
 
 def _has_new_tokenizer(description: Description, record: Record) -> bool:
-    """Not a published model's own, nor one that we copied: those go with their generation config as they are."""
+    """Whether the run brought a tokenizer of its own.
+
+    Not a published model's own, nor one that we copied: those go with their generation config as they are.
+    """
     home = description.tokenizer_folder
     if home is None:
         return False

@@ -37,7 +37,7 @@ def overlaid(lower: Mapping[str, Path], upper: Mapping[str, Path]) -> dict[str, 
 
 
 def same_vocabulary(first: Mapping[str, Path], second: Mapping[str, Path]) -> bool:
-    """Byte for byte, which spares parsing them."""
+    """Whether two tokenizers are the same, byte for byte, which spares parsing them."""
     patterns = (FAST_TOKENIZER, "added_tokens.json", *VOCABULARIES)
     ours, theirs = (
         {name: Stamp.of_content(path) for name, path in files.items() if matches(name, patterns) and path.is_file()}
@@ -69,7 +69,10 @@ def _brief(value: object) -> str:
 
 
 def with_end_of_sequence(description: Description, account: Account) -> Description:
-    """Generation stops at the generation config's ids alone, and a trainer changes only the tokenizer's."""
+    """Add the tokenizer's end-of-sequence token to the generation config.
+
+    Generation stops at the generation config's ids alone, and a trainer changes only the tokenizer's.
+    """
     facts = TokenizerFacts(description.assets)
     token = facts.special_token("eos_token")
     end, known = facts.id_of(token), _end_ids(description)
@@ -91,7 +94,10 @@ def _text(description: Description) -> dict[str, Any]:
 
 
 def _generation_settings(description: Description) -> dict[str, Any]:
-    """Once a generation config exists, transformers no longer takes the special ids from config.json."""
+    """The settings that a new generation config starts from.
+
+    Once a generation config exists, transformers no longer takes the special ids from config.json.
+    """
     if GENERATION_CONFIG in description.edited:
         return parse_json(description.edited[GENERATION_CONFIG], GENERATION_CONFIG)
     with suppress(BridgeError, KeyError):  # Whoever copies a broken one refuses it.

@@ -71,7 +71,7 @@ def is_save(path: Path) -> bool:
 
 
 def _is_hollow(folder: Path) -> bool:
-    """Under ZeRO-3 the Trainer may save placeholders, beside the real weights."""
+    """Whether a folder's weights are empty. Under ZeRO-3 the Trainer may save placeholders, beside the real weights."""
     files = [folder / name for name in (SINGLE_FILE, ADAPTER_WEIGHTS) if (folder / name).is_file()]
     with suppress(BridgeError):
         return bool(files) and deepspeed_folders.is_checkpoint(folder) and all(map(holds_placeholders, files))
@@ -84,14 +84,14 @@ def holds_placeholders(file: Path) -> bool:
 
 
 def detect_format(name: str) -> str:
-    """Downloads no weights."""
+    """The format of a checkpoint. It downloads no weights."""
     if is_hub_id(name):
         return megatron.FORMAT if (locate(name, weights=False) / folders.TRACKER).exists() else huggingface.FORMAT
     return _source_of(find(name, weights=False).path).format
 
 
 def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint:
-    """`name` is a folder, a file, a hub id, or the top of a trainer's run."""
+    """Open a checkpoint of any format. `name` is a folder, a file, a hub id, or the top of a trainer's run."""
     options, found = options or OpenOptions(), find(name, weights=True)
     with _naming_other_saves(locate(name, weights=True) if not is_hub_id(name) else found.path, options):
         checkpoint = _open(found.path, options)
@@ -128,7 +128,7 @@ def _naming_other_saves(run: Path, options: OpenOptions | None = None) -> Iterat
 
 
 def _opens(path: Path, options: OpenOptions | None) -> bool:
-    """Without `options`, only its files are looked at."""
+    """Whether a save can be opened. Without `options`, only its files are looked at."""
     with suppress(BridgeError):
         if options:
             return bool(_open(path, options))

@@ -104,7 +104,7 @@ class Place:
 
 
 def _starts(name: str) -> list[int]:
-    """Of each of its parts."""
+    """Where each part of a name starts."""
     return [0, *(dot.end() for dot in re.finditer(r"\.", name))]
 
 
@@ -116,7 +116,7 @@ def prefixes_of(names: Collection[str]) -> list[str]:
 
 
 def find_place(stored: Collection[str], description: Description | None, origin: Path) -> Place | None:
-    """None if nothing here is a language model's."""
+    """Where the language model lies among the tensors, or None if there is none."""
     marks = Landmarks.of(description)
     names = [marks.unwrapped(name) for name in stored]
     embedded, layered = (marks.prefixes(names, [module]) for module in (marks.embedding, marks.layers))
@@ -141,7 +141,7 @@ def _through(name: str, prefix: str) -> str:
 
 
 def without_wrappers(stored: Store, account: Account) -> Store:
-    """For tensors in which no model was found, so that they can still be compared."""
+    """Strip wrappers' prefixes from tensors in which no model was found, so that they can still be compared."""
     marks = Landmarks()
     names = {marks.unwrapped(name): name for name in stored.tensors}
     if len(names) < len(stored.tensors) or not marks.is_wrapped(stored.tensors):

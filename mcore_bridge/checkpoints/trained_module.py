@@ -18,7 +18,9 @@ from mcore_bridge.mapping.store import JoinedStore
 def open_trained(
     checkpoint: Checkpoint, options: OpenOptions, folders: Sequence[Path], *, complete: bool
 ) -> Checkpoint:
-    """`checkpoint` has its weights as they were saved, and `folders` may hold its config.
+    """The language model within the state dict of a trained module.
+
+    `checkpoint` has its weights as they were saved, and `folders` may hold its config.
 
     Unless it is known to be `complete`, the tensors that it lacks are taken to have been frozen.
     """
@@ -61,7 +63,10 @@ def _find_description(options: OpenOptions, folder: Path, account: Account) -> D
 
 
 def _is_supported(checkpoint: Checkpoint) -> bool:
-    """Tensors can be inspected and compared without a model. A conversion reports why there is none."""
+    """Whether a family reads the config.
+
+    Tensors can be inspected and compared without a model. A conversion reports why there is none.
+    """
     return checkpoint.known_description is not None and checkpoint.description.is_supported
 
 

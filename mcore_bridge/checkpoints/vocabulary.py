@@ -29,7 +29,10 @@ def with_vocab_size(description: Description, size: int, origin: str) -> Descrip
 def with_trained_rows(
     description: Description, record: Record, stored: Store, tokenizer_is_named: bool, account: Account
 ) -> Description:
-    """For Megatron's tensors, whose rows past the config's vocabulary may be padding or added tokens."""
+    """The description with every row of the embedding that may have been trained.
+
+    For Megatron's tensors, whose rows past the config's vocabulary may be padding or added tokens.
+    """
     name = next((name for name in stored.tensors if name.endswith(EMBEDDING_KEY)), None)
     shape = stored.tensors[name].shape if name else ()
     stated = description.model.arch.vocab_size

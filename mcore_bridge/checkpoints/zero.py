@@ -35,7 +35,10 @@ def survey(path: Path, options: OpenOptions) -> Survey:
 
 
 def _weights(saved: Zero, options: OpenOptions) -> Store:
-    """Rounding a master weight gives the weight that the model ran with, as it does after each step."""
+    """The weights of a ZeRO save.
+
+    Rounding a master weight gives the weight that the model ran with, as it does after each step.
+    """
     if options.master_weights:
         return saved.weights
     rounded = (

@@ -63,7 +63,10 @@ def _only_rank_0_prints(ranks: Ranks) -> Iterator[None]:
 
 @contextmanager
 def _quiet_libraries() -> Iterator[None]:
-    """Megatron warns of each optional package that it lacks. MCORE_BRIDGE_VERBOSE=1 shows it all."""
+    """Hide the libraries' start-up warnings.
+
+    Megatron warns of each optional package that it lacks. MCORE_BRIDGE_VERBOSE=1 shows it all.
+    """
     if os.environ.get("MCORE_BRIDGE_VERBOSE"):
         yield
         return

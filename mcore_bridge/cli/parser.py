@@ -35,7 +35,7 @@ _POSITIONAL = {"source": "SOURCE", "output": "OUTPUT", "first": "A", "second": "
 
 
 class _Parser(argparse.ArgumentParser):
-    """Keeps its own account of its subcommands and switches, which argparse does not show."""
+    """A parser that knows its own subcommands and switches."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
@@ -156,7 +156,10 @@ def _boolean(text: str) -> bool:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """A bare boolean flag must not swallow the path after it, and paths may stand between flags."""
+    """Parse the command line.
+
+    A bare boolean flag must not swallow the path after it, and paths may stand between flags.
+    """
     parser = build_parser()
     if not argv or argv[0] not in parser.commands:
         return parser.parse_args(argv)

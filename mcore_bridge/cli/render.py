@@ -26,7 +26,10 @@ class Accounted(Protocol):
 
 
 def printable(text: str) -> str:
-    """Names come from files that anyone may have written, so no control character reaches the terminal."""
+    """The text with control characters as escapes.
+
+    Names come from files that anyone may have written, so no control character reaches the terminal.
+    """
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -48,7 +51,7 @@ def finish(as_json: bool, passed: bool, report: Mapping[str, Any], lines: Iterab
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """The value with each NaN and infinity replaced, since JSON has neither."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

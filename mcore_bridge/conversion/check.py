@@ -83,7 +83,9 @@ def _unmerged(inputs: Inputs, plain: Subject, scratch: Scratch) -> Subject:
 
 
 def _merged_in_float32(inputs: Inputs, plan: Plan, written: Written, scratch: Scratch, ranks: Ranks) -> Subject:
-    """Rounding a merged weight to 16 bits moves the logits by more than a small fault does.
+    """A temporary float32 merge, for the check to run.
+
+    Rounding a merged weight to 16 bits moves the logits by more than a small fault does.
 
     So a float32 merge is run in the output's place, and the output must be that merge, rounded.
     """

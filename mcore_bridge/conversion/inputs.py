@@ -31,7 +31,7 @@ class Inputs:
         return self.under_adapters(open_checkpoint(self.reading.source, self.reading.options))
 
     def under_adapters(self, base: Checkpoint) -> Checkpoint:
-        """With what the adapters' own folders say of the model."""
+        """The checkpoint, with what the adapters' own folders say of the model."""
         for adapter in (adapter for adapter in self.adapters if adapter.folder):
             settled = settle_under_adapter(
                 base.description, adapter.record, self.reading.options, self.reading.base_is_named, base.account

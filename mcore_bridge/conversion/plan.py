@@ -65,7 +65,10 @@ def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
 
 
 def _with_tensors_apart(laid_out: LaidOut, source: Checkpoint) -> LaidOut:
-    """They go into a subfolder, since some servers load every safetensors file that they find."""
+    """The output, with the tensors that are outside the language model.
+
+    They go into a subfolder, since some servers load every safetensors file that they find.
+    """
     if source.apart is None:
         return laid_out
     store, output = laid_out.store, laid_out.output

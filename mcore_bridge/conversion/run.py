@@ -101,7 +101,7 @@ def _delivery(request: Request, plan: Plan, progress: Progress, ranks: Ranks) ->
 
 
 def _passes_check(request: Request, inputs: Inputs, plan: Plan, delivery: Delivery, result: ExportResult) -> bool:
-    """True too if no check was asked for."""
+    """Run the logits check, and tell whether it passed. True too if none was asked for."""
     if request.checking is None:
         return True
     delivery.progress.begin("Checking the logits")

@@ -28,7 +28,10 @@ class Phi3(Family):
         return read_rope(config, table.without("rope_type", "type"), partial=True)
 
     def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """transformers 4 takes a longrope table with these three keys alone."""
+        """The settings as transformers 4 spells them.
+
+        transformers 4 takes a longrope table with these three keys alone.
+        """
         table, original = settings.get("rope_parameters") or {}, "original_max_position_embeddings"
         factors = {key: table[key] for key in ("short_factor", "long_factor") if key in table}
         if settings.get("rope_scaling") or not factors or table.keys() & {"factor", "attention_factor"}:

@@ -92,5 +92,8 @@ class Qwen3VLMoe(Qwen3VL):
 
 
 def _has_square_experts(arch: Architecture) -> bool:
-    """transformers 5 turns a stack round only if its shape is not the one that it wants, so never a square one."""
+    """Whether the stacked experts are square.
+
+    transformers 5 turns a stack round only if its shape is not the one that it wants, so never a square one.
+    """
     return arch.moe is not None and arch.hidden_size in (arch.moe.ffn_size, 2 * arch.moe.ffn_size)

@@ -23,7 +23,7 @@ Run = tuple[int, int, int]  # start, stop and CRC of bytes that were seen
 
 
 class Claim(NamedTuple):
-    """That a range of a file has this CRC-32."""
+    """A statement that a range of a file has this CRC-32."""
 
     path: Path
     start: int
@@ -34,7 +34,10 @@ class Claim(NamedTuple):
 
 
 class Checksum:
-    """The parts may come in any order, overlap, and come from any thread."""
+    """The CRC-32 of a range, put together from the parts that are read.
+
+    The parts may come in any order, overlap, and come from any thread.
+    """
 
     __slots__ = ("_runs", "claim")
 

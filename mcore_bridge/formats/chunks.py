@@ -38,7 +38,10 @@ def row_major(shape: Shape) -> Shape:
 
 
 class ChunkStore(Store):
-    """Holds no file open between reads. It can only be made if the chunks tile each tensor."""
+    """Tensors whose chunks lie in files.
+
+    Holds no file open between reads. It can only be made if the chunks tile each tensor.
+    """
 
     def __init__(
         self, tensors: Mapping[str, TensorInfo], chunks: Mapping[str, Sequence[Chunk]], origin: object

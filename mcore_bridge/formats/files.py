@@ -72,7 +72,10 @@ def parse_json(data: bytes, origin: str) -> dict[str, Any]:
 
 
 def require_modest(values: Sequence[Any], max_items: int) -> None:
-    """So that hashing, comparing or printing them ends. A container counts each time that it is referred to."""
+    """Refuse values too deep or too many to hash, compare or print.
+
+    A container counts each time that it is referred to.
+    """
     left = max_items
     for _ in range(MAX_DEPTH + 1):
         containers = [value for value in values if isinstance(value, _CONTAINERS)]
@@ -86,7 +89,10 @@ def require_modest(values: Sequence[Any], max_items: int) -> None:
 
 
 def is_plain_utf8(path: Path) -> bool:
-    """transformers reads no other JSON, not even with a byte order mark."""
+    """Whether a file is UTF-8 without a byte order mark.
+
+    transformers reads no other JSON, not even with a byte order mark.
+    """
     with path.open("rb") as file:
         return json.detect_encoding(file.read(4)) == "utf-8"
 
@@ -153,5 +159,5 @@ def checked_shape(values: Any) -> tuple[int, ...]:
 
 
 def folder_of(path: Path) -> Path:
-    """A checkpoint may be named by its folder or by a file in it."""
+    """The folder of a checkpoint, which may be named by that folder or by a file in it."""
     return path if path.is_dir() else path.parent

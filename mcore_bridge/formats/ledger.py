@@ -19,7 +19,7 @@ _HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{40}|[0-9a-f]{64})")
 
 
 class Stamp(NamedTuple):
-    """Equal for one state of a file, also on another node or in a later run."""
+    """Identifies one state of a file, also on another node or in a later run."""
 
     size: int
     crc: int
@@ -35,7 +35,10 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of_weights(cls, path: Path) -> "Stamp":
-        """Without reading them all. The samples tell saves apart where an archive or an image gave them one time."""
+        """The stamp of a file of weights.
+
+        Without reading them all. The samples tell saves apart where an archive or an image gave them one time.
+        """
         with path.open("rb", buffering=0) as file:
             status, crc = os.fstat(file.fileno()), 0
             for offset in (0, status.st_size // 2, max(status.st_size - _SAMPLE_BYTES, 0)):
@@ -111,7 +114,10 @@ _current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 
 
 def parsed_once(parse: Callable[[Path], Parsed]) -> Callable[[Path], Parsed]:
-    """Within one ledger, each path is parsed once. An index can take seconds, and several steps look at it."""
+    """Make a reader remember its result.
+
+    Within one ledger, each path is parsed once. An index can take seconds, and several steps look at it.
+    """
 
     @wraps(parse)
     def remembered(path: Path) -> Parsed:
@@ -131,7 +137,10 @@ def enter_weights(path: Path) -> None:
 
 
 def enter_content(path: Path, content: bytes | None = None) -> None:
-    """For a small file, which may be saved again with the same content. `content` is what was just read of it."""
+    """Record a small file by its content.
+
+    For a small file, which may be saved again with the same content. `content` is what was just read of it.
+    """
     if ledger := _current.get():
         stamp = Stamp.of_content(path) if content is None else Stamp(len(content), crc32(content))
         if ledger.stamps.setdefault(path, stamp) != stamp:

@@ -28,7 +28,10 @@ class Sizes(NamedTuple):
     expert_tensor: int
 
     def folder_of(self, stage: int, rank: int) -> str:
-        """`rank` counts within the pipeline stage. Megatron leaves a size of one out of the name."""
+        """The name of one rank's folder.
+
+        `rank` counts within the pipeline stage. Megatron leaves a size of one out of the name.
+        """
         name = f"mp_rank_{rank % self.tensor:02d}" + (f"_{stage:03d}" if self.pipeline > 1 else "")
         return name + (f"_{rank // self.expert_tensor % self.expert:03d}" if self.expert > 1 else "")
 

@@ -51,7 +51,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class OutputFile:
-    """Weights in segments, a small content, or a copy of another file."""
+    """One file to write: weights in segments, a small content, or a copy of another file."""
 
     name: str  # relative to the output folder
     size: int

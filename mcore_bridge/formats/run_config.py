@@ -52,7 +52,10 @@ def model_args(path: Path) -> dict[str, Any]:
 
 
 def _number_or(value: Any) -> Any:
-    """PyYAML takes 1e-05 for text, though the writers of these files mean a number."""
+    """The number that a text spells, or else the text.
+
+    PyYAML takes 1e-05 for text, though its writer means a number.
+    """
     try:
         return float(value) if isinstance(value, str) and value[:1].isdigit() and "e" in value else value
     except ValueError:

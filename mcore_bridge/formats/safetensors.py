@@ -69,7 +69,7 @@ def read_header(path: Path) -> Entries:
 
 
 def _info_of(entry: Mapping[str, Any], origin: str) -> TensorInfo:
-    """safetensors counts values. We count elements, as torch does."""
+    """A header entry's shape and dtype. safetensors counts values. We count elements, as torch does."""
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise BridgeError(f"{origin} has the dtype {entry['dtype']!r}, which is not supported.")
     shape = checked_shape(entry["shape"])
@@ -91,7 +91,7 @@ def _objection_to(header: bytes) -> str | None:
 
 @cache
 def _objection_to_sound_header() -> str | None:
-    """That the tensors' bytes are missing, which the library checks last."""
+    """What the library says of a sound header alone: that the tensors' bytes are missing, which it checks last."""
     return _objection_to(b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}')
 
 

@@ -101,7 +101,7 @@ def read_folder(folder: Path, skip: Sequence[str] = ()) -> StateDict:
 
 
 def _unindexed_files(folder: Path) -> list[Path]:
-    """Shards say in their names how many there are."""
+    """The files of a state dict that has no index. Shards say in their names how many there are."""
     files = sorted(folder.glob(_BIN_FILES))
     shards = [match for file in files if (match := re.fullmatch(r"pytorch_model-\d+-of-(\d{1,5})\.bin", file.name))]
     if len(shards) == len(files) and len(totals := {match[1] for match in shards}) == 1:

@@ -92,7 +92,10 @@ def _layer_spec(options: Mapping[str, Any]) -> str:
 
 
 def _mark_split_weights(chunks: list[Any]) -> None:
-    """Megatron marks them only while it initialises them, and an unmarked one is miscounted in the gradient norm."""
+    """Mark the weights that tensor parallelism splits.
+
+    Megatron marks them only while it initialises them, and an unmarked one is miscounted in the gradient norm.
+    """
     for module in (module for chunk in chunks for module in chunk.modules()):
         split = isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding)
         if split and module.weight is not None and not hasattr(module.weight, "tensor_model_parallel"):

@@ -18,7 +18,9 @@ Parameters = Callable[[Name], torch.Tensor]
 
 
 class Exchange:
-    """`wanted` lists the tensors that each rank is to get, in order. None means all, on every rank.
+    """Moves pieces of tensors between ranks.
+
+    `wanted` lists the tensors that each rank is to get, in order. None means all, on every rank.
 
     `carried` has the Megatron tensors whose parameters `run` will be handed in another dtype than their own.
     """
@@ -45,7 +47,10 @@ class Exchange:
     def run(
         self, parameters: Parameters, target: torch.device, dtype: DType | None
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """Every rank must run it to its end. Each tensor is new, and shares no memory with anything."""
+        """Yield this rank's tensors.
+
+        Every rank must run it to its end. Each tensor is new, and shares no memory with anything.
+        """
         rank, tensor = self._ranks.rank, None
         tensors = cast_tensors(self._tensors, dtype, self._never_rounded)
         outgoing = self._buffer(0 if self._broadcast else max(_size(turn.sent) for turn in self._rounds))

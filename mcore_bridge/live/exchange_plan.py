@@ -35,7 +35,10 @@ class Piece:
 
 
 def pieces_by_tensor(live: LiveLayout, max_bytes: int, carried: Mapping[str, DType]) -> dict[str, list[Piece]]:
-    """`carried` has the Megatron tensors that travel in another dtype than their own."""
+    """The pieces that make up each Hugging Face tensor.
+
+    `carried` has the Megatron tensors that travel in another dtype than their own.
+    """
     indexes = {
         key: BoxIndex([(box, (box, ranks)) for box, ranks in boxes.items()]) for key, boxes in live.holders.items()
     }

@@ -67,7 +67,10 @@ class LiveLayout:
 
 
 def require_same_rows(arch: Architecture, config: Any) -> None:
-    """Other head counts can give the same shapes, with the rows in another order."""
+    """Refuse a checkpoint whose heads differ from the model's.
+
+    Other head counts can give the same shapes, with the rows in another order.
+    """
     built = (config.num_attention_heads, config.num_query_groups, config.kv_channels)
     if built != (arch.heads, arch.kv_heads, arch.head_dim):
         raise BridgeError(

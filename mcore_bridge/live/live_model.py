@@ -47,7 +47,10 @@ class Destination:
 
 @dataclass
 class _Plans:
-    """Valid for as long as the parameters keep their names, shapes and dtypes."""
+    """The plans that were made for one model.
+
+    Valid for as long as the parameters keep their names, shapes and dtypes.
+    """
 
     model: Model
     signature: list[Any]
@@ -60,7 +63,10 @@ _plans: WeakKeyDictionary[Any, _Plans] = WeakKeyDictionary()
 
 
 class LiveModel:
-    """Made anew for each call, so that it sees the parameters where they are now. All of it is collective."""
+    """A running model, seen as tensors to load or to export.
+
+    Made anew for each call, so that it sees the parameters where they are now. All of it is collective.
+    """
 
     def __init__(self, model: Model, models: Any) -> None:
         self._model, self._ranks = model, world()
@@ -119,7 +125,9 @@ class LiveModel:
         bucket: int,
         quantised: Collection[str] = (),
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """`wanted` lists each rank's tensors. None means all, on every rank.
+        """Bring whole tensors to the ranks that want them.
+
+        `wanted` lists each rank's tensors. None means all, on every rank.
 
         Values that `dtype`, or FP8 for the `quantised` tensors, cannot hold are refused before any tensor moves.
         """
@@ -175,7 +183,7 @@ class LiveModel:
         self._ranks.own(work)
 
     def gather_adapter(self, rank0_only: bool) -> Adapter | None:
-        """Whole, on the CPU. An adapter is small beside its model."""
+        """The whole adapter, on the CPU. An adapter is small beside its model."""
         plan, factors = self._adapter_parts()
         gathered: dict[str, torch.Tensor] = {}
         plain = {name: tensor.detach() for name, tensor in self._tensors.items()}

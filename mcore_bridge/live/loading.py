@@ -20,7 +20,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fill(shards: Sequence[Shard], tensors: Mapping[Name, torch.Tensor], source: Store, plan: Correspondence) -> None:
-    """`source` is `plan`'s view with the shards' keys. A parameter on the CPU is read into directly."""
+    """Read this rank's shards into its parameters.
+
+    `source` is `plan`'s view with the shards' keys. A parameter on the CPU is read into directly.
+    """
     jobs: list[tuple[Shard, torch.Tensor, Box]] = []
     for shard in shards:
         target = shard.of(tensors[shard.parameter])
@@ -71,7 +74,7 @@ class TensorStore(Store):
 
 
 def new_head(arch: Architecture, dtype: DType) -> Store:
-    """Initialised as in transformers, and alike on every rank whatever their seeds."""
+    """An untrained head, initialised as in transformers, and alike on every rank whatever their seeds."""
     assert arch.head is not None
     weight = torch.randn(arch.head.labels, arch.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
     values = {"score.weight": 0.02 * weight} | ({"score.bias": weight[:, 0] * 0} if arch.head.per_token else {})

@@ -39,7 +39,10 @@ class _Host:
 
 
 class Factors(torch.nn.Module):
-    """`lora_A` is [matrices, rank, in] and `lora_B` is [matrices, out, rank], split as the base weight is."""
+    """The LoRA factors of one layer.
+
+    `lora_A` is [matrices, rank, in] and `lora_B` is [matrices, out, rank], split as the base weight is.
+    """
 
     def __init__(self, hosts: Sequence[_Host], like: torch.Tensor, config: Any, dropout: float, seed: int) -> None:
         super().__init__()
@@ -62,7 +65,7 @@ class Factors(torch.nn.Module):
 
     @staticmethod
     def _initial_a(host: _Host, seed: int) -> torch.Tensor:
-        """peft's distribution, drawn whole, so that it does not depend on the parallel sizes."""
+        """The initial `lora_A`. peft's distribution, drawn whole, so that it does not depend on the parallel sizes."""
         target, columns = host.target, host.shards[0].box[-1]
         generator = torch.Generator().manual_seed(
             seed + zlib.crc32(f"{target.key}/{target.linear.rule.expert}".encode())
@@ -116,7 +119,7 @@ class Factors(torch.nn.Module):
         return (self.lora_B.detach()[matrix].float() * gains) @ self.lora_A.detach()[matrix].float()
 
     def largest_change(self) -> torch.Tensor:
-        """Twice what the largest factors could give, which leaves room for rounding."""
+        """A bound on what the adapter adds to a weight, doubled to leave room for rounding."""
         gain = max(map(abs, self.hosts[0].target.scales))
         return 2 * gain * self.lora_A.shape[1] * magnitude(self.lora_A.detach()) * magnitude(self.lora_B.detach())
 

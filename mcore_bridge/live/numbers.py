@@ -28,7 +28,10 @@ def magnitude(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def require_loadable(values: torch.Tensor, box: Box, shard: Shard, dtype: DType, plan: Correspondence) -> None:
-    """`values` are that box of the shard's tensor, and are about to be rounded to `dtype`."""
+    """Refuse values that would overflow in the parameter.
+
+    `values` are that box of the shard's tensor, and are about to be rounded to `dtype`.
+    """
     if not magnitude(values).item() <= rounding.largest(dtype):
         links = [link for link in plan.links if link.near.name == shard.key]
         for name, part in _named_parts(values, box, links):
@@ -42,7 +45,10 @@ def require_exportable(
     dtype: DType | None,
     quantised: Collection[str],
 ) -> None:
-    """Judges this rank's shards. `adapters` has the factors of each parameter that is exported merged."""
+    """Refuse values that would overflow in the export.
+
+    Judges this rank's shards. `adapters` has the factors of each parameter that is exported merged.
+    """
     watched: dict[Name, list[Shard]] = defaultdict(list)
     for shard in layout.local:
         own = shard.info.dtype
@@ -75,7 +81,7 @@ def _judge(
 
 
 def _named_parts(values: torch.Tensor, box: Box, links: Sequence[Link]) -> Iterator[tuple[str, np.ndarray]]:
-    """By their Hugging Face names. Padding is in none."""
+    """The parts of a shard, by their Hugging Face names. Padding is in none."""
     for link in links:
         if shared := intersect(link.near.box, box):
             part = values[positions(shared, box)].cpu()

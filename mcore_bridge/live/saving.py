@@ -23,13 +23,16 @@ from mcore_bridge.transfer.file_writer import FileWriter
 
 
 def tensors_in(files: Sequence[OutputFile]) -> list[str]:
-    """In the order of their bytes."""
+    """The names of the files' tensors, in the order of their bytes."""
     pieces = (piece for file in files for segment in file.segments for piece in segment.pieces)
     return list(dict.fromkeys(piece.name for piece in pieces if isinstance(piece, Values)))
 
 
 class _Arriving(Store):
-    """Holds one tensor at a time, so it must be read in the order in which they arrive."""
+    """A store of the tensors that an exchange yields.
+
+    Holds one tensor at a time, so it must be read in the order in which they arrive.
+    """
 
     def __init__(self, tensors: Mapping[str, TensorInfo], arrivals: Iterator[tuple[str, torch.Tensor]]) -> None:
         self.tensors, self._arrivals = tensors, arrivals
@@ -56,7 +59,7 @@ def write_arriving(
 def save_sharded(
     chunks: Sequence[Any], folder: Path, placement: Placement, common: Mapping[str, Any], destination: Path
 ) -> None:
-    """Under the names of `placement`'s layout, whichever layer spec the model has."""
+    """Save the model's shards under the names of `placement`'s layout, whichever layer spec the model has."""
     metadata = sharded_metadata(numbered=not placement.layout.stacked)
     state = {f"model{number}": chunk.sharded_state_dict(metadata=metadata) for number, chunk in enumerate(chunks)}
     other = Placement(placement.rules, replace(placement.layout, local=not placement.layout.local))

@@ -21,7 +21,7 @@ Name = tuple[int, str]  # a chunk's number, and a parameter's name in it
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """Holds no tensor, since wrappers and offloading move parameters."""
+    """Which box of a Megatron tensor a parameter is. Holds no tensor, since wrappers and offloading move parameters."""
 
     key: str
     info: TensorInfo  # of the whole tensor
@@ -42,7 +42,7 @@ def as_list(models: Any) -> list[Any]:
 
 
 def unwrap(model: Any) -> Any:
-    """Through `DistributedDataParallel`, `Float16Module` and their like."""
+    """The model inside `DistributedDataParallel`, `Float16Module` and their like."""
     while isinstance(getattr(model, "module", None), torch.nn.Module):
         model = model.module
     return model
@@ -70,7 +70,7 @@ def sharded_metadata(numbered: bool) -> dict[str, Any]:
 
 
 def find_shards(chunks: Sequence[Any]) -> list[Shard]:
-    """From the model's own sharded state dict, with numbered layers."""
+    """This rank's shards, from the model's own sharded state dict, with numbered layers."""
     shards: list[Shard] = []
     for number, chunk in enumerate(chunks):
         tensors = {name: tensor for (_, name), tensor in tensors_of([chunk]).items()}
@@ -103,7 +103,10 @@ def _shards_of(entry: Any, name: Name, parameter: torch.Tensor) -> Iterator[Shar
 
 
 def finish_parameter_gather(models: Sequence[Any]) -> None:
-    """With `overlap_param_gather`, a step's new weights arrive only during the next forward pass."""
+    """Wait for the weights of the last step.
+
+    With `overlap_param_gather`, a step's new weights arrive only during the next forward pass.
+    """
     for model in models:
         wrapper = _data_parallel_wrapper(model)
         if wrapper is not None and wrapper.ddp_config.overlap_param_gather:
@@ -112,7 +115,10 @@ def finish_parameter_gather(models: Sequence[Any]) -> None:
 
 
 def _data_parallel_wrapper(model: Any) -> Any:
-    """None if no gather can be pending. For a bare model, the hook that awaits the gather leads to the wrapper."""
+    """The DDP wrapper whose gather may be pending.
+
+    None if no gather can be pending. For a bare model, the hook that awaits the gather leads to the wrapper.
+    """
     while isinstance(getattr(model, "module", None), torch.nn.Module):
         if isinstance(model, DistributedDataParallel):
             return model

@@ -30,7 +30,9 @@ def load(
     prefix: str,
     chosen: Callable[[str], bool] | None = None,
 ) -> None:
-    """`stored` holds the checkpoint's tensor names, less `prefix`, and `content` its content metadata.
+    """Load a checkpoint with Megatron's own loader.
+
+    `stored` holds the checkpoint's tensor names, less `prefix`, and `content` its content metadata.
 
     `chosen` picks the parameters to fill, by their live names. `folder` must be a `loadable` one.
     """
@@ -68,7 +70,10 @@ def load(
 
 
 def _load_part(wanted: dict[str, Any], folder: Path) -> None:
-    """In place. Version 0.16 loads a part of a stacked tensor only if the layer's axis is the shard's own."""
+    """Load some of the shards.
+
+    In place. Version 0.16 loads a part of a stacked tensor only if the layer's axis is the shard's own.
+    """
     apply_factories(wanted)
     parts = {}
     for number, entry in enumerate(nested_values(wanted)):

@@ -28,7 +28,10 @@ _PROBE_BYTES = 1 << 20
 
 
 def save(state: dict[str, Any], folder: Path, content_metadata: dict[str, Any], destination: Path) -> None:
-    """Collective. `folder` is the empty one to write, and `destination` the one that an error names."""
+    """Save a model with Megatron's own saver.
+
+    Collective. `folder` is the empty one to write, and `destination` the one that an error names.
+    """
     failures: list[BaseException] = []
     with ExitStack() as stack:
         stack.enter_context(cpu_support())
@@ -57,7 +60,10 @@ def _noting(work: Callable[..., Any], failures: list[BaseException]) -> Callable
 
 
 def _cause(failure: Any, folder: Path) -> str:
-    """torch's archive writer does not pass on why a write failed, so the file system is asked again."""
+    """Why a write failed.
+
+    torch's archive writer does not pass on why a write failed, so the file system is asked again.
+    """
     if not isinstance(failure, OSError):
         try:
             with tempfile.TemporaryFile(dir=folder) as probe:

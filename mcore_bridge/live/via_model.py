@@ -19,7 +19,7 @@ def convert_via_model(
     layout: Layout | None,
     shard_size: int,
 ) -> None:
-    """To Megatron in `layout`, or without one to Hugging Face."""
+    """Convert by building the model: to Megatron in `layout`, or without one to Hugging Face."""
     with model_parallel(parallel):
         options = {**vars(parallel), "perform_initialization": False}
         chunks = build_for_training(model, torch_dtype(main_dtype(weights.tensors).name), options)

@@ -50,7 +50,7 @@ class Adapter:
     resizes: bool = False  # whether its vocabulary has another size than its base model's
 
     def doubts(self) -> list[str]:
-        """Warnings. A trained adapter costs the reading of one factor."""
+        """Warnings about an adapter that looks untrained. A trained one costs the reading of one factor."""
         if not self.factors or any(factor.b().any() for factor in self.factors.values()):
             return []
         return [f"Every lora_B in {self.origin} is zero, as before training, so its factors change nothing."]

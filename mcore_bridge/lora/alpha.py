@@ -14,7 +14,7 @@ _NEMO_LORA = ("alpha", "dim", "dropout")
 
 
 def require_alpha(alpha: object, origin: object) -> None:
-    """A default would be a guess, and 0 would give the base model back."""
+    """Refuse an alpha that is missing or 0. A default would be a guess, and 0 would give the base model back."""
     if alpha is None or alpha == 0:
         problem = "is not given, and the factors do not show it" if alpha is None else "is 0, so it would do nothing"
         raise BridgeError(
@@ -57,7 +57,10 @@ def _from_yaml(path: Path) -> dict[str, Any]:
 
 
 def _from_io_json(path: Path) -> dict[str, Any]:
-    """Fiddle's format: a table of objects, each with a list of its attributes, which refer to one another."""
+    """The adapter's settings in NeMo's io.json.
+
+    Fiddle's format: a table of objects, each with a list of its attributes, which refer to one another.
+    """
     document = read_json(path)
 
     def attributes(reference: Any) -> dict[str, Any]:

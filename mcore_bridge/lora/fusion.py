@@ -24,7 +24,10 @@ class Group:
 
 
 def groups_of(linear: Linear, factors: Mapping[Window, Factor]) -> list[Group]:
-    """Sites with different A's get blocks of their own, so the fused adapter is exact, at a higher rank."""
+    """Group the sites of a fused layer by their A.
+
+    Sites with different A's get blocks of their own, so the fused adapter is exact, at a higher rank.
+    """
     adapted = [site for site in linear.sites if site in factors]
     by_a: dict[object, list[Window]] = {}
     for site in adapted:
@@ -51,7 +54,7 @@ def fused_a(linear: Linear, groups: list[Group], factors: Mapping[Window, Factor
 def fused_b(
     linear: Linear, groups: list[Group], factors: Mapping[Window, Factor], rank: int, scales: float | list[float]
 ) -> np.ndarray:
-    """In Megatron's row order, for a consumer that applies `scales`: one for all groups, or one each."""
+    """The fused B in Megatron's row order, for a consumer that applies `scales`: one for all groups, or one each."""
     b = np.zeros((linear.rule.shape[0], rank), np.float32)
     for number, group in enumerate(groups):
         applied = scales[number] if isinstance(scales, list) else scales
@@ -63,7 +66,7 @@ def fused_b(
 
 
 def common_scale(factors: list[Factor]) -> float | None:
-    """None if they differ, so that each has to be folded into its B."""
+    """The scale that all share. None if they differ, so that each has to be folded into its B."""
     scales = {factor.scale for factor in factors}
     return scales.pop() if len(scales) == 1 else None
 

@@ -105,7 +105,7 @@ class LivePlan:
 
     @property
     def rules(self) -> list[Rule]:
-        """For the factors. Their far side is each whole factor, under `Target.factor_name`."""
+        """The rules for the factors. Their far side is each whole factor, under `Target.factor_name`."""
         return [
             target.linear.factor_rule(MARK + factor, target.factor_name(factor), target.shape(factor))
             for target in self.targets.values()
@@ -192,7 +192,7 @@ def _block(store: Store, name: str, rows: Any, columns: slice) -> np.ndarray:
 
 
 def _with_default_targets(settings: Mapping[str, Any], model: Model) -> dict[str, Any]:
-    """peft's defaults: q and v, and a classifier's head trained whole."""
+    """The config with peft's default targets: q and v, and a classifier's head trained whole."""
     filled = dict(settings)
     if settings.get("target_modules") is None and not settings.get("target_parameters"):
         filled["target_modules"] = ["q_proj", "v_proj"]

@@ -36,13 +36,19 @@ def is_adapter(saved: TorchDist) -> bool:
 
 
 def saved_head_labels(saved: TorchDist) -> int | None:
-    """ms-swift records a classifier in args.json, and saves its head whole."""
+    """The number of labels of a saved classification head.
+
+    ms-swift records a classifier in args.json, and saves its head whole.
+    """
     settings = args_file.read(saved.folder)
     return settings.get("num_labels") if settings.get("task_type") == "seq_cls" else None
 
 
 def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, Any]) -> Adapter:
-    """`given` holds the LoRA settings that the user named. They win over those in the checkpoint."""
+    """Read a Megatron adapter.
+
+    `given` holds the LoRA settings that the user named. They win over those in the checkpoint.
+    """
     sites.model.arch.require_megatron()
     origin, swift = str(saved.folder), not any(".adapter." in name for name in saved.weights.tensors)
     (settings, records), sites = _settings(saved, given, swift), sites.in_swift_dialect() if swift else sites
@@ -83,7 +89,7 @@ def _module_and_part(name: str) -> tuple[str, str] | None:
 
 
 def _without_prefix(store: Store, weights: Container[str], sites: Sites) -> Store:
-    """Under the names that the base model's `weights` have, whatever the trainer put before them.
+    """The factors under the names that the base model's `weights` have, whatever the trainer put before them.
 
     An adapter of a vision model's language model alone lacks a prefix instead.
     """
@@ -98,7 +104,7 @@ def _without_prefix(store: Store, weights: Container[str], sites: Sites) -> Stor
 
 
 def _settings(saved: TorchDist, given: Mapping[str, Any], swift: bool) -> tuple[Config, list[Path]]:
-    """Also returns the files that were read for them alone."""
+    """The adapter's LoRA settings, and the files that were read for them alone."""
     recorded, files = ({}, []) if swift else recorded_by_nemo(saved.folder)
     layers = [saved.args, args_file.read(saved.folder), recorded, given]
     merged = {key: value for layer in layers for key, value in layer.items() if value is not None}
@@ -145,7 +151,10 @@ class _Pair:
         }
 
     def _reader(self, name: str, shape: tuple[int, int], outer_axis: int) -> Any:
-        """`outer_axis` is the one that is not the rank's. Megatron may have padded it, if it is the vocabulary."""
+        """A function that reads one factor.
+
+        `outer_axis` is the one that is not the rank's. Megatron may have padded it, if it is the vocabulary.
+        """
         found, leading = self.store.tensors[name].shape, len(self.place.box) - 2
         if self.linear.rule.expert is not None and len(found) == leading + 1:  # one factor for all experts
             leading -= 1

@@ -29,7 +29,10 @@ class MegatronAdapter:
 
     @property
     def extra_state_keys(self) -> list[str]:
-        """ms-swift's factors are Transformer Engine linears, and each asks for one."""
+        """The `_extra_state` objects that go with the factors.
+
+        ms-swift's factors are Transformer Engine linears, and each asks for one.
+        """
         factors = (p for p in self.places if ".lora_" in p.name and not p.name.startswith(VISUAL))
         return [extra_state_key(p.name.removesuffix(".weight"), p) for p in factors if p.name.endswith(".weight")]
 

@@ -34,7 +34,10 @@ def merge(base: Store, adapters: Sequence[Adapter], sites: Sites, dtype: DType |
 
 
 def _with_copies(merged: Store, sites: Sites, changed: set[str]) -> Store:
-    """MTP layers store the embedding and the head again, and those copies must change too."""
+    """The changes, also for the tensors that repeat a changed one.
+
+    MTP layers store the embedding and the head again, and those copies must change too.
+    """
     originals = copies_in(sites.rules)
     stale = {copy: name for copy, name in originals.items() if name in changed}
     return RenamedStore(merged, {name: stale.get(name, name) for name in merged.tensors}) if stale else merged

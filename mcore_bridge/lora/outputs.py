@@ -28,7 +28,7 @@ from mcore_bridge.transforms.cast import CastStore
 def lay_out_peft(
     adapter: Adapter, sites: Sites, settings: Mapping[str, Any], dtype: DType | None
 ) -> tuple[Store, Output]:
-    """`settings` go into args.json, and name the base model."""
+    """The files of a PEFT adapter. `settings` go into args.json, and name the base model."""
     store, config = to_peft(adapter, sites, settings.get("model"))
     config |= {"revision": settings["model_revision"]} if settings.get("model_revision") else {}
     store = CastStore(store, dtype) if dtype else store
@@ -64,7 +64,10 @@ def _args(settings: Mapping[str, Any], own: Mapping[str, Any], sites: Sites) -> 
 
 
 def without_saved_base(adapter: Adapter, sites: Sites, base: Callable[[], Store], account: Account) -> Adapter:
-    """peft saves an adapted embedding's own weight too. That is of no use if it is the base model's."""
+    """The adapter without its copies of base weights.
+
+    peft saves an adapted embedding's own weight too. That is of no use if it is the base model's.
+    """
     if adapter.resizes:
         raise BridgeError(
             f"{adapter.origin} resizes the vocabulary, which a Megatron adapter cannot record. Pass --merge_lora true."

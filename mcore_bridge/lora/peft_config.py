@@ -60,7 +60,7 @@ class PeftConfig:
         return Patterns(self.settings.section(table).values, self._compiled)
 
     def targets_module(self, name: str, is_plain_linear: bool) -> bool:
-        """`is_plain_linear`: "all-linear" means this module too."""
+        """Whether the config targets a module. `is_plain_linear`: "all-linear" means this module too."""
         if self._names("exclude_modules", name) or self.saves(name):
             return False
         targets = self.settings.get("target_modules", ())
@@ -86,7 +86,10 @@ class PeftConfig:
         return found
 
     def saves(self, module: str) -> bool:
-        """peft wraps each module whose name ends with an entry, even inside a word, with all that is in it."""
+        """Whether `modules_to_save` covers a tensor.
+
+        peft wraps each module whose name ends with an entry, even inside a word, with all that is in it.
+        """
         saved = self._listed("modules_to_save")
         ends = [at for at, character in enumerate(f"{module}.") if character == "."] if saved else []
         return any(module[start:end] in saved for end in ends for start in range(end + 1))

@@ -68,7 +68,10 @@ def with_lead(name: str, lead: str | None) -> str:
 
 
 def in_whole_model(name: str, sites: Sites) -> str:
-    """An adapter may have been trained on a vision model's language model alone, or on a model without its head."""
+    """An adapter tensor's name in the whole model.
+
+    An adapter may have been trained on a vision model's language model alone, or on a model without its head.
+    """
     if sites.model.arch.tower:
         return with_lead(re.sub(r"^language_model\.(?=lm_head)", "", name), sites.model.family.prefix)
     return with_lead(name, sites.model.family.prefix) if lead_of([name]) == "" else name

@@ -21,7 +21,10 @@ _ANOTHER_BASE = "The adapter was made for another base model; pass the right one
 
 
 def read_peft(saved: PeftTensors, beside: Store, sites: Sites, files: Sequence[Path] = ()) -> Adapter:
-    """`saved` has plain names. `beside` holds the base tensors that the run trained and saved apart."""
+    """Read a PEFT adapter.
+
+    `saved` has plain names. `beside` holds the base tensors that the run trained and saved apart.
+    """
     return _Reader(saved, beside, sites).read(files)
 
 
@@ -52,7 +55,10 @@ class _Reader:
         return Adapter(self._origin, self._factors, whole, base, dropout, files, self._token_rows())
 
     def _follow_the_tie(self, replaced: dict[str, str], saved_base: dict[str, str]) -> None:
-        """Only `modules_to_save` gives one side of a tied weight a tensor of its own. Any other is loaded into both."""
+        """Apply a saved tensor to both sides of a tied weight, as peft does.
+
+        Only `modules_to_save` gives one side of a tied weight a tensor of its own. Any other is loaded into both.
+        """
         pair, sites = self._sites.by_token, self._sites
         if not sites.model.arch.tied_embeddings:
             return
@@ -113,7 +119,10 @@ class _Reader:
             raise BridgeError(f"{self._origin} holds {parts['A']}, but the base model has no {module}. {_ANOTHER_BASE}")
 
     def _wrapped_parameter(self, module: str) -> str | None:
-        """peft wraps a module once for each targeted parameter, the first one innermost."""
+        """Which parameter a wrapper adapts.
+
+        peft wraps a module once for each targeted parameter, the first one innermost.
+        """
         owner, depth = module.replace(".base_layer", ""), module.count(".base_layer")
         names = (f"{owner}.{name}" for name in ("down_proj", "gate_up_proj", "weight"))
         targeted = [name for name in names if self._linears_of(name) and self._config.targets_parameter(name)]
@@ -144,7 +153,10 @@ class _Reader:
         self._factors[site] = Factor(a, b, rank, self._config.scale(module), dtype, parts["A"], magnitude)
 
     def _read_parameter(self, name: str, parts: dict[str, str]) -> None:
-        """Expert e has the rows e*r to (e+1)*r of A, and every E-th column of B from e on."""
+        """The factors of a stacked parameter.
+
+        Expert e has the rows e*r to (e+1)*r of A, and every E-th column of B from e on.
+        """
         linears, rank, scale = self._linears_of(name), self._config.rank(name), self._config.scale(name)
         count, (rows, columns), first = len(linears), linears[0].rule.shape, linears[0].sites[0]
         transposed = first.axes[0] > first.axes[1] or self._sites.model.family.transposed_experts
@@ -175,7 +187,10 @@ class _Reader:
             raise BridgeError(f"{self._origin}: {stored} has shape {list(found)}, not {list(shape)}. {hint}")
 
     def _require_all_targets(self, saved: Iterable[str]) -> None:
-        """peft itself would only warn, and leave such a module as it was."""
+        """Refuse an adapter that lacks a factor which its config targets.
+
+        peft itself would only warn, and leave such a module as it was.
+        """
         per_module = any(
             ".experts." in f.name and ".experts.lora" not in f.name.replace(".base_layer", "")
             for f in self._factors.values()

@@ -17,7 +17,7 @@ FILES = [f"{stem}{suffix}" for stem in _STEMS for suffix in (".bin", ".pt", ".pt
 
 
 def open_side_weights(folder: Path) -> tuple[Store, list[Path]]:
-    """Under the names that peft gives tensors, and the files that were read."""
+    """The trained tensors beside an adapter, under the names that peft gives tensors, and the files that were read."""
     files = [folder / name for name in FILES if (folder / name).exists()]
     return JoinedStore(*filter(None, map(_open, files))), files
 

@@ -70,7 +70,10 @@ class Linear:
 
     @property
     def in_mtp(self) -> bool:
-        """transformers has no such layers, so peft neither makes nor loads their factors."""
+        """Whether the site is in a layer for multi-token prediction.
+
+        transformers has no such layers, so peft neither makes nor loads their factors.
+        """
         return "mtp" in self.rule.home.split(".")
 
     @property
@@ -91,7 +94,10 @@ def _site(window: Window) -> Window:
 
 
 class Sites:
-    """A tied model has a site for its head too, since an adapter may change one side alone."""
+    """All the places where an adapter can change a model.
+
+    A tied model has a site for its head too, since an adapter may change one side alone.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -108,7 +114,10 @@ class Sites:
         return (self.embedding,) if self.model.arch.head else (self.embedding, self.head)
 
     def in_swift_dialect(self) -> "Sites":
-        """An adapter under ms-swift's names has the rows of ms-swift's modules. The sites themselves are the same."""
+        """The sites as ms-swift lays out their rows.
+
+        An adapter under ms-swift's names has the rows of ms-swift's modules. The sites themselves are the same.
+        """
         model = self.model.in_dialect("swift")
         return self if model is self.model else Sites(model)
 
@@ -142,7 +151,7 @@ class Sites:
 
     @cached_property
     def parameters(self) -> dict[str, list[Linear]]:
-        """By `parameter_in_memory`: a router, or one matrix of each expert of a layer."""
+        """The sites of each `parameter_in_memory`: a router, or one matrix of each expert of a layer."""
         found: dict[str, list[Linear]] = {}
         for linear in self.linears:
             if name := linear.parameter_in_memory:

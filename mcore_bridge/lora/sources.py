@@ -94,7 +94,7 @@ def base_of(folder: Path) -> tuple[str | None, str | None]:
 
 
 def adapter_format(path: Path) -> str | None:
-    """None if the folder holds no adapter."""
+    """The format of the adapter in a folder, or None if it holds none."""
     if (path / peft_config.CONFIG).exists():  # Beside another trainer's weights, it only describes their factors.
         return PEFT if any(path.glob("adapter_model.*")) or not is_save(path) else None
     if not ((path / folders.TRACKER).exists() or folders.is_iteration(path)):
@@ -127,7 +127,7 @@ def open_adapter(name: str) -> SavedAdapter:
 
 
 def _refuse_hollow(folder: Path) -> None:
-    """Under ZeRO the factors may be in the run's own save alone."""
+    """Refuse an adapter whose file is empty. Under ZeRO the factors may be in the run's own save alone."""
     file = folder / peft_config.WEIGHTS
     is_hollow = file.is_file() and holds_placeholders(file)
     if not is_hollow and any(folder.glob("adapter_model.*")):

@@ -28,7 +28,10 @@ def size_in_training(saved: PeftTensors, beside: Store, sites: Sites, before: in
 
 
 def size_in_megatron(saved: TorchDist, base: Description, before: int) -> int:
-    """Megatron pads the embedding, so only the run's tokenizer tells how many of the saved rows are tokens."""
+    """The vocabulary's size under a Megatron adapter.
+
+    Megatron pads the embedding, so only the run's tokenizer tells how many of the saved rows are tokens.
+    """
     saved_whole = (
         info for name, info in saved.weights.tensors.items() if TRAINED_WHOLE.sub("", name).endswith(EMBEDDING_KEY)
     )

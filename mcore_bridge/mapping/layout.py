@@ -154,7 +154,7 @@ def extra_state_keys(placement: Placement) -> list[str]:
 
 
 def extra_state_key(module: str, place: Window) -> str:
-    """A stacked module has one object for each layer and expert."""
+    """The key of a module's `_extra_state`. A stacked module has one object for each layer and expert."""
     leading = len(place.box) - len(place.axes)
     index = ".".join(str(axis.start) for axis in place.box[:leading]) or "0"
     counts = ".".join(map(str, place.shape[:leading])) or "1"

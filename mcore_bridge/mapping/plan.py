@@ -39,7 +39,10 @@ class Correspondence:
         return [*self.padding, *self.zeros]
 
     def less_absent_zeros(self, names: Container[str]) -> "Correspondence":
-        """Megatron's zero biases need not be there: a model with a layer spec of its own may not have them."""
+        """The links without the zero biases that are not stored.
+
+        Megatron's zero biases need not be there: a model with a layer spec of its own may not have them.
+        """
         return replace(self, zeros=[window for window in self.zeros if window.name in names])
 
     def near_view(self, far: Store, origin: str) -> Store:
@@ -157,7 +160,10 @@ def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list
 
 
 def _advice_on(extra: Sequence[str], wanted: Iterable[str]) -> str:
-    """Only a module of its own, beside the model's, may be something that the model does without."""
+    """What to do about tensors that no rule takes.
+
+    Only a module of its own, beside the model's, may be something that the model does without.
+    """
     if holds_scales(extra):
         return "They are a quantiser's scales, without which the weights are wrong. Convert the unquantised release."
     modules = {_NUMBER.sub(".", name).rpartition(".")[0] for name in wanted}

@@ -42,7 +42,7 @@ def can_overflow(stored: DType, wanted: DType) -> bool:
 
 
 def in_range(values: np.ndarray, dtype: DType) -> bool:
-    """False also if a value is not finite."""
+    """Whether all values are finite and fit the dtype."""
     return not values.size or -largest(dtype) <= float(values.min()) <= float(values.max()) <= largest(dtype)
 
 

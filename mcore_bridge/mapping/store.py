@@ -33,7 +33,10 @@ class TensorInfo:
 
 
 class Store(ABC):
-    """Values travel as bits, in arrays of their dtype's `carrier`, so that a copy cannot alter them."""
+    """Named tensors, from which any box can be read.
+
+    Values travel as bits, in arrays of their dtype's `carrier`, so that a copy cannot alter them.
+    """
 
     tensors: Mapping[str, TensorInfo]
 

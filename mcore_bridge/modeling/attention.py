@@ -21,7 +21,10 @@ class LocalAttention(DotProductAttention):
 
 
 class LatentAttentionWithPlainQueries(MLASelfAttention):
-    """Without a query rank, version 0.21 would put a norm before the queries that no such model has."""
+    """Latent attention whose queries have no norm.
+
+    Without a query rank, version 0.21 would put a norm before the queries that no such model has.
+    """
 
     def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
         return vars(submodules)

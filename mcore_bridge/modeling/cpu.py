@@ -1,4 +1,4 @@
-"""Lets the real megatron-core run without a GPU. None of its computation is replaced."""
+"""Lets the real megatron-core run without a GPU, by redirecting its CUDA calls. Only `l2norm` is computed here."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -140,7 +140,10 @@ def _megatron_repairs() -> list[_Replacement]:
 
 
 def _absent_classes() -> list[_Replacement]:
-    """Without Transformer Engine these names hold None or a mock, on which `isinstance` raises."""
+    """Empty classes for those that Transformer Engine would give.
+
+    Without Transformer Engine these names hold None or a mock, on which `isinstance` raises.
+    """
     names = {
         "transformer.multi_latent_attention": ("TELinear", "TELayerNormColumnParallelLinear", "QuantizedTensor"),
         "tensor_parallel.inference_layers": ("InferenceColumnParallelLinear", "InferenceLayerNormColumnParallelLinear"),
@@ -155,7 +158,10 @@ def _absent_classes() -> list[_Replacement]:
 
 
 def _delta_net_repairs() -> list[_Replacement]:
-    """It insists on `fla`, of whose CUDA kernels its path in plain torch needs at most this one."""
+    """Let the delta net run without `fla`.
+
+    It insists on `fla`, of whose CUDA kernels its path in plain torch needs at most this one.
+    """
 
     def l2norm(values: torch.Tensor, dim: int = -1, eps: float = 1e-6) -> torch.Tensor:
         return values * torch.rsqrt(values.square().sum(dim, keepdim=True) + eps)

@@ -15,7 +15,10 @@ from mcore_bridge.modeling.ranks import device
 
 
 def grouped_linear(tokens: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """`weight` is [experts, out, in], and `counts` tells how many consecutive tokens each expert has."""
+    """Apply each expert's weight to its tokens.
+
+    `weight` is [experts, out, in], and `counts` tells how many consecutive tokens each expert has.
+    """
     aligned = all(size * weight.itemsize % 16 == 0 for size in weight.shape[1:])
     if aligned and len(tokens) and _has_kernel(weight.device, weight.dtype):
         ends = counts.cumsum(0).to(tokens.device, torch.int32, non_blocking=True)
@@ -26,7 +29,10 @@ def grouped_linear(tokens: torch.Tensor, weight: torch.Tensor, counts: torch.Ten
 
 @cache
 def _has_kernel(where: torch.device, dtype: torch.dtype) -> bool:
-    """It depends on torch's version, the device's generation and the dtype."""
+    """Whether torch has a grouped matmul for this case.
+
+    It depends on torch's version, the device's generation and the dtype.
+    """
     try:
         weight = torch.zeros(1, 16, 16, device=where, dtype=dtype)
         torch._grouped_mm(weight[0], weight.mT, offs=torch.tensor([16], device=where, dtype=torch.int32))
@@ -142,6 +148,9 @@ class GroupedExperts(MegatronModule):
 
 
 def _drop_placeholders(state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The `_extra_state` objects are saved only because stock experts ask for them."""
+    """Keep the `_extra_state` objects out of a load.
+
+    The `_extra_state` objects are saved only because stock experts ask for them.
+    """
     for key in [key for key in state if key.startswith(prefix) and "._extra_state" in key]:
         del state[key]

@@ -30,7 +30,10 @@ def stage_seed() -> int:
 
 
 def seed_gpu_once() -> None:
-    """Megatron's layers need its random-number tracker. One that the caller has seeded is left alone."""
+    """Seed Megatron's random-number tracker, which its layers need.
+
+    Megatron's layers need its random-number tracker. One that the caller has seeded is left alone.
+    """
     if torch.cuda.is_available() and not tensor_parallel.get_cuda_rng_tracker().is_initialized():
         tensor_parallel.model_parallel_cuda_manual_seed(stage_seed())
 

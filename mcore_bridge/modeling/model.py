@@ -111,7 +111,10 @@ def _complete_attention(model: GPTModel, arch: Architecture) -> None:
 
 
 def _skip_mtp_without_labels(model: GPTModel, postprocess: Callable[..., Any], **inputs: Any) -> Any:
-    """Version 0.16 fails without labels. Newer ones would run those layers in vain, unless they train or generate."""
+    """Run the layers for multi-token prediction only where they are used.
+
+    Version 0.16 fails without labels. Newer ones would run those layers in vain, unless they train or generate.
+    """
     can_do_without = hasattr(multi_token_prediction, "process_mtp_loss")
     of_use = torch.is_grad_enabled() or inputs.get("inference_context") is not None
     if inputs["labels"] is not None or (can_do_without and of_use):

@@ -40,7 +40,10 @@ def scale_embedding(multiplier: float, module: Any, inputs: Any, output: torch.T
 
 
 def finish_logits(scales: Multipliers, vocab_size: int, module: Any, inputs: Any, output: Any) -> Any:
-    """Padding rows must get no probability, or they shift every loss and log-probability."""
+    """Apply the model's last steps to the logits, and mask the padding.
+
+    Padding rows must get no probability, or they shift every loss and log-probability.
+    """
     logits, bias = output
     if scales.logits_divisor != 1:
         logits = logits / scales.logits_divisor

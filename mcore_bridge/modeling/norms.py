@@ -11,7 +11,10 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
 
 class Norm(torch.nn.Module):
-    """Megatron's own local norms refuse sequence parallelism, zero-centred weights or, with Apex installed, RMS."""
+    """A layer norm or RMS norm.
+
+    Megatron's own local norms refuse sequence parallelism, zero-centred weights or, with Apex installed, RMS.
+    """
 
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()

@@ -60,7 +60,7 @@ def joined_world(use_gpu: bool) -> Iterator[Ranks]:
 
 
 class TorchRanks(Ranks):
-    """Talks over gloo, so that waiting never trips NCCL's watchdog."""
+    """The ranks of a torch process group. Talks over gloo, so that waiting never trips NCCL's watchdog."""
 
     def __init__(self) -> None:
         self.shared_error: Exception | None = None  # the last one that was raised on every rank

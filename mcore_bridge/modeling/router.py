@@ -22,7 +22,10 @@ class Router(TopKRouter):
             self.router_replay = _GroupChoice(groups)
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`Float16Module` would round a bias that was loaded before it, and Megatron only widens it again."""
+        """Keep the router's bias in float32 when the module is cast.
+
+        `Float16Module` would round a bias that was loaded before it, and Megatron only widens it again.
+        """
         bias = self.expert_bias  # type: ignore[has-type]
         super()._apply(convert, recurse)
         if bias is not None and self.expert_bias.dtype != bias.dtype:  # type: ignore[has-type]
@@ -31,7 +34,10 @@ class Router(TopKRouter):
 
 
 class _GroupChoice:
-    """Stands where Megatron lets a replay choose the experts, so that all else in its router stays as it is."""
+    """Chooses a token's experts from the best groups.
+
+    Stands where Megatron lets a replay choose the experts, so that all else in its router stays as it is.
+    """
 
     def __init__(self, groups: ExpertGroups) -> None:
         self._groups = groups

@@ -21,7 +21,7 @@ from mcore_bridge.modeling.router import Router
 
 
 def block_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:
-    """For this rank's layers of the decoder."""
+    """The spec of this rank's layers of the decoder."""
     engine = _uses_engine(config)
     if engine and (arch.scores.cap or not arch.norms.before):
         raise BridgeError(
@@ -41,7 +41,7 @@ def block_spec(arch: Architecture, config: TransformerConfig, stage: int | None)
 
 
 def mtp_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:
-    """None unless this stage has the layers for multi-token prediction."""
+    """The spec of the layers for multi-token prediction, or None unless this stage has them."""
     if not config.mtp_num_layers:
         return None
     engine = _uses_engine(config)

@@ -21,7 +21,10 @@ _INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
 class VisionLanguageModel(CheckedModel):
-    """`forward` takes `images`, what the model's processor returns, on every pipeline stage."""
+    """A language model with a vision tower.
+
+    `forward` takes `images`, what the model's processor returns, on every pipeline stage.
+    """
 
     def __init__(self, *args: Any, tower: Tower, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -99,7 +102,7 @@ class VisionLanguageModel(CheckedModel):
             yield layer.register_forward_hook(partial(_add_to_output, self._spread(more, marked)))
 
     def _spread(self, features: Any, marked: torch.Tensor) -> torch.Tensor:
-        """Laid out as the hidden states are, with zeros for text."""
+        """The images' features laid out as the hidden states are, with zeros for text."""
         rows = torch.cat([part.reshape(-1, self.config.hidden_size) for part in features])
         if len(rows) != marked.sum():
             raise BridgeError(f"The images make {len(rows)} tokens, but the input has {int(marked.sum())} for them.")
@@ -122,7 +125,10 @@ def _without_language_model(tower: Tower, dtype: torch.dtype) -> Any:
 
 
 def _rope_at(positions: torch.Tensor, _module: Any, _inputs: Any, output: Any) -> Any:
-    """Megatron's table is [position, 1, 1, channel], and `positions` is [channel, batch, token]."""
+    """The rope's angles at each token's positions.
+
+    Megatron's table is [position, 1, 1, channel], and `positions` is [channel, batch, token].
+    """
     table, *rest = output if isinstance(output, tuple) else (output,)
     index = positions.permute(2, 1, 0).unsqueeze(2)
     angles = table.expand(-1, index.shape[1], -1, -1).gather(0, index)

@@ -12,7 +12,10 @@ _USUAL_ROLES = ("user", "assistant")
 
 
 class History(NamedTuple):
-    """In the order of `history_to_messages`' arguments, so that `history_to_messages(*history)` undoes it."""
+    """A conversation as turns.
+
+    In the order of `history_to_messages`' arguments, so that `history_to_messages(*history)` undoes it.
+    """
 
     history: list[list[Any]]  # [query, response]; None where a turn lacks one
     system: Any
@@ -41,7 +44,7 @@ def _is_pair(value: object) -> bool:
 
 
 def messages_to_history(messages: Iterable[Mapping[str, Any]]) -> History:
-    """Any role but the assistant's, such as a tool's, opens a turn."""
+    """Turn messages into a history. Any role but the assistant's, such as a tool's, opens a turn."""
     turns: list[list[Any]] = []
     roles: list[list[str]] = []
     system = None

@@ -13,12 +13,18 @@ def to_device(inputs: Any, device: str | int | torch.device, non_blocking: bool 
 
 
 def to_float_dtype(inputs: Any, dtype: torch.dtype) -> Any:
-    """Token ids, masks and other tensors that are not floating-point keep their dtype."""
+    """Cast the floating-point tensors among the inputs.
+
+    Token ids, masks and other tensors that are not floating-point keep their dtype.
+    """
     return _map_tensors(inputs, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """New containers of the same types. The argument is left as it was."""
+    """Apply a function to each tensor in nested containers.
+
+    New containers of the same types. The argument is left as it was.
+    """
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):

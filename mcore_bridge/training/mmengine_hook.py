@@ -32,7 +32,10 @@ class HFCheckpointHook(Hook):
         self._tokenizer: Any = None
 
     def before_run(self, runner: Any) -> None:
-        """Whatever can fail should do so before the training, not after it."""
+        """Check the settings before the training starts.
+
+        Whatever can fail should do so before the training, not after it.
+        """
         _language_model(_engine(runner))
         if self._folder(runner).exists() and not self._folder(runner).is_dir():
             raise BridgeError(f"{self._folder(runner)} is a file. Give HFCheckpointHook a folder as out_dir.")

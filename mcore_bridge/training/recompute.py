@@ -69,7 +69,10 @@ def _recomputed(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **
 
 
 def _without_cache(value: Any) -> Any:
-    """The second pass would append to a key-value cache again, and attend to both copies."""
+    """An argument of a layer, or None in the place of a cache.
+
+    The second pass would append to a key-value cache again, and attend to both copies.
+    """
     if not hasattr(value, "get_seq_length"):
         return value
     if value.get_seq_length():

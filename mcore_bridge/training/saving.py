@@ -79,7 +79,10 @@ def _listed(places: Any) -> list[Any]:
 
 
 def _save_model(model: Any, output: Path, safe_serialization: bool, max_shard_size: int | str) -> None:
-    """transformers, peft and sentence-transformers each take other options, and so do their versions."""
+    """Call the model's own saver.
+
+    transformers, peft and sentence-transformers each take other options, and so do their versions.
+    """
     parameters = inspect.signature(model.save_pretrained).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     options = {"safe_serialization": safe_serialization, "max_shard_size": max_shard_size}

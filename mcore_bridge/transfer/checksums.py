@@ -23,7 +23,7 @@ def crc_of(path: Path, start: int = 0, length: int | None = None) -> int:
 
 
 def has_checksum(path: Path, expected: tuple[int, int] | None) -> bool:
-    """`expected` is a size and a CRC-32."""
+    """Whether a file has the `expected` size and CRC-32."""
     return (
         expected is not None and path.is_file() and path.stat().st_size == expected[0] and crc_of(path) == expected[1]
     )

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A large plan is millions of objects and no garbage, and the collector would walk them again and again."""
+    """Pause Python's garbage collector.
+
+    A large plan is millions of objects and no garbage, and the collector would walk them again and again.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

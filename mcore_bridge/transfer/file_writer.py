@@ -19,7 +19,9 @@ from mcore_bridge.transfer.threads import run_all
 
 
 class FileWriter:
-    """Holds one buffer and one open file per thread, whatever the size of the model or of a tensor.
+    """Fills one rank's files.
+
+    Holds one buffer and one open file per thread, whatever the size of the model or of a tensor.
 
     If it `rereads`, the source of a segment that an earlier run wrote is still read, for the source's checksums.
     """
@@ -38,7 +40,10 @@ class FileWriter:
         return sum(self._kept)
 
     def write(self, store: Store, threads: int | None) -> None:
-        """With one thread, the store is read in the order of the files' contents."""
+        """Write the store's tensors into the segments.
+
+        With one thread, the store is read in the order of the files' contents.
+        """
 
         def work(job: tuple[OutputFile, Segment]) -> None:
             if not self._keep(*job):

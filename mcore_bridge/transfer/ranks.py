@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 def under_torchrun() -> bool:
-    """With other ranks. Some clusters set WORLD_SIZE for every process of a pod, but not LOCAL_RANK."""
+    """Whether the job has other ranks. Some clusters set WORLD_SIZE for every process of a pod, but not LOCAL_RANK."""
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ
 
 
@@ -26,17 +26,17 @@ class Ranks:
         return [work()]
 
     def own(self, work: Callable[[], Value]) -> Value:
-        """As `each`, for a result that stays on its rank."""
+        """Run a function on every rank, and return this rank's result. An error on one is raised on all."""
         results: list[Value] = []
         self.each(lambda: results.append(work()))
         return results[0]
 
     def first(self, work: Callable[[], Value]) -> Value:
-        """Rank 0's result, on every rank."""
+        """Run a function on rank 0 alone, and return its result on every rank."""
         return self.each(lambda: [work()] if self.rank == 0 else [])[0][0]
 
     def raise_on_all(self, error: Exception) -> None:
-        """For an error that every rank has found, so that it is told once."""
+        """Raise an error that every rank has found, so that it is told once."""
 
         def fail() -> None:
             raise error

@@ -20,13 +20,16 @@ _HUGE_PAGE = 2 << 20
 
 
 def new_buffer() -> np.ndarray:
-    """On huge pages, which the kernel pins for a direct write at a fraction of the cost."""
+    """A buffer on huge pages, which the kernel pins for a direct write at a fraction of the cost."""
     memory = np.empty(BUFFER_BYTES + _HUGE_PAGE, np.uint8)
     return memory[-memory.ctypes.data % _HUGE_PAGE :][:BUFFER_BYTES]
 
 
 class Stream:
-    """Every write is aligned, so the last may run past the file's end. The caller cuts that off."""
+    """Writes a stretch of a file through a buffer.
+
+    Every write is aligned, so the last may run past the file's end. The caller cuts that off.
+    """
 
     def __init__(self, path: Path, offset: int, buffer: np.ndarray, progress: Progress) -> None:
         self._path, self._offset, self._buffer, self._progress = path, offset, buffer, progress

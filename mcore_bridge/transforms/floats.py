@@ -23,7 +23,7 @@ def decode(bits: np.ndarray, dtype: DType) -> np.ndarray:
 
 @cache
 def _values_of_all_bits(dtype: DType) -> np.ndarray:
-    """Looking a value up is several times faster than numpy's conversion."""
+    """A table of the value of each bit pattern. Looking a value up is several times faster than numpy's conversion."""
     with np.errstate(all="ignore"):
         return np.arange(1 << 8 * dtype.itemsize, dtype=dtype.carrier).view(numpy_type(dtype)).astype(np.float32)
 
@@ -39,7 +39,10 @@ def encode(values: np.ndarray, dtype: DType, out: np.ndarray, name: str) -> None
 
 
 def _as_bfloat16(bits: np.ndarray) -> np.ndarray:
-    """For values in range. Adding just under a half, and the last bit that is kept, rounds ties to even."""
+    """Round to bfloat16.
+
+    For values in range. Adding just under a half, and the last bit that is kept, rounds ties to even.
+    """
     result = bits >> 16
     result &= 1
     result += bits
@@ -49,7 +52,7 @@ def _as_bfloat16(bits: np.ndarray) -> np.ndarray:
 
 
 def _as_float16(bits: np.ndarray) -> np.ndarray:
-    """For values in range, in the low 16 bits. numpy's own conversion takes one value at a time.
+    """Round to float16. For values in range, in the low 16 bits. numpy's own conversion takes one value at a time.
 
     The processor does the rounding, when each magnitude is added to a float32 whose last place is
     the float16's. That number's fraction starts out as the float16's exponent field.

@@ -21,7 +21,7 @@ _BLOCKS_AT_ONCE = 16
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:
-    """The blocks at the edges may be partial."""
+    """The number of blocks along each axis. The blocks at the edges may be partial."""
     return (*shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True)))
 
 

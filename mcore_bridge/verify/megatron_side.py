@@ -35,7 +35,10 @@ _SHIFTED = "self_attention.out_norm.weight"
 def trace_megatron(
     subject: Subject, arch: Architecture, run: Run, parallel: Parallel, ties: RouterTies | None
 ) -> tuple[Trace, Choices]:
-    """Every rank must call it. Each gets the whole trace, and the choices of its own layers and tokens."""
+    """Run the model in megatron-core, and record each layer's output.
+
+    Every rank must call it. Each gets the whole trace, and the choices of its own layers and tokens.
+    """
     tokens = run.tokens
     with model_parallel(parallel) as parallel, cpu_support(), torch.no_grad(), _loader(subject) as load:
         # Pipeline stages would wait for one another inside the loader.
@@ -61,7 +64,7 @@ def trace_megatron(
 
 
 def _watch_routers(chunks: Sequence[Any], tokens: int) -> Choices:
-    """It is filled as the model runs."""
+    """A record of the routers' choices, which is filled as the model runs."""
     choices: Choices = {}
 
     def note(layer: int, router: Any, _inputs: Any, output: Any) -> None:

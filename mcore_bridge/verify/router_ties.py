@@ -28,7 +28,7 @@ class RouterTies:
         self.found: dict[str, list[int]] = {}
 
     def watch(self, layer: Any, first_token: int) -> None:
-        """`first_token` is where this rank's part of the sequence starts."""
+        """Record a router's choices. `first_token` is where this rank's part of the sequence starts."""
         if router := getattr(layer.mlp, "router", None):
             inputs: list[torch.Tensor] = []
             router.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))

@@ -10,7 +10,10 @@ from mcore_bridge.verify.report import ConfigDifference
 
 
 def compare_settings(first: Checkpoint, second: Checkpoint) -> list[ConfigDifference]:
-    """A checkpoint's config and its saved args must both hold, so each is held against both of the other's."""
+    """The settings in which two checkpoints differ.
+
+    A checkpoint's config and its saved args must both hold, so each is held against both of the other's.
+    """
     found: dict[tuple[object, ...], ConfigDifference] = {}
     for (here, ours), (there, theirs) in product(_statements(first), _statements(second)):
         for setting, values in differing_settings(ours, theirs).items():

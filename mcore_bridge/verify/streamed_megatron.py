@@ -15,7 +15,7 @@ Loader = Callable[[Callable[[str], bool]], None]  # fills the parameters whose n
 
 
 def _hollow(parameter: torch.nn.Parameter) -> None:
-    """It keeps its shape, which is all that building and describing a model need."""
+    """Take a parameter's memory away. It keeps its shape, which is all that building and describing a model need."""
     parameter.data = torch.full((), torch.nan, dtype=parameter.dtype, device=device()).expand(parameter.shape)
 
 

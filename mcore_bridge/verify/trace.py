@@ -63,12 +63,18 @@ def flatten(hidden: torch.Tensor) -> torch.Tensor:
 
 
 def token_errors(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """Relative to each token's own size, since a few huge activations would hide a fault in all the others."""
+    """Each token's error.
+
+    Relative to each token's own size, since a few huge activations would hide a fault in all the others.
+    """
     return (expected - actual).abs().amax(-1) / expected.abs().amax(-1).clamp_min(1e-30)
 
 
 def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None, offset: float = 0.0) -> None:
-    """`offset` is what the parameters hold in addition to the values that are rounded."""
+    """Round the parameters as a narrower dtype would.
+
+    `offset` is what the parameters hold in addition to the values that are rounded.
+    """
     for parameter in parameters if dtype else ():
         values = (parameter.double() - offset).float() if offset else parameter
         rounded = values.to(getattr(torch, str(dtype)))
@@ -76,7 +82,7 @@ def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None, offset:
 
 
 def release_memory() -> None:
-    """Modules sit in reference cycles, and glibc keeps what was freed."""
+    """Give freed memory back to the system. Modules sit in reference cycles, and glibc keeps what was freed."""
     gc.collect()
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

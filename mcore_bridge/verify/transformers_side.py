@@ -120,7 +120,7 @@ def _untie(model: Any) -> None:
 
 
 def _load_side_weights(model: Any, file: Path) -> None:
-    """As the trainers' own scripts do, before peft wraps the model."""
+    """Load the tensors beside an adapter as the trainers' own scripts do, before peft wraps the model."""
     tensors = load_file(file)
     if "lm_head.weight" in tensors and any(name.endswith("embed_tokens.weight") for name in tensors):
         _untie(model)
@@ -129,7 +129,10 @@ def _load_side_weights(model: Any, file: Path) -> None:
 
 
 def _before_resizing(subject: Subject) -> Checkpoint:
-    """An adapter may have changed the number of tokens, and the base is loaded with its own."""
+    """The base with its own vocabulary size.
+
+    An adapter may have changed the number of tokens, and the base is loaded with its own.
+    """
     checkpoint = subject.checkpoint
     if not subject.adapters:
         return checkpoint
@@ -138,7 +141,10 @@ def _before_resizing(subject: Subject) -> Checkpoint:
 
 
 def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
-    """peft at most warns of a factor that it has no place for. Only a second load returns their names."""
+    """The model with the adapter loaded by peft.
+
+    peft at most warns of a factor that it has no place for. Only a second load returns their names.
+    """
     import peft
 
     if (folder / SIDE_WEIGHTS).exists():

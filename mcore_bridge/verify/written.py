@@ -23,7 +23,10 @@ _SIDE_FILES = (
 
 
 class Written:
-    """`view` is a folder of links to the files that were written to `folder`, so no loader can see another."""
+    """The files of one output.
+
+    `view` is a folder of links to the files that were written to `folder`, so no loader can see another.
+    """
 
     def __init__(self, folder: Path, names: Collection[str], view: Path) -> None:
         self.folder, self.names, self.view = folder, names, view

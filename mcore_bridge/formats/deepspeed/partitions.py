@@ -58,7 +58,10 @@ class FlatTensor(NamedTuple):
 
 
 class FlatStore(Store):
-    """Lists a tensor's chunks only while it is read: a thousand ranks make millions of them."""
+    """Tensors that lie in ranks' flat vectors.
+
+    Lists a tensor's chunks only while it is read: a thousand ranks make millions of them.
+    """
 
     def __init__(self, tensors: Mapping[str, FlatTensor], origin: object) -> None:
         self.tensors = {name: tensor.info for name, tensor in tensors.items()}

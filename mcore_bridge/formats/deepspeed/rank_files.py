@@ -61,7 +61,7 @@ def read_model_file(path: Path, *, with_module: bool = True) -> ModelFile:
 
 
 def read_optimizer_file(path: Path, key: str) -> OptimizerFile:
-    """`key` is where this stage keeps its master weights."""
+    """Read one rank's optimizer file. `key` is where this stage keeps its master weights."""
     saved = load_table(path)
     with parsing(path, "DeepSpeed optimizer file"):
         state = saved["optimizer_state_dict"]
@@ -87,7 +87,7 @@ def read_optimizer_file(path: Path, key: str) -> OptimizerFile:
 
 
 def require_one_save(files: Sequence[ModelFile] | Sequence[OptimizerFile], step: int | None) -> None:
-    """`step` is the likeliest to be right, which decides a tie."""
+    """Refuse files that belong to different saves. `step` is the likeliest to be right, which decides a tie."""
     votes = Counter((file.step, file.world) for file in files)
     usual = max(votes, key=lambda vote: (votes[vote], vote[0] == step))
     witness = next(file for file in files if (file.step, file.world) == usual)
@@ -109,7 +109,10 @@ def _stage(config: Any) -> int | None:
 
 
 def _step(optimizer: Any, path: Path) -> int | None:
-    """DeepSpeed puts no step into an optimizer file, but Adam and its kin count their own."""
+    """The step at which an optimizer file was saved.
+
+    DeepSpeed puts no step into an optimizer file, but Adam and its kin count their own.
+    """
     if not isinstance(optimizer, dict):
         return None
     tables = [*optimizer.get("state", {}).values(), *optimizer.get("param_groups", ())]

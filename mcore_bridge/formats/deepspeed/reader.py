@@ -37,7 +37,10 @@ class Zero:
 
 
 def open_zero(folder: Path, master_weights: bool) -> Zero:
-    """ZeRO-3 saves only master weights. The other stages' are read if asked for and if there are any."""
+    """Open a ZeRO save.
+
+    ZeRO-3 saves only master weights. The other stages' are read if asked for and if there are any.
+    """
     partitioned = folders.rank_files(folder, "model")
     whole = folder / folders.UNPARTITIONED_MODEL
     if partitioned and whole.exists():
@@ -69,7 +72,10 @@ def _place(model: ModelFile, name: str) -> tuple[TensorInfo, int]:
 
 
 def _cut_groups(model: ModelFile, optimizers: Sequence[OptimizerFile]) -> Iterator[tuple[str, FlatTensor]]:
-    """Stages 1 and 2 flatten each group into one vector, and give each rank a stretch of it."""
+    """Where each parameter lies at stages 1 and 2.
+
+    Stages 1 and 2 flatten each group into one vector, and give each rank a stretch of it.
+    """
     for file in optimizers:
         if len(file.partitions) != len(model.groups):
             raise BridgeError(
@@ -110,7 +116,10 @@ def _open_partitioned(model: ModelFile) -> Zero:
 
 
 def _cut_parameters(model: ModelFile, optimizers: Sequence[OptimizerFile]) -> Iterator[tuple[str, FlatTensor]]:
-    """Stage 3 gives each rank an equal share of each parameter, and a rank keeps its shares end to end."""
+    """Where each parameter lies at stage 3.
+
+    Stage 3 gives each rank an equal share of each parameter, and a rank keeps its shares end to end.
+    """
     vectors, start = [Vector(file.partitions) for file in optimizers], 0
 
     def shares(start: int, length: int) -> Iterator[Run]:

@@ -37,13 +37,13 @@ _LOGS = ("log[._s-]*", "logging*", "*[._-]log[._s-]*", "std[oe][ur][tr]*", "nohu
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """As `Path.glob` matches a name that is relative to the folder: `*` does not cross folders."""
+    """Whether a relative name matches a pattern. As in `Path.glob`, `*` does not cross folders."""
     depth = name.count("/")
     return any(pattern.count("/") == depth and fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def find_assets(folder: Path) -> dict[str, Path]:
-    """By their names relative to the folder; `config.json` is among them.
+    """The small files of a model, by their names relative to its folder; `config.json` is among them.
 
     So is a file that a loader needs and that is not there to be read, for whoever copies it to refuse.
     """
@@ -73,7 +73,7 @@ def subfolders_needed(folder: Path) -> list[str]:
 
 
 def _subfolders_named_in(folder: Path, names: Iterable[str]) -> list[str]:
-    """sentence-transformers' modules, and the packages of remote code."""
+    """The subfolders that these files refer to: sentence-transformers' modules, and the packages of remote code."""
     patterns = {"modules.json": r'"path"\s*:\s*"([\w-][\w.-]*)"', "*.py": r"(?m)^\s*from \.(\w+)"}
     texts = ((pattern, folder / name) for name in names for kind, pattern in patterns.items() if matches(name, [kind]))
     return [

@@ -36,5 +36,5 @@ def bytes_to_fetch(snapshot: Path, patterns: Sequence[str]) -> int:
 
 
 def size(snapshot: Path) -> int:
-    """Of all that the cache holds of its repository, with the downloads that are under way."""
+    """The bytes that the cache holds of a snapshot's repository, with the downloads that are under way."""
     return sum(path.stat().st_size for path in snapshot.parent.parent.glob("blobs/*"))

@@ -48,7 +48,10 @@ def at_revision(name: str, revision: object) -> str:
 
 
 def locate(name: str, *, weights: bool) -> Path:
-    """Downloads what is needed of a hub model: the weights only if asked, and in one format."""
+    """The local path of a model.
+
+    Downloads what is needed of a hub model: the weights only if asked, and in one format.
+    """
     if not is_hub_id(name):
         path = absolute(name)
         if not path.exists():

@@ -52,7 +52,10 @@ def open_weights(path: Path, notes: list[str] | None = None, skip: Sequence[str]
 
 
 def _read_header(file: Path, written: Checksums) -> safetensors.Entries:
-    """safetensors has no checksums, but a folder that we wrote has a manifest."""
+    """A file's tensors, with the checksum that our manifest has for it.
+
+    safetensors has no checksums, but a folder that we wrote has a manifest.
+    """
     entries = safetensors.read_header(file)
     if file.name not in written:
         return entries

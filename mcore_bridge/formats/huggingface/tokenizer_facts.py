@@ -32,7 +32,7 @@ class TokenizerFacts:
         return self._table("special_tokens_map.json") | self._table(TOKENIZER_CONFIG)
 
     def special_token(self, role: str) -> str | None:
-        """`role` is such as `eos_token`."""
+        """The tokenizer's token for a `role`, such as `eos_token`."""
         token = self._settings.get(role)
         token = token.get("content") if isinstance(token, dict) else token
         return token if isinstance(token, str) else None
@@ -61,7 +61,10 @@ class TokenizerFacts:
         return {token: id_ for token, id_ in added.items() if isinstance(id_, int)}
 
     def _fast_added(self) -> list[dict[str, Any]]:
-        """They stand at the top of tokenizer.json, so the megabytes below them are seldom needed."""
+        """The added tokens of tokenizer.json.
+
+        They stand at the top of tokenizer.json, so the megabytes below them are seldom needed.
+        """
         with suppress(KeyError, OSError, ValueError), self.files[FAST_TOKENIZER].open("rb") as file:
             rest = decode_text(file.read(_HEAD_BYTES), "ignore").partition('"added_tokens":')[2]
             return json.JSONDecoder().raw_decode(rest.lstrip())[0]

@@ -25,7 +25,7 @@ def parse_suffix(suffix: str) -> Step:
 
 
 def weight_files(folder: Path, extensions: Sequence[str] = EXTENSIONS) -> list[Path]:
-    """Of two formats of one save, only the first of `extensions`."""
+    """The weight files of a folder. Of two formats of one save, only the first of `extensions` counts."""
     visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and not path.is_dir()]
     return list({p.stem: p for extension in reversed(extensions) for p in visible if p.suffix == extension}.values())
 

@@ -140,7 +140,7 @@ def _read_wire(data: bytes, file: Path) -> _Contents:
 
 @lru_cache(maxsize=256)  # Thousands of parameters share a handful of layouts.
 def _decode_layout(data: bytes) -> Layout | None:
-    """None for an uneven one."""
+    """One tensor's layout, or None for an uneven one."""
     found = wire.record(data, range(len(data)), once=(1, 3, 4, 5, 6, 7), repeated=[2])
 
     def dims(message: wire.Value) -> tuple[int, ...]:

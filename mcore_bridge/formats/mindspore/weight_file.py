@@ -33,7 +33,10 @@ _MAX_TENSORS = 1 << 18
 
 
 class FileCrc:
-    """A `.ckpt` has one CRC-32 for all of it, so the check is a pass of its own, before the first value is used."""
+    """The checksum of a whole file.
+
+    A `.ckpt` has one CRC-32 for all of it, so the check is a pass of its own, before the first value is used.
+    """
 
     def __init__(self, path: Path, size: int, expected: int) -> None:
         self._path, self._size, self._expected = path, size, expected
@@ -62,7 +65,7 @@ class Saved(NamedTuple):
     crc: FileCrc | None = None
 
     def chunks(self, corner: Shape | None = None) -> Iterator[Chunk]:
-        """As a part of a tensor in which it starts at `corner`."""
+        """Its chunks, as a part of a tensor in which it starts at `corner`."""
         shape, itemsize = self.info.shape, self.info.dtype.itemsize
         corner = corner or (0,) * len(shape)
         done = 0

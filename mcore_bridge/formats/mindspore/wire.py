@@ -94,7 +94,7 @@ def numbers_of(data: Bytes, values: Iterable[Value]) -> tuple[int, ...]:
 
 
 def _varint(data: Bytes, position: int, stop: int) -> tuple[int, int]:
-    """As a signed 64-bit number, and the position after it."""
+    """Reads a varint. Returns it as a signed 64-bit number, and the position after it."""
     value = 0
     for index, byte in enumerate(data[position : min(position + _MAX_VARINT_BYTES, stop)]):
         value |= (byte & 0x7F) << 7 * index

@@ -99,7 +99,7 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
             return located(kind.named, key)
 
         def read(member: zipfile.ZipInfo) -> bytes:
-            """`archive.read` would refuse the zero CRCs that torch can be told to write."""
+            """The bytes of one member. `archive.read` would refuse the zero CRCs that torch can be told to write."""
             part.seek(data_offset(member))
             data = part.read(member.file_size, MAX_PICKLE_BYTES)
             if member.CRC not in (0, zlib.crc32(data)):
@@ -112,7 +112,7 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
 
 
 def as_tensor(value: Any, origin: object) -> StoredTensor | None:
-    """None if the value is not a tensor."""
+    """The tensor that an unpickled value stands for, or None if it is no tensor."""
     if not isinstance(value, inert.Inert):
         return None
     with parsing(origin, "saved tensor"):

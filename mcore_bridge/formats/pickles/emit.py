@@ -30,7 +30,7 @@ class Persistent:
 
 
 def dumps(value: Any) -> bytes:
-    """Uses only the opcodes of protocol 2 that torch's weights-only loader accepts."""
+    """Pickle a value. Uses only the opcodes of protocol 2 that torch's weights-only loader accepts."""
     emitter = _Emitter()
     emitter.emit(value)
     return pickle.PROTO + b"\x02" + bytes(emitter.out) + pickle.STOP

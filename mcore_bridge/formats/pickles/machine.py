@@ -56,7 +56,10 @@ _WRITTEN_OUT: dict[bytes, Callable[[bytes], Any]] = {
 
 
 def run(data: bytes, find_class: Callable[[str, str], Any], persistent_load: Callable[[Any], Any] | None = None) -> Any:
-    """Calls only what `find_class` returns. Every object that takes a state needs a `__setstate__`."""
+    """Evaluate a pickle.
+
+    Calls only what `find_class` returns. Every object that takes a state needs a `__setstate__`.
+    """
     machine = _Machine(data, find_class, persistent_load)
     value = machine.run()
     machine.handed_over.append(value)
@@ -232,7 +235,10 @@ class _Machine:
 
 
 def _as_key(value: Any) -> Any:
-    """Hashing a tuple recurses without any limit, and huge numbers can be made to collide."""
+    """The value, if it is safe as a dict's key.
+
+    Hashing a tuple recurses without any limit, and huge numbers can be made to collide.
+    """
     if isinstance(value, tuple | frozenset):
         require_modest([value], _MAX_KEY_ITEMS)
     elif type(value) is int and value.bit_length() > 64:

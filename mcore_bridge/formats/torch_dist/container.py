@@ -43,7 +43,7 @@ class Container:
         return ChunkStore(tensors, chunks, self.index), files
 
     def saved_object(self, name: str) -> Any:
-        """Inert, or None if there is none of that name."""
+        """The saved object of that name as an `Inert`, or None if there is none."""
         span = self.spans.get((name, None))
         if span is None:
             return None

@@ -17,7 +17,10 @@ def iteration_name(iteration: int) -> str:
 
 
 def is_root(path: Path) -> bool:
-    """verl keeps a tracker too, but for folders of its own kind."""
+    """Whether a folder is the root of Megatron's iterations.
+
+    verl keeps a tracker too, but for folders of its own kind.
+    """
     return bool(_iterations(path)) or ((path / TRACKER).exists() and not any(path.glob("global_step_[0-9]*")))
 
 
@@ -57,6 +60,6 @@ def _holds_a_save(path: Path) -> bool:
 
 
 def _iterations(root: Path) -> list[Path]:
-    """Not mmengine's `iter_500.pth` folders, nor any other that only has such a name."""
+    """Megatron's iteration folders, without others that only have such a name, as mmengine's `iter_500.pth`."""
     numbered = (path for path in root.glob("iter_[0-9]*") if not path.suffix)
     return sorted(path for path in (*numbered, root / RELEASE) if path.is_dir() and _holds_a_save(path))

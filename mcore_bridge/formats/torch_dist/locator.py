@@ -25,7 +25,10 @@ class Span(NamedTuple):
 
 
 class Locator:
-    """Chunks of one shape begin with the same bytes, so only the first of them needs parsing."""
+    """Finds where each chunk's values lie in its file.
+
+    Chunks of one shape begin with the same bytes, so only the first of them needs parsing.
+    """
 
     def __init__(self) -> None:
         self._headers: dict[tuple[TensorInfo, int], tuple[bytes, Shape]] = {}

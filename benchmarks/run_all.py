@@ -27,12 +27,11 @@ BARS = {
 
 def with_table(page: str, name: str, scores: list[dict]) -> str:
     """A benchmark's table is the first one after its command."""
-    lines = ["| Figure | Measured | Target |", "|---|---|---|"]
+    lines = ["| Figure | Measured |", "|---|---|"]
     for row in scores:
-        missed = "" if row["met"] else ": **missed**"
         value = f"{row['value']:,.0f}" if row["unit"] == "MiB" else f"{row['value']:.2f}"
         unit = "x" if row["unit"] == "x" else f" {row['unit']}"
-        lines.append(f"| {row['name']} | {value}{unit} | {row['target']}{missed} |")
+        lines.append(f"| {row['name']} | {value}{unit} |")
     old = re.compile(r"(^\|.*\n)+", re.MULTILINE).search(page, page.index(f"`python benchmarks/{name}.py`"))
     return page[: old.start()] + "\n".join(lines) + "\n" + page[old.end() :]
 

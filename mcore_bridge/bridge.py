@@ -137,7 +137,7 @@ class Bridge:
             else:
                 doubts = self._load(live, name, skip, given)
         require_agreement(read, ranks, copies=True)
-        ranks.own(read.require_unchanged)
+        ranks.on_all(read.require_unchanged)
         for message in doubts if ranks.rank == 0 else ():
             warnings.warn(message, stacklevel=2)
 
@@ -147,8 +147,8 @@ class Bridge:
         options = OpenOptions(
             fallback=self._description, skip=skip, dequantise_to=dtype.name, master_weights=dtype == FLOAT32
         )
-        checkpoint = world().own(lambda: open_checkpoint(source, options))
-        weights = world().own(lambda: self._fitted(checkpoint, given))
+        checkpoint = world().on_all(lambda: open_checkpoint(source, options))
+        weights = world().on_all(lambda: self._fitted(checkpoint, given))
         return [*checkpoint.account.warnings, *live.load(weights, str(checkpoint.path))]
 
     def _adapter(self, name: str, sites: Sites, given: Mapping[str, Any]) -> Adapter:
@@ -179,8 +179,10 @@ class Bridge:
             if name in STRUCTURAL:
                 raise BridgeError(conflict)
             account.warnings.append(f"{conflict} It will compute something else with the same weights.")
-        if checkpoint.apart:
-            account.warnings.append(f"Left out, as outside the language model: {some_of(checkpoint.apart.tensors)}.")
+        if checkpoint.outside_model:
+            account.warnings.append(
+                f"Left out, as outside the language model: {some_of(checkpoint.outside_model.tensors)}."
+            )
         if arch.head and not theirs.head:
             account.warnings.append(f"{checkpoint.path} is a language model, so the head starts untrained.")
             weights = account.skip(weights, {huggingface.HEAD} & weights.tensors.keys(), "replaced by the head")
@@ -212,7 +214,7 @@ class Bridge:
             )
         if peft_format:
             adapter = live.gather_adapter(rank0_only)
-            whole = world().own(lambda: self._peft_tensors(adapter, _dtype(dtype)))
+            whole = world().on_all(lambda: self._peft_tensors(adapter, _dtype(dtype)))
             yield from ((name, whole.pop(name).to(target or live.device)) for name in list(whole))
             return
         wanted = [list(live.layout.exported), *[[]] * (world().size - 1)] if rank0_only else None
@@ -274,7 +276,9 @@ class Bridge:
         settings: dict[str, Any] = {"model": self._name, "model_revision": self._revision, "tuner_type": "full"}
         if head := self._model.arch.head:
             settings |= {"task_type": "seq_cls", "num_labels": head.labels}
-        files = world().own(lambda: huggingface.companion_files(self._description, dtype, assets=self._keep_assets()))
+        files = world().on_all(
+            lambda: huggingface.companion_files(self._description, dtype, assets=self._keep_assets())
+        )
         return Destination(self._delivery(out_dir, exist_ok, world()), [*files, args_file.lay_out({}, settings)])
 
     def _delivery(self, out_dir: PathName, exist_ok: bool, ranks: Ranks) -> Delivery:

@@ -44,7 +44,7 @@ class Scope:
     arch: Architecture
     prefix: str = ""
     layer: int | None = None
-    home: str = ""  # Megatron's prefix, for a layer outside the decoder
+    key_prefix: str = ""  # Megatron's prefix, for a layer outside the decoder
 
     def has_experts(self) -> bool:
         """Whether the layer is a mixture of experts. A layer outside the decoder is like its last."""
@@ -65,14 +65,16 @@ class Scope:
     def rule(self, key: str, *pieces: Window, **traits: Any) -> Rule:
         """The Megatron parameter `key` is these pieces of Hugging Face tensors, one below the other."""
         shape, links = stack_rows(pieces)
-        return Rule(key, shape, links, self.layer, home=self.home, **traits)
+        return Rule(key, shape, links, self.layer, key_prefix=self.key_prefix, **traits)
 
     def bias(self, key: str, pieces: Sequence[Window], present: bool, **traits: Any) -> Iterator[Rule]:
         """A linear layer's bias. Where only Megatron has one, it is zero."""
         if present:
             yield self.rule(key, *pieces, **traits)
         elif self.arch.all_linears_biased:
-            yield Rule(key, (sum(piece.size[0] for piece in pieces),), (), self.layer, home=self.home, **traits)
+            yield Rule(
+                key, (sum(piece.size[0] for piece in pieces),), (), self.layer, key_prefix=self.key_prefix, **traits
+            )
 
     def column(self, module: str, parts: Sequence[Linear], biased: bool = False, **traits: Any) -> Iterator[Rule]:
         """A linear layer whose outputs tensor parallelism splits."""

@@ -28,13 +28,13 @@ class MtpNames:
 
     def layers(self, arch: Architecture) -> Iterator[Scope]:
         for n in range(arch.mtp_layers):
-            yield Scope(arch, _name(self.layer, arch, n), home=f"mtp.layers.{n}.transformer_layer.")
+            yield Scope(arch, _name(self.layer, arch, n), key_prefix=f"mtp.layers.{n}.transformer_layer.")
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         """The rules for the norms and the projection around each such layer."""
         hidden = arch.hidden_size
         for n in range(arch.mtp_layers):
-            scope = Scope(arch, home=f"mtp.layers.{n}.")
+            scope = Scope(arch, key_prefix=f"mtp.layers.{n}.")
             yield from scope.norm("enorm.", _name(self.embedding_norm, arch, n))
             yield from scope.norm("hnorm.", _name(self.hidden_norm, arch, n))
             projection = scope.linear(_name(self.projection, arch, n), hidden, 2 * hidden)

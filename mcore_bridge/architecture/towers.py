@@ -20,8 +20,8 @@ Tensors = Iterator[tuple[str, Shape]]
 def with_tower(rules: Iterable[Rule], arch: Architecture) -> Iterator[Rule]:
     """The language model's `rules`, with those for the vision tower."""
     assert arch.tower is not None
-    yield from (replace(rule, home=LANGUAGE_MODEL + rule.home) for rule in rules)
-    scope = Scope(arch, arch.tower.prefix, home=VISUAL)
+    yield from (replace(rule, key_prefix=LANGUAGE_MODEL + rule.key_prefix) for rule in rules)
+    scope = Scope(arch, arch.tower.prefix, key_prefix=VISUAL)
     yield from (scope.rule(name, scope.tensor(name, *shape)) for name, shape in arch.tower.tensors)
 
 

@@ -215,7 +215,7 @@ class Checkpoint:
     # What the checkpoint's saved args say of the model, which a config may contradict.
     trained_as: Architecture | None = None
     adapter: PeftTensors | TorchDist | None = None  # trained with these weights, and not yet merged into them
-    apart: Store | None = None  # tensors outside the language model, such as a projector's
+    outside_model: Store | None = None  # tensors outside the language model, such as a projector's
     misread: bool = False  # its own library would not load these files as this model
     renamed: bool = False  # The files have names that transformers may not know.
 
@@ -231,7 +231,7 @@ class Checkpoint:
 
     @property
     def all_tensors(self) -> Store:
-        return JoinedStore(self.weights, self.apart) if self.apart else self.weights
+        return JoinedStore(self.weights, self.outside_model) if self.outside_model else self.weights
 
     @property
     def is_safetensors(self) -> bool:

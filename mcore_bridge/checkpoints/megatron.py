@@ -146,7 +146,7 @@ def huggingface_view(
     model: Model, stored: Store, origin: str, account: Account, dtypes: Mapping[str, DType] | None = None
 ) -> Store:
     if model.arch.tied_embeddings:
-        home = model.rules[0].home
+        home = model.rules[0].key_prefix
         stored = account.skip_tied_copy(stored, home + HEAD_KEY, home + EMBEDDING_KEY, origin)
     layout = Layout.detect(model.rules, stored.tensors)
     correspondence = Placement(model.rules, layout).correspondence(stored.tensors).less_absent_zeros(stored.tensors)

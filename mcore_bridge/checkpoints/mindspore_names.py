@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from mcore_bridge.architecture.blocks import interleave
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.mapping.correspondence import MappedStore
 from mcore_bridge.mapping.links import Link, Window
-from mcore_bridge.mapping.plan import MappedStore
 from mcore_bridge.mapping.store import Store, TensorInfo
 from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning
 

@@ -44,7 +44,7 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     chosen = {
         far.name
         for rule, far in matrices
-        if rule.home != VISUAL and "linear_" in rule.key and rule.key.endswith(".weight")
+        if rule.key_prefix != VISUAL and "linear_" in rule.key and rule.key.endswith(".weight")
         if far.axes == (0, 1) and len(far.shape) == 2
     }
     if not chosen:

@@ -14,7 +14,7 @@ from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
 from mcore_bridge.formats.files import folder_of
-from mcore_bridge.formats.huggingface.assets import ADAPTER_WEIGHTS, APART
+from mcore_bridge.formats.huggingface.assets import ADAPTER_WEIGHTS, OUTSIDE_MODEL
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, holds_weights, open_weights
 from mcore_bridge.formats.ledger import Ledger, parsed_once
@@ -105,7 +105,7 @@ def _open(path: Path, options: OpenOptions) -> Checkpoint:
     source = _source_of(path)
     if source.format in (zero.FORMAT, state_dict.FORMAT) and options.fallback is None:  # It has the frozen weights.
         options = replace(options, fallback=next((name for name, _ in read_record(folder_of(path)).bases), None))
-    checkpoint = _with_tensors_apart(conform(source.open(path, options)), options)
+    checkpoint = _with_outside_model(conform(source.open(path, options)), options)
     description = checkpoint.known_description
     if description and description.as_trained and description.is_supported and not checkpoint.trained_as:
         return replace(checkpoint, trained_as=description.trained_arch)
@@ -154,14 +154,16 @@ def two_models(path: Path) -> str | None:
     )
 
 
-def _with_tensors_apart(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
+def _with_outside_model(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
     """Those that an earlier conversion found outside the language model."""
     path = checkpoint.path
-    file = (path.parent if path.name == SINGLE_FILE else folders.root_of(path) if path.is_dir() else path) / APART
-    if checkpoint.apart or not file.is_file():
+    file = (
+        path.parent if path.name == SINGLE_FILE else folders.root_of(path) if path.is_dir() else path
+    ) / OUTSIDE_MODEL
+    if checkpoint.outside_model or not file.is_file():
         return checkpoint
     apart = checkpoint.account.skip_matching(open_weights(file)[0], options.skip)
-    return replace(checkpoint, apart=apart if apart.tensors else None, files=[*checkpoint.files, file])
+    return replace(checkpoint, outside_model=apart if apart.tensors else None, files=[*checkpoint.files, file])
 
 
 def survey_checkpoint(name: str, options: OpenOptions) -> Survey | None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape
+from mcore_bridge.mapping.correspondence import MappedStore
 from mcore_bridge.mapping.links import Link, Window
-from mcore_bridge.mapping.plan import MappedStore
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
 SHARD_SETTINGS = ("moe_implementation", "expert_in_one_shard")  # what XTuner adds to a config

@@ -55,8 +55,8 @@ def summarise(name: str, options: OpenOptions) -> dict[str, Any]:
     layout = summary.setdefault("layout", {"shards": len(checkpoint.files)})
     if isinstance(checkpoint.adapter, PeftTensors):
         layout["adapter_tensors"] = len(checkpoint.adapter.tensors.tensors)
-    if checkpoint.apart:
-        layout["tensors_outside_model"] = len(checkpoint.apart.tensors)
+    if checkpoint.outside_model:
+        layout["tensors_outside_model"] = len(checkpoint.outside_model.tensors)
     try:
         summary["family"] = checkpoint.model.family.model_type
         if refusal := checkpoint.model.arch.refusal:

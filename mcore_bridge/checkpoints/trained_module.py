@@ -40,7 +40,7 @@ def open_trained(
         weights = stacked_experts.split_shards(weights, origin)
         account.notes.append("Split XTuner's shards into separate experts.")
     weights = tidy(weights, description, (), account, origin)
-    checkpoint = replace(checkpoint, weights=weights, adapter=adapter, apart=apart)
+    checkpoint = replace(checkpoint, weights=weights, adapter=adapter, outside_model=apart)
     checkpoint = with_plain_values(checkpoint, saved, folders, options)
     if not complete and _is_supported(checkpoint):
         checkpoint = _held_against_all_tensors(checkpoint, options)

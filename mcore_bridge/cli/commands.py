@@ -75,7 +75,7 @@ def export(flags: Namespace, ranks: Ranks, prepare: Callable[[Namespace], None] 
 
     with show_progress() as progress, redirect_stdout(sys.stderr):
         earlier_peak = peak_bytes()
-        result = run_export(ranks.own(request), progress, ranks, earlier_peak)
+        result = run_export(ranks.on_all(request), progress, ranks, earlier_peak)
     passed = result.precision is None or result.precision.passed
     return render.finish(flags.json, passed, asdict(result), render.export_lines(result))
 

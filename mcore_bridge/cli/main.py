@@ -23,7 +23,7 @@ def _run(words: list[str]) -> int:
     with _quiet_libraries(), job_ranks(_builds_a_model(words)) as ranks:
         try:
             with _only_rank_0_prints(ranks):
-                flags = ranks.own(lambda: parse(words))
+                flags = ranks.on_all(lambda: parse(words))
                 code = getattr(commands, flags.command)(flags, ranks)
         except Exception as error:
             # If the other ranks do not know of it, nobody else can tell it, and they will not come to meet us.

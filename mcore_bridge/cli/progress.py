@@ -22,7 +22,7 @@ class _Shown(Progress, ABC):
     def resize(self, total_bytes: int) -> None: ...
 
     def downloaded(self, repo_id: str, nbytes: int, total_bytes: int) -> None:
-        """The total grows as more files start."""
+        """Count bytes that have come from the hub."""
         with self._downloads:
             if self._label != (label := f"Downloading {repo_id.rpartition('/')[2]}"):
                 self.begin(label, total_bytes)

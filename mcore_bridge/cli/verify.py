@@ -49,7 +49,7 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     progress.begin("Reading the checkpoints")
     earlier_peak, read = peak_bytes(), Ledger()
     with read.recording():
-        first, second = sides = ranks.own(lambda: [_as_trained(side, flags) for side in _open_pair(flags)])
+        first, second = sides = ranks.on_all(lambda: [_as_trained(side, flags) for side in _open_pair(flags)])
     require_agreement(read, ranks)
     described = [checkpoint.known_description for checkpoint in (first, second)]
     require_messages(flags.messages, any(description and description.tokenizer_folder for description in described))
@@ -95,7 +95,7 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
         report = asdict(tensors) | {"config_differences": [asdict(difference) for difference in settings]}
         lines = render.difference_lines(tensors.differences, tensors.compared, "tensors", "are equal, bit for bit")
         lines += (f"Warning: the configs compute differently: {difference}." for difference in settings)
-    ranks.own(read.require_unchanged)
+    ranks.on_all(read.require_unchanged)
     account = first.account + second.account
     return report | asdict(account), [*render.account_lines(account), *lines]
 

@@ -33,8 +33,8 @@ def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Pla
     options = CheckOptions(
         checking.dtype, checking.messages, request.max_memory, checking.report, sizes, ranks, checking.trust_remote_code
     )
-    base, folder = ranks.own(lambda: inputs.base_with_weights), request.folder
-    names = list(ranks.own(lambda: read_checksums(folder)))
+    base, folder = ranks.on_all(lambda: inputs.base_with_weights), request.folder
+    names = list(ranks.on_all(lambda: read_checksums(folder)))
     with Scratch(folder, ranks) as scratch, only_written(folder, names) as written:
         if not inputs.adapters:
             source = replace(scratch.runnable(base), round_to=writing.dtype.name if writing.dtype else None)
@@ -56,7 +56,7 @@ def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Pla
 
 
 def _as_subject(written: Written, ranks: Ranks) -> Subject:
-    opened = ranks.own(written.open)
+    opened = ranks.on_all(written.open)
     return Subject(opened, original=written.as_named(opened), unchecked=_passed_over(written))
 
 
@@ -106,7 +106,7 @@ def _merged_in_float32(inputs: Inputs, plan: Plan, written: Written, scratch: Sc
         return output
     exact = merge(inputs.adapters, inputs.reading.given)
     rounded = CastStore(exact.weights, main_dtype(weights.tensors))
-    report = ranks.own(lambda: compare_tensors(rounded, CastStore(weights, main_dtype(rounded.tensors)), Progress()))
+    report = ranks.on_all(lambda: compare_tensors(rounded, CastStore(weights, main_dtype(rounded.tensors)), Progress()))
     if not report.passed:
         raise BridgeError(
             f"{written.folder} does not hold the merge of {some_of(report.differences)}. Convert it again."

@@ -16,7 +16,7 @@ from mcore_bridge.formats import run_config, safetensors
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface import cache
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
-from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS, APART
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OUTSIDE_MODEL
 from mcore_bridge.formats.huggingface.hub import split_revision
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist.folders import root_of
@@ -44,7 +44,7 @@ def make_plan(request: Request, inputs: Inputs, source: Checkpoint, writers: int
 def _plan_model(request: Request, source: Checkpoint, writers: int) -> Plan:
     companions = _companions(request, source)
     laid_out = TARGETS[request.writing.target].lay_out_model(source, companions, request.writing, writers)
-    return Plan(source, companions, *_with_tensors_apart(laid_out, source))
+    return Plan(source, companions, *_with_outside_model(laid_out, source))
 
 
 def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
@@ -58,25 +58,27 @@ def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
         base.account.notes.append("The check ran on one rank. Under torchrun it runs at the sizes given.")
     if writing.via_model and arch.delta_net:
         raise BridgeError("Through the model, the delta net's norm would lose its dtype. Convert with --via files.")
-    if writing.via_model and base.apart:
-        raise BridgeError(f"The model has no place for {some_of(base.apart.tensors)}. Convert with --via files.")
+    if writing.via_model and base.outside_model:
+        raise BridgeError(
+            f"The model has no place for {some_of(base.outside_model.tensors)}. Convert with --via files."
+        )
     if request.checking and not inputs.adapter_alone and arch.delta_net and writing.dialect == "swift":
         raise BridgeError("Only ms-swift can run the swift dialect. Drop --test_convert_precision.")
 
 
-def _with_tensors_apart(laid_out: LaidOut, source: Checkpoint) -> LaidOut:
+def _with_outside_model(laid_out: LaidOut, source: Checkpoint) -> LaidOut:
     """The output, with the tensors that are outside the language model.
 
     They go into a subfolder, since some servers load every safetensors file that they find.
     """
-    if source.apart is None:
+    if source.outside_model is None:
         return laid_out
     store, output = laid_out.store, laid_out.output
-    if shared := store.tensors.keys() & source.apart.tensors.keys():
+    if shared := store.tensors.keys() & source.outside_model.tensors.keys():
         raise BridgeError(f"{source.path} has {some_of(sorted(shared))} both inside and outside the model. Rename one.")
-    source.account.notes.append(f"Saved apart, in {APART}: {some_of(source.apart.tensors)}.")
-    files = [*output.files, safetensors.lay_out(APART, source.apart.tensors)]
-    return laid_out._replace(store=JoinedStore(store, source.apart), output=replace(output, files=files))
+    source.account.notes.append(f"Saved apart, in {OUTSIDE_MODEL}: {some_of(source.outside_model.tensors)}.")
+    files = [*output.files, safetensors.lay_out(OUTSIDE_MODEL, source.outside_model.tensors)]
+    return laid_out._replace(store=JoinedStore(store, source.outside_model), output=replace(output, files=files))
 
 
 def _has_own_config(source: Checkpoint) -> bool:
@@ -152,4 +154,4 @@ def _plan_adapter(request: Request, inputs: Inputs) -> Plan:
     laid_out = target.lay_out_adapter(adapter, sites, source, settings, request.writing)
     tokenizer = [copy_asset(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
     output = replace(laid_out.output, files=[*laid_out.output.files, *tokenizer])
-    return Plan(source, tokenizer, *_with_tensors_apart(laid_out._replace(output=output), source))
+    return Plan(source, tokenizer, *_with_outside_model(laid_out._replace(output=output), source))

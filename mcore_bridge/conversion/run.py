@@ -48,12 +48,12 @@ def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak:
     with request.ledger.blamed_first():
         with collector_paused(), request.ledger.recording():
             progress.begin("Reading the source")
-            inputs = ranks.own(lambda: open_inputs(request))
+            inputs = ranks.on_all(lambda: open_inputs(request))
             progress.begin("Planning")
-            source = ranks.own(lambda: transform(inputs, request.writing))
-            plan = ranks.own(lambda: make_plan(request, inputs, source, ranks.size))
+            source = ranks.on_all(lambda: transform(inputs, request.writing))
+            plan = ranks.on_all(lambda: make_plan(request, inputs, source, ranks.size))
         request.ledger.forget_parsed()
-        result = ranks.own(lambda: _planned(request, plan, earlier_peak))
+        result = ranks.on_all(lambda: _planned(request, plan, earlier_peak))
         delivery = _delivery(request, plan, progress, ranks)
         rehearse(request, plan, delivery, result)
         with nullcontext() if request.dry_run else delivery.begun(plan.output):
@@ -109,5 +109,5 @@ def _passes_check(request: Request, inputs: Inputs, plan: Plan, delivery: Delive
 
     result.precision = check_output(request, request.checking, inputs, plan, delivery.ranks)
     if not result.precision.passed:
-        delivery.ranks.own(request.ledger.require_unchanged)
+        delivery.ranks.on_all(request.ledger.require_unchanged)
     return result.precision.passed

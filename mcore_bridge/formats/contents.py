@@ -34,12 +34,14 @@ def _under(folders: Sequence[str], *names: str) -> tuple[str, ...]:
 
 
 HUGGING_FACE = Kind(
-    "Hugging Face model", (SINGLE_FILE, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"), (INDEX, assets.APART)
+    "Hugging Face model",
+    (SINGLE_FILE, f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors"),
+    (INDEX, assets.OUTSIDE_MODEL),
 )
 MEGATRON = Kind(
     "Megatron checkpoint",
     _under(FIRST_ITERATIONS, "__*_*.distcp"),
-    (TRACKER, *_under(FIRST_ITERATIONS, METADATA, BACKENDS, COMMON), assets.APART),
+    (TRACKER, *_under(FIRST_ITERATIONS, METADATA, BACKENDS, COMMON), assets.OUTSIDE_MODEL),
 )
 PEFT = Kind("PEFT adapter", (assets.ADAPTER_WEIGHTS, "adapter_model.bin"), (assets.ADAPTER_CONFIG,))
 PICKLED = Kind(HUGGING_FACE.title, ("pytorch_model.bin", "pytorch_model-*-of-*.bin"), ("pytorch_model.bin.index.json",))

@@ -18,16 +18,16 @@ from mcore_bridge.formats.torch_dist.writer import ITERATION
 from mcore_bridge.lora.adapter import Adapter
 from mcore_bridge.lora.live_plan import MARK, LivePlan
 from mcore_bridge.lora.sites import Sites
+from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.registry import Model
 from mcore_bridge.transfer.checksums import finish_checksums
 from mcore_bridge.transfer.delivery import Delivery
-from mcore_bridge.transfer.foreign import publish_megatron_save
+from mcore_bridge.transfer.saver_staging import publish_megatron_save
 
 with without_notices():
     from mcore_bridge.live import loading, lora, numbers, saving, shards
@@ -109,12 +109,14 @@ class LiveModel:
 
         With `keep_dtypes` the parameters take the dtypes that it has.
         """
-        source = self._ranks.own(lambda: self.layout.correspondence.near_view(weights, origin))
+        source = self._ranks.on_all(lambda: self.layout.correspondence.near_view(weights, origin))
         for shard in self.layout.local if keep_dtypes else ():
             parameter = self._tensors[shard.parameter]
             parameter.data = parameter.data.to(torch_dtype(source.tensors[shard.key].dtype.name))
         with (seen := Seen()).watching():
-            self._ranks.own(lambda: loading.fill(self.layout.local, self._tensors, source, self.layout.correspondence))
+            self._ranks.on_all(
+                lambda: loading.fill(self.layout.local, self._tensors, source, self.layout.correspondence)
+            )
         return finish_checksums(seen, self._ranks)
 
     def gather(
@@ -132,7 +134,7 @@ class LiveModel:
         Values that `dtype`, or FP8 for the `quantised` tensors, cannot hold are refused before any tensor moves.
         """
         if self.layout.correspondence.zeros:
-            self._ranks.own(self._require_zero_biases)
+            self._ranks.on_all(self._require_zero_biases)
         plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
         adapted = {target.key for target in self.lora.targets.values()} if self.lora else set()
         adapters = {
@@ -141,7 +143,7 @@ class LiveModel:
             if shard.key in adapted
         }
         if dtype or adapted or quantised:
-            self._ranks.own(lambda: numbers.require_exportable(self.layout, plain, adapters, dtype, quantised))
+            self._ranks.on_all(lambda: numbers.require_exportable(self.layout, plain, adapters, dtype, quantised))
         carried = dict.fromkeys(adapted, dtype) if dtype else {}  # So that a merged weight is rounded only once.
         key = wanted and tuple(map(tuple, wanted)), bucket, dtype if adapted else None
         if key not in self._plans.exchanges:
@@ -153,7 +155,7 @@ class LiveModel:
         if self.lora:
             raise BridgeError("The model already has an adapter. Build another model for another one.")
         plan = LivePlan(self._model, settings, Layout.detect(self._model.rules, self.layout.tensors).local)
-        self._ranks.own(lambda: lora.require_supported(self.chunks, plan))
+        self._ranks.on_all(lambda: lora.require_supported(self.chunks, plan))
         lora.attach(self.chunks, self.layout.local, plan, self._ranks.first(torch.initial_seed) % (1 << 62))
 
     def _adapter_parts(self) -> tuple[LivePlan, LiveLayout]:
@@ -180,7 +182,7 @@ class LiveModel:
                 trained = [shard for shard in self.layout.local if shard.key in plan.trained_whole]
                 loading.fill(trained, self._tensors, source, whole)
 
-        self._ranks.own(work)
+        self._ranks.on_all(work)
 
     def gather_adapter(self, rank0_only: bool) -> Adapter | None:
         """The whole adapter, on the CPU. An adapter is small beside its model."""

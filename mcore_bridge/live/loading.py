@@ -10,8 +10,8 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.live.numbers import require_loadable
 from mcore_bridge.live.shards import Name, Shard, dtype_of
 from mcore_bridge.mapping.boxes import Box, positions, whole
+from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.dtypes import DType
-from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rounding import can_overflow
 from mcore_bridge.mapping.store import Store, TensorInfo, part_of
 from mcore_bridge.transfer.threads import run_all

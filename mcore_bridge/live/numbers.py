@@ -15,9 +15,9 @@ from mcore_bridge.live.live_layout import LiveLayout
 from mcore_bridge.live.shards import Name, Shard
 from mcore_bridge.mapping import rounding
 from mcore_bridge.mapping.boxes import Box, intersect, positions
+from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link
-from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.transforms import fp8
 
 

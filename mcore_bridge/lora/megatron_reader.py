@@ -22,9 +22,9 @@ from mcore_bridge.lora.megatron_names import rows_by_rank
 from mcore_bridge.lora.patterns import endings
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.boxes import whole
+from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.links import Window
-from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.store import RenamedStore, Store
 
 _OF_A_TOWER = re.compile(r"vis(ion|ual)")  # Megatron-Bridge gives a tower a `decoder` too.
@@ -95,7 +95,7 @@ def _without_prefix(store: Store, weights: Container[str], sites: Sites) -> Stor
     """
     modules = (key[0] for key in map(_module_and_part, store.tensors) if key)
     module = next(modules, "")
-    for ending, home in product(endings(module), ("", sites.rules[0].home)):
+    for ending, home in product(endings(module), ("", sites.rules[0].key_prefix)):
         prefix = module.removesuffix(ending)
         is_shared = all(name.startswith(prefix) for name in store.tensors) and not _OF_A_TOWER.search(prefix)
         if f"{home}{ending}.weight" in weights and is_shared:

@@ -54,7 +54,7 @@ class Linear:
     def factor_rule(self, suffix: str, name: str, shape: Shape) -> Rule:
         """A factor that lies beside this matrix in Megatron, and is the whole tensor `name` on the far side."""
         link, rule = Link(Window.of("", shape), Window.of(name, shape)), self.rule
-        return Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, home=rule.home)
+        return Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix)
 
     @property
     def module(self) -> str:
@@ -66,7 +66,7 @@ class Linear:
 
     @property
     def in_tower(self) -> bool:
-        return self.rule.home == VISUAL
+        return self.rule.key_prefix == VISUAL
 
     @property
     def in_mtp(self) -> bool:
@@ -74,7 +74,7 @@ class Linear:
 
         transformers has no such layers, so peft neither makes nor loads their factors.
         """
-        return "mtp" in self.rule.home.split(".")
+        return "mtp" in self.rule.key_prefix.split(".")
 
     @property
     def is_router(self) -> bool:
@@ -146,7 +146,7 @@ class Sites:
             for name, shape in ((link.far.name, link.far.shape) for link in rule.links):
                 if name not in taken and len(shape) == 2 and name.endswith(".weight"):
                     link = Link(Window.of("", shape), Window.of(name, shape))
-                    found[name] = Linear(Rule(name, shape, (link,), rule.layer, home=rule.home))
+                    found[name] = Linear(Rule(name, shape, (link,), rule.layer, key_prefix=rule.key_prefix))
         return list(found.values())
 
     @cached_property

@@ -9,8 +9,8 @@ from typing import Any
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape, intersect, span_at, whole
+from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.links import Link, Window
-from mcore_bridge.mapping.plan import Correspondence
 from mcore_bridge.mapping.rules import Rule, copies_in, never_rounded
 from mcore_bridge.mapping.store import TensorInfo
 
@@ -48,7 +48,7 @@ class Placement:
 
     def place(self, rule: Rule) -> Window:
         """The parameter's place in a tensor on disk, whose leading axes count layers and experts."""
-        name, index, counts = rule.home, [], []
+        name, index, counts = rule.key_prefix, [], []
         if rule.layer is not None:
             name += LAYERS if self.layout.stacked else f"{LAYERS}{rule.layer}."
             if self.layout.stacked:

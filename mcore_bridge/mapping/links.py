@@ -40,26 +40,36 @@ class Window(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Two windows of one size and with the same values. A link has no direction."""
+    """Two windows of one size and with the same values, which can be read in either direction.
+
+    `near` is in the tensor that a rule is about, usually Megatron's, and `far` in one that it refers to.
+    """
 
     near: Window
     far: Window
 
-    def flipped(self) -> "Link":
-        return Link(self.far, self.near)
-
     def far_box(self, part: Box) -> Box:
         """The box of the far tensor that holds this part of the near window."""
-        within = positions(part, self.near.box)
-        box = list(self.far.box)
-        for near_axis, far_axis in zip(self.near.axes, self.far.axes, strict=True):
-            box[far_axis] = box[far_axis][within[near_axis]]
-        return tuple(box)
+        return matching_box(part, self.near, self.far)
 
     def far_view(self, array: np.ndarray) -> np.ndarray:
         """The same memory as `array`, a part of the near window, with the far tensor's axes."""
-        far_fixed = self.far.fixed_axes
-        seen = array.transpose(self.near.axes + self.near.fixed_axes)
-        seen = seen.reshape(seen.shape[: len(self.near.axes)] + (1,) * len(far_fixed))
-        order = self.far.axes + far_fixed
-        return seen.transpose([order.index(axis) for axis in range(len(order))])
+        return matching_view(array, self.near, self.far)
+
+
+def matching_box(part: Box, window: Window, other: Window) -> Box:
+    """The box of `other`'s tensor that holds this part of `window`, if the two are linked."""
+    within = positions(part, window.box)
+    box = list(other.box)
+    for axis, other_axis in zip(window.axes, other.axes, strict=True):
+        box[other_axis] = box[other_axis][within[axis]]
+    return tuple(box)
+
+
+def matching_view(array: np.ndarray, window: Window, other: Window) -> np.ndarray:
+    """The same memory as `array`, a part of `window`, with the axes of `other`'s tensor."""
+    fixed = other.fixed_axes
+    seen = array.transpose(window.axes + window.fixed_axes)
+    seen = seen.reshape(seen.shape[: len(window.axes)] + (1,) * len(fixed))
+    order = other.axes + fixed
+    return seen.transpose([order.index(axis) for axis in range(len(order))])

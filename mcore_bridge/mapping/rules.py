@@ -24,7 +24,7 @@ class Rule:
     tp_axis: int | None = None
     gated: bool = False  # all gate rows, then all up rows; tensor parallelism splits each half
     vocabulary: bool = False  # Megatron may pad its rows
-    home: str = ""  # what its name starts with, outside the decoder or in a model with a vision tower
+    key_prefix: str = ""  # what its name starts with, outside the decoder or in a model with a vision tower
     copies: tuple[str, ...] = ()  # further Hugging Face tensors that equal its only one
     offset: float = 0.0  # Megatron stores the Hugging Face value plus this
     never_rounded: bool = False  # it steers discrete choices, so a cast of the model passes it by

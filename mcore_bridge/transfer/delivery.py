@@ -117,7 +117,7 @@ class Delivery:
         if self.inputs is None:
             return self.ranks.first(lambda: uuid.uuid4().hex)
         require_agreement(self.inputs, self.ranks)
-        self.ranks.own(self.inputs.require_unchanged)
+        self.ranks.on_all(self.inputs.require_unchanged)
         digest = hashlib.sha256(json.dumps([__version__, self.provenance], default=str).encode())
         digest.update(ascii(sorted(self.inputs.stamps.items())).encode())
         for file in (file for file in output.all_files if not file.copy_of):  # Those are copied anew each time.
@@ -179,9 +179,9 @@ class Delivery:
             ranks, files, seen = self.ranks, self.shares(output)[self.ranks.rank], Seen()
             self.progress.begin("Writing", sum(file.size for file in files if file.segments))
             rereads = self.inputs is not None and _may_have_checksums(self.inputs)
-            writer = ranks.own(lambda: FileWriter(self.staging, files, self.progress, ranks.rank, rereads))
+            writer = ranks.on_all(lambda: FileWriter(self.staging, files, self.progress, ranks.rank, rereads))
             with seen.watching():
-                ranks.own(lambda: fill(writer))
+                ranks.on_all(lambda: fill(writer))
             self.source_warnings += finish_checksums(seen, ranks, threads)
             self.progress.begin("Syncing")
             results = ranks.each(lambda: (writer.finish(threads), writer.resumed_bytes))
@@ -191,7 +191,7 @@ class Delivery:
     def commit(self, output: Output, checksums: Checksums) -> None:
         """Add the manifest to the staged files, and put them all in place."""
         if self.inputs is not None:
-            self.ranks.own(self.inputs.require_unchanged)
+            self.ranks.on_all(self.inputs.require_unchanged)
         self.replacement = self.ranks.first(lambda: self._commit(output, checksums))
         self.arrived = True
 

@@ -25,7 +25,7 @@ class Ranks:
         """Every rank's result. If any rank fails all raise, so that none is left waiting."""
         return [work()]
 
-    def own(self, work: Callable[[], Value]) -> Value:
+    def on_all(self, work: Callable[[], Value]) -> Value:
         """Run a function on every rank, and return this rank's result. An error on one is raised on all."""
         results: list[Value] = []
         self.each(lambda: results.append(work()))

@@ -62,7 +62,7 @@ def _never_run(subject: Subject, run: Run) -> Iterator[str]:
     own = {link.far.name for rule in shown.model.rules for link in rule.links} | copies_in(shown.model.rules).keys()
     # An adapter's classification head takes the place of the base's own.
     outside = [name for name in shown.all_tensors.tensors if name not in own and not subject.adapters]
-    if outside := outside or list(shown.apart.tensors if shown.apart else ()):
+    if outside := outside or list(shown.outside_model.tensors if shown.outside_model else ()):
         yield f"tensors outside the model ({some_of(outside, 3)})"
     if shown.adapter and not subject.adapters:
         yield f"the adapter in {shown.path}"

@@ -47,7 +47,7 @@ class Scratch:
         else:
             laid_out = weights, writer.lay_out(weights.tensors, companions, _SHARD_BYTES)
         folder = self.write(*laid_out)
-        return self._ranks.own(lambda: open_checkpoint(str(folder)))
+        return self._ranks.on_all(lambda: open_checkpoint(str(folder)))
 
     def runnable(self, source: Checkpoint) -> Subject:
         """A format that has no loader here is run from a Hugging Face copy, which does not check its reading."""

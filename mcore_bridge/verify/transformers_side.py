@@ -19,7 +19,7 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import json_bytes
-from mcore_bridge.formats.huggingface.assets import APART, CONFIG
+from mcore_bridge.formats.huggingface.assets import CONFIG, OUTSIDE_MODEL
 from mcore_bridge.formats.huggingface.reader import INDEX
 from mcore_bridge.lora.reference import SIDE_WEIGHTS
 from mcore_bridge.lora.sites import Sites
@@ -167,7 +167,7 @@ def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     description, runs_as = checkpoint.description, checkpoint.model.family.runs_as
     config = description.config | ({"model_type": runs_as} if runs_as else {})
     config.pop("transformers_weights", None)  # It would name a file.
-    shards = [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(APART)]
+    shards = [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(OUTSIDE_MODEL)]
     with tempfile.TemporaryDirectory() as name:
         folder, weight_map = Path(name), dict[str, str]()
         (folder / CONFIG).write_bytes(json_bytes(config))

@@ -16,7 +16,7 @@ from mcore_bridge.formats.torch_dist.folders import is_root
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ARGS = "args.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-APART = "outside_model/tensors.safetensors"
+OUTSIDE_MODEL = "outside_model/tensors.safetensors"
 TOKENIZER_CONFIG, FAST_TOKENIZER = "tokenizer_config.json", "tokenizer.json"
 # transformers needs these only where there is no tokenizer.json.
 VOCABULARIES = ("*.model", "*.tiktoken", "*.tokenizer", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")

@@ -62,7 +62,7 @@ def locate(name: str, *, weights: bool) -> Path:
         return folder
     for index, single in ((INDEX, SINGLE_FILE), (state_dict.BIN_INDEX, state_dict.BIN_FILE)):
         shards = set(read_index(folder / index).values()) if (folder / index).exists() else set()
-        download(folder, [*map(glob.escape, sorted({single, *shards})), assets.APART])
+        download(folder, [*map(glob.escape, sorted({single, *shards})), assets.OUTSIDE_MODEL])
         if shards or (folder / single).exists():
             return folder
     if (folder / TRACKER).exists():

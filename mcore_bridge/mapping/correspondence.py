@@ -1,4 +1,4 @@
-"""The plan: a store seen through links, proven complete from shapes alone before a value is read."""
+"""A store seen through links, proven complete from shapes alone before a value is read."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ import numpy as np
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault, recent_indexes
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
-from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.links import Link, Window, matching_box, matching_view
 from mcore_bridge.mapping.offsets import OffsetStore
 from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype, part_of, same_bits
 from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning, holds_scales
@@ -21,6 +21,8 @@ _NO_HEAD = (
     "It is a backbone without a head, as AutoModel saves one, or else incomplete, and a conversion invents no head. "
     "If only its hidden states are needed, set tie_word_embeddings to true in the config."
 )
+
+Route = tuple[Window, Window]  # a target, and where it is read from
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Correspondence:
         return replace(self, zeros=[window for window in self.zeros if window.name in names])
 
     def near_view(self, far: Store, origin: str) -> Store:
+        """Megatron's tensors, read from the Hugging Face ones."""
         if self.copies:
             far = self._without_copies(far, origin)
         if offsets := {name: offset for name, offset in self.offsets.items() if name in far.tensors}:
@@ -53,8 +56,9 @@ class Correspondence:
         return MappedStore(far, self._originals(), origin, filled=self.blanks)
 
     def far_view(self, near: Store, origin: str, dtypes: Mapping[str, DType] | None = None) -> Store:
-        """`dtypes` are those that tensors had before `near_view` widened them for their offset."""
-        far: Store = MappedStore(near, [link.flipped() for link in self._originals()], origin, ignored=self.blanks)
+        """The Hugging Face tensors, read from Megatron's. `dtypes` are theirs before `near_view` widened them."""
+        routes = [(link.far, link.near) for link in self._originals()]
+        far: Store = MappedStore(near, routes, origin, ignored=self.blanks)
         if self.offsets:
             far = OffsetStore(far, {name: -offset for name, offset in self.offsets.items()}, dtypes or {})
         return RenamedStore(far, {**{name: name for name in far.tensors}, **self.copies}) if self.copies else far
@@ -73,7 +77,7 @@ class Correspondence:
 
 
 class MappedStore(Store):
-    """The near tensors of `links`, read from a store that holds the far ones.
+    """Tensors whose windows are read from windows of a `source`. Each route is a target and its source.
 
     It can only be made if each source element is used once or `ignored`, and each element here
     comes from one place or is `filled` with zero. `origin` names the source in errors.
@@ -82,23 +86,24 @@ class MappedStore(Store):
     def __init__(
         self,
         source: Store,
-        links: Sequence[Link],
+        routes: Sequence[Route],
         origin: str,
         *,
         filled: Sequence[Window] = (),
         ignored: Sequence[Window] = (),
     ) -> None:
-        used = _by_tensor([*(link.far for link in links), *ignored])
-        made = _by_tensor([*(link.near for link in links), *filled])
+        used = _by_tensor([*(read for _, read in routes), *ignored])
+        made = _by_tensor([*(target for target, _ in routes), *filled])
         _require_tensors(source.tensors, used, origin)
         _require_tiling(used)
         _require_tiling(made)
         self._source = source
-        self._entries: dict[str, list[tuple[Box, Link | None]]] = defaultdict(list)
-        for link in links:
-            if link.near.size != link.far.size:
-                raise BridgeError(f"The family's rules link unequal parts of {link.near.name} and {link.far.name}.")
-            self._entries[link.near.name].append((link.near.box, link))
+        self._entries: dict[str, list[tuple[Box, Route | None]]] = defaultdict(list)
+        for route in routes:
+            target, read = route
+            if target.size != read.size:
+                raise BridgeError(f"The family's rules link unequal parts of {target.name} and {read.name}.")
+            self._entries[target.name].append((target.box, route))
         for window in filled:
             self._entries[window.name].append((window.box, None))
         self._index = recent_indexes(self._entries.__getitem__)
@@ -109,7 +114,8 @@ class MappedStore(Store):
         default = main_dtype(stored)
         tensors = {}
         for name, windows in made.items():
-            dtypes = {stored[link.far.name].dtype: link.far.name for _, link in self._entries[name] if link}
+            routes = (route for _, route in self._entries[name] if route)
+            dtypes = {stored[read.name].dtype: read.name for _, read in routes}
             if len(dtypes) > 1:
                 parts = " and ".join(f"{part} ({dtype})" for dtype, part in dtypes.items())
                 raise BridgeError(
@@ -120,12 +126,13 @@ class MappedStore(Store):
         return tensors
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        for shared, link in self._index(name).overlaps(box):
-            target = part_of(out, shared, box)
-            if link is None:
-                target[...] = 0
+        for shared, route in self._index(name).overlaps(box):
+            part = part_of(out, shared, box)
+            if route is None:
+                part[...] = 0
             else:
-                self._source.read_into(link.far.name, link.far_box(shared), link.far_view(target))
+                target, read = route
+                self._source.read_into(read.name, matching_box(shared, target, read), matching_view(part, target, read))
 
 
 def _by_tensor(windows: Iterable[Window]) -> dict[str, list[Window]]:

@@ -37,7 +37,7 @@ def publish_megatron_save(
     with delivery.begun(output_with([OutputFile(f"{prefix}/__0_0.distcp", 0)])):
         folder = delivery.staging.path_of("saved").with_suffix("")
         ranks.first(folder.mkdir)
-        ranks.own(lambda: save(folder))
+        ranks.on_all(lambda: save(folder))
         paths = ranks.first(lambda: sorted(folder.iterdir()))
         shares = ranks.each(lambda: stage(paths[ranks.rank :: ranks.size]))
         saved = {name: checksum for share in shares for name, checksum in share.items()}

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcore_bridge import BridgeError
+from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.links import Link, Window
-from mcore_bridge.mapping.plan import Correspondence
 from tests.support.strategies import ArrayStore, boxes_in, index_of, numbered, shapes, tilings
 
 

@@ -244,7 +244,11 @@ class ExportArguments:
                 plain = is_model and not self.mcore_adapter
                 self.to_mcore = plain and bool(self.adapters or detect_format(source) == huggingface.FORMAT)
             except BridgeError as error:
-                raise BridgeError(f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}") from None
+                if not is_hub_id(source):
+                    raise BridgeError(
+                        f"Neither to_mcore nor to_hf is set, and the source does not tell: {error}"
+                    ) from None
+                self.to_mcore = True  # The conversion tells why the hub cannot be read.
             self.to_hf = not self.to_mcore
 
     def _inherit(self, checkpoint: Path, origins: Origins) -> None:

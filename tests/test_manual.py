@@ -75,7 +75,12 @@ def mindspore_runs(here):
     arrays = mindspore.mindformers(here("mistralai/Mixtral-8x7B-v0.1", "mixtral", dtype=torch.float32))
     mindspore.save_run(Path("run"), arrays, mindspore.parallel(arrays, 2, 2, 2), step="12_1")
     llama = here("path/to/config-folder", "llama", dtype=torch.float32)
-    mindspore.save_weights(Path("llama.ckpt"), mindspore.mindformers(llama))
+    mindspore.save_weights(Path("llama.ckpt"), weights := mindspore.mindformers(llama))
+    projection = "model.layers.0.attention.wo"
+    outputs, inputs = weights[f"{projection}.weight"].shape
+    factors = {"a": torch.randn(2, inputs), "b": torch.randn(outputs, 2)}
+    weights |= {f"{projection}.mindpet_delta_lora_{name}": factor.numpy() for name, factor in factors.items()}
+    mindspore.save_weights(Path("llama_lora-1_10.safetensors"), weights)
 
 
 SETTINGS = {

@@ -233,7 +233,7 @@ def _held_against_the_runs_config(
         named = vocabulary.with_vocab_size(replace(named, assets=assets), arch.vocab_size, origin)
     # These show in the tensors, which decide.
     arch = replace(arch, vocab_size=named.model.arch.vocab_size, head=named.model.arch.head)
-    if describes_model(record.args):  # They are nearer to the weights, and come next.
+    if own is named or describes_model(record.args):  # Saved args are nearer to the weights, and come next.
         return named
     return _overruled(named, AsTrained(arch, origin), account)
 

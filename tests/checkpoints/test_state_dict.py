@@ -12,7 +12,6 @@ from transformers import AutoModelForSequenceClassification
 
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
-from mcore_bridge.formats.huggingface import hub
 from tests.support.models import (
     BALANCING_BIAS,
     FAMILY_VARIANTS,
@@ -194,18 +193,18 @@ def test_two_sets_of_bin_files_are_refused(cli, bin_folder):
 def test_bin_files_are_fetched_only_where_there_are_no_others(
     cli, bin_folder, tiny, tmp_path, monkeypatch, shards, safetensors
 ):
-    repository, cache = bin_folder(shards, index=shards > 1), tmp_path / "cache"
-    cache.mkdir()
+    repository, cache = bin_folder(shards, index=shards > 1), tmp_path / "models--someone--model/snapshots/abc"
+    cache.mkdir(parents=True)
     if safetensors:
         shutil.copy(tiny("qwen2") / "model.safetensors", repository)
 
-    def download(_, patterns):
+    def download(_, allow_patterns, **options):
         for file in repository.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in patterns):
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
                 shutil.copy(file, cache)
         return cache
 
-    monkeypatch.setattr(hub, "download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     cli.ok("verify", "someone/model", tiny("qwen2"))
     assert len(list(cache.glob("*.bin"))) == (0 if safetensors else shards)
 

@@ -57,8 +57,10 @@ def test_counts_that_the_tensors_cannot_fill(cli, own, mcore, forbid_rules, vari
     model, root = own(variant), mcore(variant)
     recount(model, section, **counts)
     forbid_rules()
-    for words in ([model], [model, "--to_hf"], [root, "--model", model]):
+    for words in ([model], [model, "--to_hf"]):
         cli.refuses("convert", *words, "--dry_run", saying=saying)
+    conflict = "heads = 9000" if "heads" in saying else saying  # The saved args contradict that count first.
+    cli.refuses("convert", root, "--model", model, "--dry_run", saying=conflict)
     assert saying in cli.ok("inspect", model, "--json").json["problem"]
     with pytest.raises(BridgeError, match=saying):
         Bridge.from_pretrained(model)

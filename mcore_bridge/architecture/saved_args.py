@@ -70,6 +70,17 @@ def describes_model(args: Mapping[str, Any]) -> bool:
     return all(args.get(key) is not None for key in ("num_layers", "hidden_size", "position_embedding_type"))
 
 
+def _llama3_scaling(args: Config) -> Llama3Scaling:
+    """Megatron fixes all but the factor. NeMo's config may set the others."""
+    usual = Llama3Scaling(args.number("rope_scaling_factor", 8.0))
+    return replace(
+        usual,
+        low_freq_factor=args.number("low_freq_factor", usual.low_freq_factor),
+        high_freq_factor=args.number("high_freq_factor", usual.high_freq_factor),
+        original_max_position_embeddings=args.count("old_context_len", usual.original_max_position_embeddings),
+    )
+
+
 def architecture_from_args(args: Mapping[str, Any], names: Collection[str], origin: str) -> Architecture:
     """The architecture that the args and the checkpoint's tensor names give. What these do not tell is an error."""
     if not describes_model(args):
@@ -195,7 +206,7 @@ def _read_rope(args: Config) -> Rope:
         )
         scalings.append(yarn)
     elif args.flag("use_rope_scaling"):
-        scalings.append(Llama3Scaling(args.number("rope_scaling_factor", 8.0)))
+        scalings.append(_llama3_scaling(args))
     elif isinstance(args.get("rope_scaling"), dict):  # ms-swift 3 keeps transformers' table
         scalings.append(read_scaling(args.section("rope_scaling"), args))
     if args.number("rotary_seq_len_interpolation_factor", 1) != 1:

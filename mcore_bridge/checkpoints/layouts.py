@@ -3,18 +3,21 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import state_dict
+from mcore_bridge.formats.contents import TRAINER_STATE
 from mcore_bridge.formats.deepspeed import folders as zero_folders
-from mcore_bridge.formats.files import read_pointer
-from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.files import read_json, read_pointer
+from mcore_bridge.formats.huggingface.assets import CONFIG, TOKENIZER_CONFIG
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.formats.torch_dist.folders import TRACKER, root_of
 
 TRAIN_STATE = "latest_train_state.pt"
+_SEARCHED_LEVELS, _SEARCHED_FOLDERS = 3, 200
 
 
 def _tracked_step(run: Path) -> int | None:
@@ -43,6 +46,7 @@ class Level:
         return int(match[1]) if match and match.groups() else None
 
 
+_TRAINER = Level("the Trainer or ms-swift", r"checkpoint-(\d+)")
 # In a folder with several of these, the first wins.
 LEVELS = (
     Level("verl", r"global_step_(\d+)", pointer=_tracked_step),
@@ -54,9 +58,11 @@ LEVELS = (
     Level("NeMo 2", r".*\bstep=(\d+)\b(?!.*-unfinished).*"),
     Level("Megatron-Bridge", r"iter_(\d+)", beside=("hf", "tokenizer"), pointer=_train_state_step),
     Level("Megatron-LM", "release", beside=("tokenizer",)),
-    Level("the Trainer or ms-swift", r"checkpoint-(\d+)"),
+    _TRAINER,
+    Level("ms-swift", r"checkpoint-(\d+)-merged"),
     Level("DeepSpeed", r"global_step(\d+)", beside=("..",)),
     Level("ms-swift", r"v\d+-\d{8}-\d{6}"),
+    Level("NeMo 2", r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|version_\d+|default"),
     Level("a run", "checkpoints?"),
     Level("verl", "model"),
 )
@@ -74,6 +80,7 @@ _UNREADABLE = {
 class Found:
     path: Path  # what a reader can open
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def record_folders(weights: Path) -> list[Path]:
@@ -111,7 +118,7 @@ def is_critic(weights: Path) -> bool:
 def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
     """`path` itself if it is a save, or else the save below it that its trainer would resume from."""
     if not path.is_dir() or is_save(path):
-        return Found(path)
+        return Found(path, warnings=list(_later_saves(path, is_save)))
     for level in LEVELS:
         folders = _folders_of(level, path)
         if not any(level.step_of(folder) is not None or _leads_to_a_save(folder, is_save) for folder in folders):
@@ -124,8 +131,41 @@ def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
         others = [folder.name for folder in _subfolders(path) if folder != chosen and _leads_to_a_save(folder, is_save)]
         passed = f" Also there, and not read: {some_of(others, 8)}." if others else ""
         note = f"Took {chosen.name}, {why}, from {path}.{passed}"
-        return replace(found, notes=[note, *found.notes] if others or not found.notes else found.notes)
+        notes = [note, *found.notes] if others or not found.notes else found.notes
+        return Found(found.path, notes, [*found.warnings, *_files_lacking(chosen, folders)])
     return Found(path)
+
+
+def _later_saves(final: Path, is_save: Callable[[Path], bool]) -> Iterator[str]:
+    """A warning, if a Trainer's run went on after it had saved its final model."""
+    with suppress(BridgeError):
+        step = read_json(final / TRAINER_STATE).get("global_step")
+        for save in _folders_of(_TRAINER, final)[:1]:
+            if isinstance(step, int) and (_TRAINER.step_of(save) or 0) > step and is_save(save):
+                yield f"The model in {final} is that of step {step}, but the run went on. For the newest, name {save}."
+
+
+def _files_lacking(chosen: Path, saves: Sequence[Path]) -> Iterator[str]:
+    """A warning, if a save has its weights but not the files that the Trainer writes after them."""
+    for earlier in saves[saves.index(chosen) + 1 :][:1]:
+        names = (TOKENIZER_CONFIG, TRAINER_STATE)
+        if lacking := [name for name in names if (earlier / name).exists() and not (chosen / name).exists()]:
+            advice = ", or pass it with --tokenizer" if TOKENIZER_CONFIG in lacking else ""
+            yield (
+                f"{chosen} lacks {' and '.join(lacking)}, which {earlier.name} has, so its save may not have "
+                f"finished. Name that save instead{advice}."
+            )
+
+
+def runs_below(path: Path, is_save: Callable[[Path], bool]) -> list[Path]:
+    """The folders, a few levels down and of any name, that are a save or the top of a run."""
+    found, level = [], [path]
+    for _ in range(_SEARCHED_LEVELS):
+        inner = list(islice((child for folder in level for child in folder.glob("[!.]*/")), _SEARCHED_FOLDERS))
+        with suppress(OSError):  # Another user's folder may be closed.
+            found += [folder for folder in inner if _leads_to_a_save(folder, is_save)]
+        level = [folder for folder in inner if folder not in found]
+    return sorted(found)
 
 
 def _choose(level: Level, run: Path, folders: Sequence[Path], is_save: Callable[[Path], bool]) -> tuple[Path, str]:
@@ -137,7 +177,8 @@ def _choose(level: Level, run: Path, folders: Sequence[Path], is_save: Callable[
     step = level.pointer(run) if level.pointer else None
     if step is None:
         finished = [folder for folder in folders if not Path(f"{folder}-unfinished").exists()]  # NeMo's marker
-        return (finished or folders)[0], f"the newest save of {level.trainer}"
+        kind = "finished save" if finished and finished[0] != folders[0] else "save"
+        return (finished or folders)[0], f"the newest {kind} of {level.trainer}"
     chosen = next((folder for folder in folders if level.step_of(folder) == step), None)
     if chosen is None:
         raise BridgeError(f"{run} names step {step} as its last, and has no such folder.")

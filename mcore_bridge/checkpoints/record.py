@@ -47,10 +47,6 @@ class Record:
             if isinstance(name := table.get(key), str) and name:
                 yield at_revision(name, table.get(revision)), origin
 
-    @property
-    def was_trained_here(self) -> bool:
-        return any((self.weights / name).exists() for name in _OF_A_TRAINER)
-
     def is_as_we_wrote(self, path: Path) -> bool:
         """Whether a file is unchanged since we wrote it.
 
@@ -82,6 +78,10 @@ class Record:
         if table["rope_type"] != "dynamic":  # That one starts to stretch at max_position_embeddings.
             changes["max_position_embeddings"] = int(original * scaling["factor"])
         return base.with_config(with_text_settings(base.model.family, base.config, changes))
+
+
+def is_a_trainers(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _OF_A_TRAINER)
 
 
 def read_record(weights: Path, saved_args: Mapping[str, Any] | None = None) -> Record:

@@ -12,10 +12,17 @@ from mcore_bridge.architecture.restating import restate
 from mcore_bridge.architecture.saved_args import architecture_as_trained, architecture_from_args, describes_model
 from mcore_bridge.checkpoints import side_files, vocabulary
 from mcore_bridge.checkpoints.checkpoint import Account, AsTrained, Description, OpenOptions
-from mcore_bridge.checkpoints.record import Record
+from mcore_bridge.checkpoints.record import Record, is_a_trainers
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import folder_of
-from mcore_bridge.formats.huggingface.assets import CONFIG, TOKENIZER, TOKENIZER_CONFIG, find_assets, matches
+from mcore_bridge.formats.huggingface.assets import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    find_assets,
+    matches,
+)
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.huggingface.tokenizer_facts import TokenizerFacts
 from mcore_bridge.mapping.store import Store, main_dtype
@@ -45,13 +52,14 @@ def settle(record: Record, options: OpenOptions, account: Account, stored: Store
         return description
     if options.vocab_size:
         description = vocabulary.with_vocab_size(description, options.vocab_size, "--vocab_size")
+        description = description.noting("vocab_size", "--vocab_size")  # also if the config agrees
     if not run_wins:
         description = _held_against_the_runs_config(description, record, options, account)
     description = _held_against_the_args(description, record, options, run_wins, account)
     if stored is not None and not options.vocab_size:
         description = vocabulary.with_trained_rows(description, record, stored, bool(tokenizer), account)
-    if tokenizer:
-        _require_rows_for(tokenizer, description)
+    if not tokenizer:
+        _warn_of_lacking_tokens(description, record, account)
     if not run_wins and not tokenizer:
         _warn_of_side_files(description, record, account)
     return (
@@ -75,8 +83,13 @@ def settle_under_adapter(
         description = _taken_over(description, trained, account)
     elif differences:
         description = _overruled(description, trained, account)
-    changed = description.assets.get(TOKENIZER_CONFIG) != base.assets.get(TOKENIZER_CONFIG)
-    return side_files.with_end_of_sequence(description, account) if changed else description
+    if not tokenizer:
+        _warn_of_lacking_tokens(description, record, account)
+    changed = [n for n in (TOKENIZER_CONFIG, GENERATION_CONFIG) if description.assets.get(n) != base.assets.get(n)]
+    if GENERATION_CONFIG in changed:  # An edit of the base's must not hide the adapter's.
+        description = replace(description, edited={n: v for n, v in base.edited.items() if n != GENERATION_CONFIG})
+    is_new = TOKENIZER_CONFIG in changed or (changed and (tokenizer or GENERATION_CONFIG in base.edited))
+    return side_files.with_end_of_sequence(description, account) if is_new else description
 
 
 def _run_of_an_adapter(base: Description, record: Record) -> AsTrained:
@@ -200,7 +213,13 @@ def _with_side_files(
     lower, upper = (own, run) if run_wins else (run, own)
     settled = replace(description, assets=side_files.overlaid(side_files.overlaid(lower, upper), tokenizer))
     if (home := settled.tokenizer_folder) and home != Path(description.origin).parent:
-        account.notes.append(f"The tokenizer and the chat template are those of {home}.")
+        note = f"The tokenizer and the chat template are those of {home}."
+        account.notes += [] if note in account.notes else [note]
+        if TokenizerFacts(own).chat_template and not TokenizerFacts(settled.assets).chat_template:
+            account.warnings.append(
+                f"The tokenizer in {home} has no chat template, so the output has none, though that in "
+                f"{description.tokenizer_folder} has one. Copy it into the output if the run used it."
+            )
     return settled
 
 
@@ -323,10 +342,12 @@ def _warn_of_old_latent_yarn(record: Record, trained: Architecture, account: Acc
         )
 
 
-def _require_rows_for(tokenizer: Mapping[str, Path], description: Description) -> None:
-    tokens, rows = TokenizerFacts(tokenizer).size, description.model.arch.vocab_size
-    if tokens and tokens > rows:
-        raise BridgeError(f"--tokenizer has {tokens} tokens, but the model has {rows}. Pass the run's own tokenizer.")
+def _warn_of_lacking_tokens(description: Description, record: Record, account: Account) -> None:
+    if lacking := vocabulary.tokens_lacking(description.assets, record):
+        account.warnings.append(
+            f"The run added the new_special_tokens {some_of(lacking)}, by its args.json, and saved no tokenizer that "
+            "has them. Add them to the base's with add_special_tokens, save it, and pass it with --tokenizer."
+        )
 
 
 def _warn_of_side_files(description: Description, record: Record, account: Account) -> None:
@@ -347,6 +368,6 @@ def _has_new_tokenizer(description: Description, record: Record) -> bool:
     if home is None:
         return False
     if home not in record.folders:
-        return home != Path(description.origin).parent
-    is_published = record.folders == [home] and (home / CONFIG).exists() and not record.was_trained_here
+        return home != Path(description.origin).parent or is_a_trainers(home)
+    is_published = record.folders == [home] and (home / CONFIG).exists() and not is_a_trainers(home)
     return not is_published and not record.is_as_we_wrote(home / TOKENIZER_CONFIG)

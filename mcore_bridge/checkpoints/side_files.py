@@ -40,10 +40,12 @@ def same_vocabulary(first: Mapping[str, Path], second: Mapping[str, Path]) -> bo
     """Whether two tokenizers are the same, byte for byte, which spares parsing them."""
     patterns = (FAST_TOKENIZER, "added_tokens.json", *VOCABULARIES)
     ours, theirs = (
-        {name: Stamp.of_content(path) for name, path in files.items() if matches(name, patterns) and path.is_file()}
+        {name: path for name, path in files.items() if matches(name, patterns) and path.is_file()}
         for files in (first, second)
     )
-    return ours == theirs
+    return ours.keys() == theirs.keys() and all(
+        path == theirs[name] or Stamp.of_content(path) == Stamp.of_content(theirs[name]) for name, path in ours.items()
+    )
 
 
 def differing_side_files(used: Description, run: Mapping[str, Path]) -> Iterator[tuple[str, Any, Any]]:

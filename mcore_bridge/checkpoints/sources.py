@@ -8,9 +8,10 @@ from pathlib import Path
 from mcore_bridge.checkpoints import huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.conform import conform
-from mcore_bridge.checkpoints.layouts import TRAIN_STATE, Found, find_save, saves_below, why_unreadable
+from mcore_bridge.checkpoints.layouts import TRAIN_STATE, Found, find_save, runs_below, saves_below, why_unreadable
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.survey import Survey
+from mcore_bridge.checkpoints.vocabulary import with_rows_as_stored
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
 from mcore_bridge.formats.files import folder_of
@@ -37,10 +38,14 @@ class Source:
     survey: Callable[[Path, OpenOptions], Survey] | None = None  # for a format that `open` may need more flags for
 
 
+def _is_megatron(path: Path) -> bool:
+    return (folders.is_root(path) or folders.is_iteration(path)) and not folders.keeps_only_args(path)
+
+
 # The first that recognises a path opens it. So a folder with both a finished model and ZeRO's files is the model.
 SOURCES = (
     Source(megatron_legacy.FORMAT, is_legacy, megatron_legacy.open_megatron_legacy, megatron_legacy.survey),
-    Source(megatron.FORMAT, lambda path: folders.is_root(path) or folders.is_iteration(path), megatron.open_megatron),
+    Source(megatron.FORMAT, _is_megatron, megatron.open_megatron),
     Source(mindspore.FORMAT, mindspore.recognises, mindspore.open_mindspore),
     Source(state_dict.FORMAT, state_dict.is_wrapped_safetensors, state_dict.open_state_dict, state_dict.survey),
     Source(huggingface.FORMAT, holds_weights, huggingface.open_huggingface),
@@ -63,11 +68,19 @@ def _find_below(path: Path) -> Found:
 
 def is_save(path: Path) -> bool:
     """Whether a model or an adapter is read from this folder itself. One that the Trainer left hollow is not."""
-    if _is_hollow(path):
+    if _is_hollow(path) or _holds_only_training_state(path):
         return False
     if folders.is_root(path) and not (path / folders.TRACKER).exists() and (path / TRAIN_STATE).exists():
         return False
     return any(source.recognises(path) for source in SOURCES) or any(path.glob("adapter_model.*"))
+
+
+def _holds_only_training_state(folder: Path) -> bool:
+    """verl may save the model in Hugging Face's format alone, and only the optimizer in Megatron's."""
+    if folder.name == "dist_ckpt" and holds_weights(folder.with_name("huggingface")):
+        with suppress(BridgeError):
+            return not open_torch_dist(folder).weights.tensors
+    return False
 
 
 def _is_hollow(folder: Path) -> bool:
@@ -96,6 +109,7 @@ def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint
     with _naming_other_saves(locate(name, weights=True) if not is_hub_id(name) else found.path, options):
         checkpoint = _open(found.path, options)
     checkpoint.account.notes[:0] = found.notes
+    checkpoint.account.warnings[:0] = found.warnings
     if both := two_models(found.path):
         checkpoint.account.warnings.append(f"{both} The Megatron checkpoint was read.")
     return checkpoint
@@ -105,7 +119,7 @@ def _open(path: Path, options: OpenOptions) -> Checkpoint:
     source = _source_of(path)
     if source.format in (zero.FORMAT, state_dict.FORMAT) and options.fallback is None:  # It has the frozen weights.
         options = replace(options, fallback=next((name for name, _ in read_record(folder_of(path)).bases), None))
-    checkpoint = _with_outside_model(conform(source.open(path, options)), options)
+    checkpoint = _with_outside_model(with_rows_as_stored(conform(source.open(path, options)), options), options)
     description = checkpoint.known_description
     if description and description.as_trained and description.is_supported and not checkpoint.trained_as:
         return replace(checkpoint, trained_as=description.trained_arch)
@@ -178,6 +192,8 @@ def _source_of(path: Path) -> Source:
             return source
     if cause := why_unreadable(path):
         raise BridgeError(f"{path} is not a checkpoint that can be read. {cause}")
+    if runs := runs_below(path, is_save):
+        raise BridgeError(f"{path} is not a checkpoint, but it holds {some_of(map(str, runs), 8)}. Name one of those.")
     raise BridgeError(
         f"{path} is not a checkpoint that can be read: it has no safetensors, .bin, .pt or .pth weights, no rank "
         f"files of another trainer, and neither Megatron's {folders.TRACKER} nor its {folders.METADATA}. "

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture.restating import with_text_settings
-from mcore_bridge.checkpoints.checkpoint import Account, Description
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.record import Record
 from mcore_bridge.checkpoints.side_files import overlaid, same_vocabulary
-from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER, find_assets
 from mcore_bridge.formats.huggingface.tokenizer_facts import TokenizerFacts
-from mcore_bridge.mapping.layout import EMBEDDING_KEY
-from mcore_bridge.mapping.store import Store
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
+from mcore_bridge.mapping.store import FirstRows, Store
 
 # What trainers pad to a multiple of, where the record does not say: 1, 64 or 128 rows for each of up to 16 ranks.
 _USUAL_MULTIPLES = [rows * ranks for rows in (1, 64, 128) for ranks in range(1, 17)]
@@ -39,7 +39,7 @@ def with_trained_rows(
     if name is None or len(shape) != 2 or shape[0] <= stated:
         return description
     files = description.assets if tokenizer_is_named else overlaid(description.assets, record.side_files)
-    tokens = _tokens_unless_known(files, description, record, tokenizer_is_named)
+    tokens = _tokens_unless_known(files, description, record)
     counted = record.args.get("vocab_size")
     counted = counted if isinstance(counted, int) else 0
     if tokens and stated < tokens <= shape[0]:
@@ -50,11 +50,16 @@ def with_trained_rows(
             f"The output keeps {size} rows, and has that tokenizer."
         )
         return with_vocab_size(replace(description, assets=files), size, f"the tokenizer in {home}")
-    is_padding = counted == stated or (counted < stated and _is_padding(shape[0], stated, record.args))
+    lacking = [] if tokenizer_is_named else tokens_lacking(files, record)
+    outgrown = bool(lacking) and (TokenizerFacts(files).size or stated) + len(lacking) > stated
+    is_padding = not outgrown and (
+        counted == stated or (counted < stated and _is_padding(shape[0], stated, record.args))
+    )
     rest = (range(stated, shape[0]), range(shape[1]))
     if is_padding or not any(stored.read(name, box).any() for box in stored.tensors[name].blocks(rest)):
         return description
     said = f"{record.args_origin} give vocab_size = {counted}" if counted > stated else "that is more than padding"
+    said = f"args.json adds the new_special_tokens {some_of(lacking)}" if outgrown else said
     raise BridgeError(
         f"{record.weights} has {shape[0]} embedding rows for the {stated} tokens of {description.origin}, and {said}. "
         "The other rows may be trained tokens. Pass the run's tokenizer with --tokenizer to keep them, or state "
@@ -62,15 +67,75 @@ def with_trained_rows(
     )
 
 
-def _tokens_unless_known(
-    files: Mapping[str, Path], description: Description, record: Record, named: bool
-) -> int | None:
-    """A tokenizer that came with the config fits it, and parsing one takes more memory than all the rest."""
-    path = files.get(FAST_TOKENIZER)
-    of_the_run = path is None or (path.parent in record.folders and not record.is_as_we_wrote(path))
-    replaced = files != description.assets
-    came_with_config = same_vocabulary(files, description.assets) if replaced else not (of_the_run or named)
-    return None if came_with_config else TokenizerFacts(files).size
+def _tokens_unless_known(files: Mapping[str, Path], description: Description, record: Record) -> int | None:
+    """The tokenizer's size, unless it is the one that was published with the config, and so fits it.
+
+    Parsing one takes more memory than all the rest.
+    """
+    home = Path(description.origin).parent
+    is_the_runs = home in record.folders and not record.is_as_we_wrote(home / FAST_TOKENIZER)
+    if not is_the_runs and same_vocabulary(files, _files_beside(description)):
+        return None
+    return TokenizerFacts(files).size
+
+
+def _files_beside(description: Description) -> Mapping[str, Path]:
+    config = Path(description.origin)
+    return find_assets(config.parent) if config.is_absolute() and config.is_file() else {}
+
+
+def tokens_lacking(files: Mapping[str, Path], record: Record) -> list[str]:
+    """The tokens that ms-swift added by a flag, and that this tokenizer does not have. It may save none that has."""
+    added = record.settings.get("new_special_tokens") or []
+    tokens = [token for token in (added if isinstance(added, list) else [added]) if isinstance(token, str)]
+    is_the_runs = any(name.startswith("tokenizer") and path.parent in record.folders for name, path in files.items())
+    facts = TokenizerFacts(files)
+    # An entry may also name a file of tokens.
+    return [token for token in tokens if (not is_the_runs if token.endswith(".txt") else facts.id_of(token) is None)]
+
+
+def with_rows_as_stored(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
+    """Reconcile the vocabulary's size with an embedding that has another number of rows, and no padding."""
+    description = checkpoint.known_description
+    if not (description and description.is_supported and checkpoint.weights.tensors):
+        return checkpoint
+    model, stored = description.model, checkpoint.weights.tensors
+    keys = (EMBEDDING_KEY,) if model.arch.head else (EMBEDDING_KEY, HEAD_KEY)
+    names = {link.far.name for rule in model.rules if rule.key.endswith(keys) for link in rule.links}
+    counts = {stored[name].shape[0] for name in names if name in stored and len(stored[name].shape) == 2}
+    stated = model.arch.vocab_size
+    if len(counts) != 1 or (rows := counts.pop()) == stated:
+        return checkpoint  # The plan names any other misfit.
+    if options.vocab_size and rows < stated:
+        raise BridgeError(f"--vocab_size is {stated}, but {checkpoint.path} has only {rows} rows. Leave it out.")
+    if options.vocab_size:
+        checkpoint.account.notes.append(f"Trimmed the last {rows - stated} rows of the vocabulary, by --vocab_size.")
+        return replace(checkpoint, weights=FirstRows(checkpoint.weights, names, stated), misread=True)
+    if rows > stated and stated < (TokenizerFacts(description.assets).size or 0) <= rows:
+        origin = f"the tokenizer in {description.tokenizer_folder}"
+        checkpoint.account.warnings.append(
+            f"{description.origin} gives vocab_size = {stated}, but {origin} has more tokens. The output keeps "
+            f"all {rows} rows, and has that tokenizer."
+        )
+        return replace(checkpoint, known_description=with_vocab_size(description, rows, origin), misread=True)
+    return checkpoint
+
+
+def require_rows_for_tokenizer(description: Description, is_named: bool, account: Account) -> None:
+    """Hold the output's tokenizer against its rows. Some models are published with a token too many, which passes."""
+    home, resized = description.tokenizer_folder, "vocab_size" in description.taken_from
+    if home is None or not (is_named or resized or home != Path(description.origin).parent):
+        return
+    facts, rows = TokenizerFacts(description.assets), description.model.arch.vocab_size
+    tokens = (facts.size if is_named or resized else facts.end_of_added) or 0
+    if tokens <= rows or (not resized and tokens <= TokenizerFacts(_files_beside(description)).end_of_added):
+        return
+    if is_named:
+        raise BridgeError(f"--tokenizer has {tokens} tokens, but the model has {rows}. Pass the run's own tokenizer.")
+    account.warnings.append(
+        f"The tokenizer in {home} has {tokens} tokens, but the output has rows for only {rows}. The model cannot "
+        "generate the others, and fails on a text that holds one. --tokenizer names another."
+    )
 
 
 def _is_padding(rows: int, tokens: int, args: Mapping[str, Any]) -> bool:

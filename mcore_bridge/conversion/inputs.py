@@ -11,7 +11,7 @@ from mcore_bridge.checkpoints.settle import settle_under_adapter
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.conversion.request import Reading, Request
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.hub import split_revision
+from mcore_bridge.formats.huggingface.hub import is_hub_id, split_revision
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.store import JoinedStore
 
@@ -54,6 +54,9 @@ def open_inputs(request: Request) -> Inputs:
         from mcore_bridge.lora.sources import open_adapter  # A plain copy is spared the import.
 
         inputs.adapters = list(map(open_adapter, reading.adapters))
+        is_gone = not is_hub_id(reading.source) and not absolute(reading.source).exists()
+        if is_gone and reading.source_is_model and not reading.base_is_named:
+            raise BridgeError(f"The adapter was trained on {reading.source}, which is gone. Pass it with --model.")
     if reading.adapters and not inputs.merges and reading.source_is_model:
         description = Description.of_model(reading.source)
         base = Checkpoint(huggingface.FORMAT, absolute(description.origin).parent, JoinedStore(), [], description)

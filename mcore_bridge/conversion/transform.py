@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.vocabulary import require_rows_for_tokenizer
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.request import Writing
 from mcore_bridge.conversion.targets import TARGETS
@@ -22,6 +23,7 @@ def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
         from mcore_bridge.lora.sources import merged
 
         source = merged(source, inputs.adapters, inputs.reading.given, writing.dtype)
+    require_rows_for_tokenizer(source.description, bool(inputs.reading.options.tokenizer), source.account)
     if writing.dtype:
         from mcore_bridge.transforms.cast import CastStore
 

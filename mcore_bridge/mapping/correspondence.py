@@ -153,9 +153,11 @@ def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list
         )
     for name, windows in wanted.items():
         if stored[name].shape != windows[0].shape:
+            resized = "embed" in name and stored[name].shape[1:] == windows[0].shape[1:]
             raise BridgeError(
                 f"{origin}: {name} has shape {list(stored[name].shape)}, but the model's config calls for "
                 f"{list(windows[0].shape)}. Check that the config belongs to these weights."
+                + (" If the run resized the vocabulary, pass its --tokenizer, or --vocab_size." if resized else "")
             )
     if tuned := added_by_tuning(extra):
         raise BridgeError(f"{origin} holds {some_of(tuned)}, which cannot be merged from this format. {MERGE_FIRST}")

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,20 @@ class Store(ABC):
         out = np.empty(shape_of(box), info.dtype.carrier)
         self.read_into(name, box, out)
         return out
+
+
+class FirstRows(Store):
+    """Another store, with the named tensors cut off after their first `rows`."""
+
+    def __init__(self, source: Store, names: Container[str], rows: int) -> None:
+        self._source = source
+        self.tensors = {
+            name: TensorInfo((rows, *info.shape[1:]), info.dtype) if name in names else info
+            for name, info in source.tensors.items()
+        }
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        self._source.read_into(name, box, out)
 
 
 class RenamedStore(Store):

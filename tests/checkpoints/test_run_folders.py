@@ -84,6 +84,24 @@ def ms_swift_with_megatron(run, base, trained):
     put(save, {TRACKER: "40", "args.json": json.dumps({"model": str(base), "tuner_type": "full"})})
 
 
+def ms_swift_with_megatron_and_safetensors(run, base, trained):
+    save = save_tokenizer(shutil.copytree(trained, run / "v0-20260105-101500/checkpoint-40"))
+    torch.save({}, put(save, {TRACKER: "40", "iter_0000040/common.pt": ""}) / "iter_0000040/common.pt")
+
+
+def verl_with_only_the_optimizer_in_megatrons_format(run, base, trained):
+    def optimizer_alone(tensors):
+        tensors.clear()
+        tensors["optimizer.state.exp_avg.w"] = torch.ones(2)
+
+    save_megatron(put(run, {TRACKER: "5"}) / "global_step_5/actor/dist_ckpt", base, edit=optimizer_alone)
+    save_tokenizer(shutil.copytree(trained, run / "global_step_5/actor/huggingface"))
+
+
+def nemo_from_its_log_folder(run, base, trained):
+    nemo(run / "default/2026-01-05_10-15-00", base, trained)
+
+
 def trainer(run, base, trained):
     for step, model in ((500, base), (1000, trained)):
         put(save_tokenizer(shutil.copytree(model, run / f"checkpoint-{step}")), {"optimizer.pt": ""})
@@ -107,7 +125,8 @@ def zero_to_fp32(run, base, trained):
     "make",
     [
         *(megatron_lm, slime, megatron_bridge, nemo, verl, verl_with_fsdp_and_a_whole_copy, ms_swift_with_megatron),
-        *(trainer, trainer_with_zero3_placeholders, zero_to_fp32),
+        *(trainer, trainer_with_zero3_placeholders, zero_to_fp32, nemo_from_its_log_folder),
+        *(ms_swift_with_megatron_and_safetensors, verl_with_only_the_optimizer_in_megatrons_format),
     ],
 )
 def test_the_top_of_a_run_gives_the_trained_model(cli, models, tmp_path, make):
@@ -131,6 +150,32 @@ def test_an_unfinished_last_save_names_the_one_that_works(cli, models, tmp_path,
     last = run / "checkpoint-1000/model.safetensors"
     last.unlink() if damage == "no weights" else last.write_bytes(last.read_bytes()[:9000])
     cli.refuses("convert", run, saying=["checkpoint-1000", f"name {run / 'checkpoint-500'}"])
+
+
+def test_a_save_that_may_not_be_the_one_that_was_meant_gets_a_warning(cli, models, tmp_path):
+    trainer(run := tmp_path / "run", *models)
+    for path in run.glob("checkpoint-1000/tokenizer*"):
+        path.unlink()
+    assert "checkpoint-1000 lacks tokenizer_config.json" in cli.ok("convert", run, "--dry_run").out
+    shutil.copytree(models[0], run, dirs_exist_ok=True)
+    for step, is_stale in ((500, True), (1000, False)):
+        put(run, {"trainer_state.json": json.dumps({"global_step": step})})
+        assert ("the run went on" in cli.ok("convert", run, "--dry_run").out) == is_stale
+
+
+def test_runs_under_folders_of_any_name_are_named(cli, models, tmp_path):
+    trainer(run := tmp_path / "all/project/experiment", *models)
+    cli.refuses("convert", tmp_path / "all", saying=f"holds {run}. Name")
+
+
+def test_nemo_may_set_all_of_llama3s_rope(cli, tiny, tmp_path):
+    settings = {"factor": 4.0, "low_freq_factor": 2.0, "high_freq_factor": 32.0, "original_max_position_embeddings": 16}
+    trained = tiny("llama", **rope(9000.0, rope_type="llama3", **settings))
+    scaling = "scale_factor: 4, low_freq_factor: 2, high_freq_factor: 32, old_context_len: 16"
+    yaml = f"config: {{{SIZES}, {OF_THE_MODEL}, vocab_size: 203, activation_func: silu, {scaling}}}"
+    save_megatron(put(tmp_path / "run", {"context/model.yaml": yaml}) / "weights", trained, prefix="module.")
+    cli.ok("convert", tmp_path / "run", tmp_path / "out")
+    assert_close(logits_of(tmp_path / "out"), logits_of(trained), 1e-6)
 
 
 def test_what_cannot_be_chosen_or_read_is_named(cli, models, tmp_path):

@@ -51,6 +51,11 @@ class TokenizerFacts:
         """One more than the highest id. It takes parsing the whole vocabulary."""
         return 1 + max((*self._vocabulary.values(), *self._added.values())) if self._vocabulary else None
 
+    @property
+    def end_of_added(self) -> int:
+        """One more than the highest id of an added token, which is known without parsing the vocabulary."""
+        return 1 + max(self._added.values(), default=-1)
+
     @cached_property
     def _added(self) -> dict[str, int]:
         added = dict(self._table("added_tokens.json"))

@@ -16,6 +16,12 @@ def iteration_name(iteration: int) -> str:
     return f"iter_{iteration:07d}"
 
 
+def keeps_only_args(root: Path) -> bool:
+    """Whether a root's weights are the safetensors beside its tracker. ms-swift then saves only `common.pt`."""
+    saved = {path.name for folder in _iterations(root) for path in folder.iterdir()} if is_root(root) else set()
+    return saved == {COMMON} and any(root.glob("*.safetensors"))
+
+
 def is_root(path: Path) -> bool:
     """Whether a folder is the root of Megatron's iterations.
 

@@ -1,7 +1,7 @@
 """Brings a checkpoint with Hugging Face names into the spelling of its family's published checkpoints."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -66,7 +66,7 @@ def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
             f"{checkpoint.path} has its experts in transformers 4's order of axes, and was read so. transformers 5 "
             "would take the square one of their two matrices the wrong way round."
         )
-    weights = _with_published_experts(model, weights, checkpoint.path, account)
+    weights = with_published_experts(model, weights, checkpoint.path, account)
     return replace(checkpoint, weights=weights, known_description=description, misread=misread)
 
 
@@ -122,7 +122,8 @@ def _with_copies(model: Model, weights: Store, account: Account) -> Store:
     return RenamedStore(weights, {name: name for name in weights.tensors} | absent)
 
 
-def _with_published_experts(model: Model, weights: Store, origin: Path, account: Account) -> Store:
+def with_published_experts(model: Model, weights: Store, origin: object, account: Account) -> Store:
+    """The weights, with the experts stacked or apart as the family's files have them."""
     if model.arch.moe is None or model.arch.moe.biased:  # Those with biases have one spelling only.
         return weights
     found: list[Rule] = []
@@ -138,9 +139,16 @@ def _with_published_experts(model: Model, weights: Store, origin: Path, account:
     if not found:
         return weights
     theirs = {link.far.name for rule in found for link in rule.links}
+    names = some_of((name for name in weights.tensors if name in theirs), 3)
+    account.notes.append(f"Regrouped {names} as this family's published checkpoints have them.")
+    return regroup_experts(weights, found, wanted, origin)
+
+
+def regroup_experts(weights: Store, found: Sequence[Rule], wanted: Sequence[Rule], origin: object) -> Store:
+    """The weights, with the tensors of the `found` rules in the spelling of the `wanted` ones."""
+    theirs = {link.far.name for rule in found for link in rule.links}
     experts = RenamedStore(weights, {name: name for name in weights.tensors if name in theirs})
     there, back = (Placement(rules, Layout(stacked=False)).correspondence() for rules in (found, wanted))
-    account.notes.append(f"Regrouped {some_of(experts.tensors, 3)} as this family's published checkpoints have them.")
     rest = RenamedStore(weights, {name: name for name in weights.tensors if name not in theirs})
     regrouped = back.far_view(there.near_view(experts, str(origin)), str(origin))
     if twice := sorted(rest.tensors.keys() & regrouped.tensors.keys()):

@@ -60,8 +60,9 @@ def _format_of(name: str) -> str:
     path = find(name, weights=False).path
     has_model = any((path / entry).exists() for entry in HUGGINGFACE_ENTRIES)
     if path.is_dir() and not has_model and ((path / ADAPTER_CONFIG).exists() or not (root_of(path) / CONFIG).exists()):
-        from mcore_bridge.lora.sources import adapter_format
+        from mcore_bridge.lora.sources import adapter_format, refuse_named_adapters
 
+        refuse_named_adapters(path)
         return adapter_format(path) or detect_format(name)
     return detect_format(name)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError, first_line
+from mcore_bridge.formats.contents import PEFT
 from mcore_bridge.formats.files import folder_of, json_bytes, parse_json, require_file
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG, GENERATION_CONFIG
@@ -23,11 +24,15 @@ _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def with_extras(
-    companions: list[OutputFile], source: Checkpoint, additional_saved_files: Sequence[str], stop_words: Sequence[str]
+    companions: list[OutputFile],
+    source: Checkpoint,
+    adapter_folders: Sequence[Path],
+    additional_saved_files: Sequence[str],
+    stop_words: Sequence[str],
 ) -> list[OutputFile]:
     files = {file.name: file for file in companions}
     for name in additional_saved_files:
-        for relative, path in _find(relative_name(name), source).items():
+        for relative, path in _find(relative_name(name), source, adapter_folders).items():
             if relative not in (CONFIG, ARGS):  # Those are always written, and describe the output.
                 require_file(path)
                 files[relative] = copy_asset(relative, path)
@@ -36,10 +41,10 @@ def with_extras(
     return list(files.values())
 
 
-def _find(name: str, source: Checkpoint) -> dict[str, Path]:
+def _find(name: str, source: Checkpoint, adapter_folders: Sequence[Path]) -> dict[str, Path]:
     own = folder_of(source.path)
     config = source.description.assets.get(CONFIG)
-    folders = list(dict.fromkeys([own, root_of(own), *([config.parent] if config else [])]))
+    folders = list(dict.fromkeys([own, root_of(own), *([config.parent] if config else []), *adapter_folders]))
     folder = first_with(name, folders)
     if folder is None:
         places = " or ".join(map(str, folders))
@@ -48,6 +53,11 @@ def _find(name: str, source: Checkpoint) -> dict[str, Path]:
     for relative in found:
         if any(fnmatchcase(relative, pattern) for pattern in _OF_THE_WEIGHTS):
             raise BridgeError(f"additional_saved_files names {relative}, which the output has its own of. Remove it.")
+    if folder in adapter_folders and PEFT.files_in([name]):
+        raise BridgeError(
+            f"additional_saved_files names {name}, of an adapter that is merged. Beside the merge, a loader would "
+            "apply that adapter again. Remove it."
+        )
     return found
 
 

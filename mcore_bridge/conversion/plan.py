@@ -37,12 +37,12 @@ class Plan:
 
 def make_plan(request: Request, inputs: Inputs, source: Checkpoint, writers: int) -> Plan:
     _require_possible(request, inputs, writers)
-    plan = _plan_adapter(request, inputs) if inputs.adapter_alone else _plan_model(request, source, writers)
+    plan = _plan_adapter(request, inputs) if inputs.adapter_alone else _plan_model(request, inputs, source, writers)
     return replace(plan, left_out=_account_for_files(inputs, plan))
 
 
-def _plan_model(request: Request, source: Checkpoint, writers: int) -> Plan:
-    companions = _companions(request, source)
+def _plan_model(request: Request, inputs: Inputs, source: Checkpoint, writers: int) -> Plan:
+    companions = _companions(request, inputs, source)
     laid_out = TARGETS[request.writing.target].lay_out_model(source, companions, request.writing, writers)
     return Plan(source, companions, *_with_outside_model(laid_out, source))
 
@@ -88,7 +88,7 @@ def _has_own_config(source: Checkpoint) -> bool:
     return beside and source.format in (huggingface.FORMAT, megatron.FORMAT)
 
 
-def _companions(request: Request, source: Checkpoint) -> list[OutputFile]:
+def _companions(request: Request, inputs: Inputs, source: Checkpoint) -> list[OutputFile]:
     reading, writing = request.reading, request.writing
     plain = {name: info for name, info in source.weights.tensors.items() if info.dtype.itemsize > 1}
     dtype = None if _has_own_config(source) and not writing.dtype else main_dtype(plain)
@@ -102,7 +102,10 @@ def _companions(request: Request, source: Checkpoint) -> list[OutputFile]:
     if writing.extra_files or writing.stop_words:
         from mcore_bridge.conversion.extra_files import with_extras
 
-        return with_extras(files, source, writing.extra_files, writing.stop_words)
+        adapters = [
+            place for adapter in inputs.adapters[::-1] if adapter.folder for place in record_folders(adapter.folder)
+        ]
+        return with_extras(files, source, adapters, writing.extra_files, writing.stop_words)
     return files
 
 

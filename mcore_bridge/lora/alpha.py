@@ -13,14 +13,13 @@ from mcore_bridge.formats.run_config import read_run_config
 _NEMO_LORA = ("alpha", "dim", "dropout")
 
 
-def require_alpha(alpha: object, origin: object) -> None:
+def require_alpha(
+    alpha: object, origin: object, remedy: str = "Pass the alpha that it was trained with as --lora_alpha."
+) -> None:
     """Refuse an alpha that is missing or 0. A default would be a guess, and 0 would give the base model back."""
     if alpha is None or alpha == 0:
         problem = "is not given, and the factors do not show it" if alpha is None else "is 0, so it would do nothing"
-        raise BridgeError(
-            f"The LoRA adapter in {origin} has no scale: lora_alpha {problem}. Pass the alpha that it was trained "
-            "with as --lora_alpha."
-        )
+        raise BridgeError(f"The LoRA adapter in {origin} has no scale: lora_alpha {problem}. {remedy}")
 
 
 def with_alpha(saved: PeftTensors, given: Mapping[str, Any]) -> PeftTensors:

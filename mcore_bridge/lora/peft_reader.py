@@ -1,26 +1,32 @@
 """Reads an adapter as peft saves it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from mcore_bridge.checkpoints.checkpoint import PeftTensors
+from mcore_bridge.checkpoints.checkpoint import Account, PeftTensors
+from mcore_bridge.checkpoints.conform import with_published_experts
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.adapter import Adapter, Factor, Matrix, TokenRows, values
 from mcore_bridge.lora.peft_config import PREFIX, PeftConfig
 from mcore_bridge.lora.peft_names import FACTOR, TOKEN_ROWS, in_whole_model, lead_of, whole_name, with_lead
+from mcore_bridge.lora.side_weights import SideWeights
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
 _ANOTHER_BASE = "The adapter was made for another base model; pass the right one with --model."
+_NOT_OF_THE_BASE = (
+    "Pass the model that the run trained with --model. To go on without what that tensor learned, save the file "
+    "again without it, or move the file out of the folder."
+)
 
 
-def read_peft(saved: PeftTensors, beside: Store, sites: Sites, files: Sequence[Path] = ()) -> Adapter:
+def read_peft(saved: PeftTensors, beside: SideWeights, sites: Sites, files: Sequence[Path] = ()) -> Adapter:
     """Read a PEFT adapter.
 
     `saved` has plain names. `beside` holds the base tensors that the run trained and saved apart.
@@ -29,8 +35,9 @@ def read_peft(saved: PeftTensors, beside: Store, sites: Sites, files: Sequence[P
 
 
 class _Reader:
-    def __init__(self, saved: PeftTensors, beside: Store, sites: Sites) -> None:
+    def __init__(self, saved: PeftTensors, beside: SideWeights, sites: Sites) -> None:
         self._store, self._origin, self._sites = JoinedStore(beside, saved.tensors), saved.origin, sites
+        self._side_weights = beside
         self._beside = beside.tensors.keys() - saved.tensors.tensors.keys()
         self._config = PeftConfig(saved.config, f"The config of {saved.origin}")
         self._factors: dict[Window, Factor] = {}
@@ -45,12 +52,15 @@ class _Reader:
                 modules.setdefault(match[1], {})[match[2]] = stored
             elif not stored.endswith(TOKEN_ROWS):
                 is_base = stored.endswith(".base_layer.weight") or stored in self._beside
-                (saved_base if is_base else replaced)[self._whole(stored)] = stored
+                names, name = saved_base if is_base else replaced, self._on_disk(whole_name(stored))
+                if stored in self._beside and names.get(name) in self._beside:
+                    self._side_weights.require_same(names[name], stored)
+                names[name] = stored
+        self._follow_the_tie(replaced, saved_base)
+        whole, base = self._whole(replaced), self._whole(saved_base)
         for module, parts in modules.items():
             self._read_module(module, parts)
         self._require_all_targets(modules)
-        self._follow_the_tie(replaced, saved_base)
-        whole, base = (RenamedStore(self._store, names) for names in (replaced, saved_base))
         dropout = self._config.settings.number("lora_dropout", 0.0)
         return Adapter(self._origin, self._factors, whole, base, dropout, files, self._token_rows())
 
@@ -92,14 +102,20 @@ class _Reader:
         known = (self._by_memory_name.get(spelling) for spelling in (name, moved, f"model.{name}"))
         return next(filter(None, known), None) or self._sites.published(moved)
 
-    def _whole(self, stored: str) -> str:
-        """The base tensor that a stored one replaces."""
-        name = self._on_disk(whole_name(stored))
-        if name not in self._sites.shapes:
-            holder = f"A file beside {self._origin}" if stored in self._beside else self._origin
-            raise BridgeError(f"{holder} holds {stored}, which the base model has no place for. {_ANOTHER_BASE}")
-        self._require_shape(stored, self._sites.shapes[name])
-        return name
+    def _whole(self, names: Mapping[str, str]) -> Store:
+        """Tensors that replace the base's, as its files have them. `names` gives the stored name of each."""
+        store = with_published_experts(self._sites.model, RenamedStore(self._store, names), self._origin, Account())
+        for name, info in store.tensors.items():
+            if (shape := self._sites.shapes.get(name)) == info.shape:
+                continue
+            stored = names.get(name, name)
+            holder, hint = self._origin, _ANOTHER_BASE
+            if stored in self._beside:
+                holder, hint = str(self._side_weights.file_of[stored]), _NOT_OF_THE_BASE
+            if shape is None:
+                raise BridgeError(f"{holder} holds {stored}, which the base model has no place for. {hint}")
+            raise BridgeError(f"{holder}: {stored} has shape {list(info.shape)}, not {list(shape)}. {hint}")
+        return store
 
     def _read_module(self, module: str, parts: dict[str, str]) -> None:
         dora = self._config.settings.flag("use_dora")

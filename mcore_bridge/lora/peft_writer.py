@@ -2,18 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from mcore_bridge.architecture import blocks
+from mcore_bridge.checkpoints.conform import regroup_experts
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, common_dtype
 from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
 from mcore_bridge.lora.peft_config import PREFIX
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.links import Window
+from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
 
 _Makers = dict[str, tuple[TensorInfo, Matrix]]
@@ -40,7 +43,7 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
             owner + ".base_layer" * inner, sites.parameters[name], adapter.factors
         )
         makers |= tensors
-    whole, saving = _whole_tensors(adapter, sites, modules)
+    whole, saving = _whole_tensors(adapter, sites, Counter([*modules, *(n.rpartition(".")[0] for n in parameters)]))
     config = {
         "peft_type": "LORA",
         "peft_version": "0.19.1",  # the first that reads experts' factors as they are written here
@@ -94,21 +97,38 @@ def _parameter_tensors(
     return makers, (rank, scale or 1.0)
 
 
-def _whole_tensors(adapter: Adapter, sites: Sites, targets: Collection[str]) -> tuple[Store, dict[str, Any]]:
-    replaced = adapter.replaced.tensors
+def _whole_tensors(adapter: Adapter, sites: Sites, wrappers: Counter[str]) -> tuple[Store, dict[str, Any]]:
+    """`wrappers` counts how often peft wraps each module."""
+    base, whole = (_with_fused_experts(s, sites, adapter.origin) for s in (adapter.saved_base, adapter.replaced))
+    replaced = list(map(sites.tensor_in_memory, whole.tensors))
     saved = {name.rpartition(".")[0] for name in replaced if not name.endswith(".bias")}
     lone_biases = [name for name in replaced if name.rpartition(".")[0] not in saved]
 
     def stored(name: str) -> str:
-        module, _, kind = sites.in_memory(name).rpartition(".")
-        return f"{PREFIX}{module}{'.base_layer' * (module in targets)}.{kind}"
+        module, _, kind = sites.tensor_in_memory(name).rpartition(".")
+        return f"{PREFIX}{module}{'.base_layer' * wrappers[module]}.{kind}"
 
-    stores = (
-        RenamedStore(store, {stored(n): n for n in store.tensors}) for store in (adapter.saved_base, adapter.replaced)
-    )
+    stores = (RenamedStore(store, {stored(n): n for n in store.tensors}) for store in (base, whole))
     # With bias="all", peft loads whichever biases it finds.
-    config = {"modules_to_save": sorted(map(sites.in_memory, saved)) or None, "bias": "all" if lone_biases else "none"}
+    config = {"modules_to_save": sorted(saved) or None, "bias": "all" if lone_biases else "none"}
     return JoinedStore(*stores), config
+
+
+def _with_fused_experts(store: Store, sites: Sites, origin: str) -> Store:
+    """Experts that were trained whole, as transformers 5 holds them."""
+    model = sites.model
+    if not store.tensors or model.arch.moe is None or model.arch.moe.biased:  # Those with biases have one spelling.
+        return store
+    found: list[Rule] = []
+    wanted: list[Rule] = []
+    for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
+        own = [rule for rule in model.family.experts(layer) if rule.expert is not None]
+        if keys := {rule.key for rule in own if any(link.far.name in store.tensors for link in rule.links)}:
+            module = own[0].links[0].far.name.removeprefix(layer.prefix).partition(".")[0]
+            fused = blocks.fused_experts(layer, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj")
+            found += (rule for rule in own if rule.key in keys)
+            wanted += (rule for rule in fused if rule.key in keys)
+    return regroup_experts(store, found, wanted, origin) if found else store
 
 
 def _rank_settings(settings: Mapping[str, tuple[int, float]]) -> dict[str, Any]:

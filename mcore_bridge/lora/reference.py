@@ -22,7 +22,7 @@ def lay_out_for_peft(saved: SavedAdapter, sites: Sites, given: Mapping[str, Any]
     plain = saved.completed(given)
     adapter = for_whole_model(plain, sites)
     beside = {
-        sites.in_memory(sites.published(in_whole_model(whole_name(name), sites))): name
+        sites.tensor_in_memory(sites.published(in_whole_model(whole_name(name), sites))): name
         for name in saved.beside.tensors
         if name not in plain.tensors.tensors
     }

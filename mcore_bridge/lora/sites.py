@@ -14,11 +14,11 @@ from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.registry import Model
 
 # transformers 5 names a MoE block's modules otherwise in memory than on disk, and peft saves the former.
-_IN_MEMORY = (
+_MODULES_IN_MEMORY = (
     (r"\.block_sparse_moe\.(gate|experts)\b", r".mlp.\1"),
     (r"\.router\.layer\b", ".router"),
-    (r"\.(input|output)_linear\.weight$|\.experts\..*", ".experts"),
 )
+_IN_MEMORY = (*_MODULES_IN_MEMORY, (r"\.(input|output)_linear\.weight$|\.experts\..*", ".experts"))
 _POSITION_TABLES = (".position_embeddings", ".position_embedding", ".pos_embed")
 
 
@@ -124,6 +124,11 @@ class Sites:
     def in_memory(self, name: str) -> str:
         """transformers 5's name for a tensor or a module of the files."""
         return _renamed(self.with_module_prefix(name), _IN_MEMORY)
+
+    def tensor_in_memory(self, name: str) -> str:
+        """As `in_memory`, but a stack of experts keeps its own name, and does not stand for its module."""
+        prefixed = self.with_module_prefix(name)
+        return prefixed if name in self.parameters else _renamed(prefixed, _MODULES_IN_MEMORY)
 
     def with_module_prefix(self, name: str) -> str:
         return _renamed(name, self.model.family.module_prefixes.items())

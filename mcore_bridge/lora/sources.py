@@ -21,11 +21,12 @@ from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
 from mcore_bridge.lora import peft_config, side_weights, vocabulary
 from mcore_bridge.lora.adapter import Adapter
-from mcore_bridge.lora.alpha import with_alpha
+from mcore_bridge.lora.alpha import require_alpha, with_alpha
 from mcore_bridge.lora.megatron_reader import is_adapter, read_megatron_adapter, saved_head_labels
 from mcore_bridge.lora.merge import merge
 from mcore_bridge.lora.peft_names import unwrapped
 from mcore_bridge.lora.peft_reader import read_peft
+from mcore_bridge.lora.side_weights import SideWeights
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.dtypes import DType
@@ -42,7 +43,7 @@ class SavedAdapter:
     saved: PeftTensors | TorchDist
     folder: Path | None = None  # None for one that came inside a checkpoint
     files: Sequence[Path] = ()
-    beside: Store = field(default_factory=JoinedStore)  # base tensors that the run trained, from files of their own
+    beside: SideWeights = field(default_factory=SideWeights)  # base tensors that the run trained and saved apart
 
     @property
     def record(self) -> Record:
@@ -70,13 +71,25 @@ class SavedAdapter:
 def adapter_folder(name: str, *, weights: bool) -> Path:
     if not is_hub_id(name):
         path = folder_of(locate(name, weights=False))
-        return path if (path / peft_config.CONFIG).exists() else folder_of(find(str(path), weights=False).path)
+        if not (path / peft_config.CONFIG).exists():
+            path = folder_of(find(str(path), weights=False).path)
+            refuse_named_adapters(path)
+        return path
     folder = locate(name, weights=False)
     for file in (peft_config.WEIGHTS, _PICKLED_WEIGHTS) if weights else ():
         download(folder, [file, *side_weights.FILES])
         if (folder / file).exists():
             return folder
     return locate(name, weights=weights)
+
+
+def refuse_named_adapters(folder: Path) -> None:
+    """Refuse a folder whose only saves are adapters in subfolders, where peft puts those not named "default"."""
+    homes = sorted(str(config.parent) for config in folder.glob(f"*/{peft_config.CONFIG}"))
+    if homes and not (folder / peft_config.CONFIG).exists() and not is_save(folder):
+        raise BridgeError(
+            f"{folder} is no adapter itself, but these subfolders are: {some_of(homes, 10)}. Name one of them."
+        )
 
 
 def base_of(folder: Path) -> tuple[str | None, str | None]:
@@ -161,6 +174,7 @@ def fit_all(
     description: Description, saved: Sequence[SavedAdapter], given: Mapping[str, Any]
 ) -> tuple[Description, Sites, list[Adapter]]:
     """An adapter that trained a classification head makes a classifier of a language model."""
+    _require_own_alphas(saved, given)
     if classifier := next((adapter for adapter in reversed(saved) if adapter.head_labels), None):
         per_token = (
             isinstance(classifier.saved, PeftTensors) and classifier.saved.config.get("task_type") == "TOKEN_CLS"
@@ -179,6 +193,14 @@ def fit_all(
     adapters = [replace(adapter.fit(sites, given), resizes=size != tokens) for adapter in saved]
     vocabulary.require_new_rows(adapters, sites, tokens)
     return description, sites, adapters
+
+
+def _require_own_alphas(saved: Sequence[SavedAdapter], given: Mapping[str, Any]) -> None:
+    """--lora_alpha speaks for every adapter, so it is no advice for one of several."""
+    for adapter in saved if len(saved) > 1 and "lora_alpha" not in given else ():
+        if adapter.folder and isinstance(adapter.saved, PeftTensors):
+            remedy = f"Write the alpha that it was trained with into {adapter.folder / peft_config.CONFIG}."
+            require_alpha(adapter.saved.config.get("lora_alpha"), adapter.saved.origin, remedy)
 
 
 def tell(

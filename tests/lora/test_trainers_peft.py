@@ -1,5 +1,7 @@
 """PEFT adapters as trainers leave them, against the model that was trained."""
 
+import pickle
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -8,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from mcore_bridge.lora import sources
 from mcore_bridge.lora.peft_reader import read_peft
-from mcore_bridge.mapping.store import JoinedStore
-from tests.support.adapters import EXPERTS, edit_adapter, peft_logits, save_adapter
+from mcore_bridge.lora.side_weights import SideWeights
+from tests.support.adapters import EXPERTS, edit_adapter, peft_logits, save_adapter, with_adapter
 from tests.support.models import SIZES, assert_close, edit_json, load_model, read_json, read_tensors, tokens
 
 PREFIX, VOCABULARY = "base_model.model.", SIZES["vocab_size"]
@@ -84,7 +86,7 @@ def test_tensors_beside_the_adapter_are_applied(cli, base, merge, tmp_path, vari
 def test_the_check_sees_tensors_that_the_merge_drops(cli, base, tmp_path, monkeypatch):
     adapter = save_adapter(tmp_path / "a", base("llama"), target_modules=["q_proj"])
     torch.save({"model.layers.2.input_layernorm.weight": torch.ones(32)}, adapter / "trainable_params.bin")
-    monkeypatch.setattr(sources, "read_peft", lambda saved, _, *rest: read_peft(saved, JoinedStore(), *rest))
+    monkeypatch.setattr(sources, "read_peft", lambda saved, _, *rest: read_peft(saved, SideWeights(), *rest))
     outcome = cli("convert", adapter, "--to_hf", "--test_convert_precision")
     assert outcome.code == 1 and "first at layer 2" in outcome.out
 
@@ -92,11 +94,83 @@ def test_the_check_sees_tensors_that_the_merge_drops(cli, base, tmp_path, monkey
 def test_odd_tensors_beside_the_adapter_are_named(cli, base, tmp_path):
     adapter = save_adapter(tmp_path / "a", base("llama"), target_modules=["q_proj"], modules_to_save=["lm_head"])
     torch.save({"model.mm_projector.weight": torch.ones(2)}, adapter / "non_lora_trainables.bin")
-    cli.refuses("convert", adapter, "--to_hf", saying=["A file beside", "mm_projector"])
+    cli.refuses(
+        "convert", adapter, "--to_hf", saying=["non_lora_trainables.bin holds", "mm_projector", "move the file"]
+    )
     torch.save({"lm_head.weight": torch.ones(VOCABULARY, 32)}, adapter / "non_lora_trainables.bin")
     assert "different values for lm_head.weight" in cli.ok("convert", adapter, "--to_hf").out
     torch.save({}, adapter / "non_lora_trainables.bin")
     assert "Warning" not in cli.ok("convert", adapter, tmp_path / "out", "--to_hf").out
+
+
+@pytest.mark.parametrize("spelling", ["model.norm.weight", "norm.weight"])
+def test_two_files_beside_the_adapter_must_agree(cli, base, merge, tmp_path, spelling):
+    model, adapter = train(load_model(base("llama")), ["model.norm"]), tmp_path / "adapter"
+    model.save_pretrained(adapter)
+    torch.save(trained_whole(model), adapter / "trainable_params.bin")
+    (norm,) = trained_whole(model).values()
+    torch.save({spelling: norm + 1}, adapter / "non_lora_state_dict.bin")
+    cli.refuses("convert", adapter, "--to_hf", saying=["trainable_params.bin and", "non_lora_state_dict.bin hold"])
+    torch.save({spelling: norm}, adapter / "non_lora_state_dict.bin")
+    assert_close(merge(base("llama")), logits(model), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("variant", "unfrozen", "settings"),
+    [
+        ("qwen3_moe", [], {"modules_to_save": ["experts"]}),
+        pytest.param("mixtral", [], {"modules_to_save": ["experts"]}, marks=pytest.mark.slow),
+        pytest.param("granitemoe", [], {"modules_to_save": ["experts"]}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", [], {"modules_to_save": ["experts"]}, marks=pytest.mark.slow),
+        ("mixtral", ["experts", "mlp.gate"], {}),
+        pytest.param("qwen3_vl_moe", ["experts"], {}, marks=pytest.mark.slow),
+        ("qwen3_moe", ["down_proj"], {"target_parameters": EXPERTS}),
+    ],
+)
+def test_experts_that_were_trained_whole(cli, base, merge, tmp_path, variant, unfrozen, settings):
+    model, adapter = train(load_model(base(variant)), unfrozen, **settings), tmp_path / "adapter"
+    model.save_pretrained(adapter)
+    if unfrozen:
+        torch.save(trained_whole(model), adapter / "non_lora_trainables.bin")
+    expected = logits(model)
+    assert_close(merge(base(variant)), expected, 1e-5)
+    cli.ok("convert", adapter, tmp_path / "alone", "--to_hf", "--merge_lora", "false")
+    assert_close(logits(with_adapter(base(variant), tmp_path / "alone")), expected, 1e-5)
+    if not unfrozen:
+        cli.ok("convert", adapter, tmp_path / "mcore")
+        cli.ok("convert", tmp_path / "mcore", tmp_path / "again")
+        assert_close(logits(load_model(tmp_path / "again")), expected, 1e-5)
+
+
+def test_files_left_beside_the_adapter_get_advice_that_works(cli, base, tmp_path):
+    adapter = save_adapter(tmp_path / "a", base("llama"), target_modules=["q_proj"])
+    for name in ("embeddings.pkl", "random_states_0.pkl", "custom_checkpoint_0.pkl", "adapter_model.bin"):
+        torch.save({"rows": torch.ones(2)}, adapter / name)
+    (adapter / "scores.pkl").write_bytes(pickle.dumps([0.5]))
+    out = cli.ok("convert", adapter, "--to_hf").out
+    assert "left out: embeddings.pkl. --additional_saved_files" in out
+    assert "adapter_model.bin is a second copy" in out and "Pass --adapters" not in out
+    words = "convert", adapter, tmp_path / "out", "--to_hf", "--additional_saved_files"
+    cli.refuses(*words, "adapter_config.json", saying="apply that adapter again")
+    assert "weights that are left out" not in cli.ok(*words, "embeddings.pkl").out
+    assert (tmp_path / "out/embeddings.pkl").read_bytes() == (adapter / "embeddings.pkl").read_bytes()
+
+
+def test_a_named_adapter_is_pointed_to(cli, base, tmp_path):
+    model = get_peft_model(load_model(base("llama")), LoraConfig(target_modules=["q_proj"]), adapter_name="sft")
+    model.save_pretrained(run := tmp_path / "run")
+    for words in ([run], [base("llama"), tmp_path / "out", "--adapters", run]):
+        cli.refuses("convert", *words, "--to_hf", saying=f"these subfolders are: {run / 'sft'}.")
+    cli.ok("convert", run / "sft", tmp_path / "out", "--to_hf")
+
+
+def test_a_lost_alpha_of_one_among_several_belongs_in_its_config(cli, base, tmp_path):
+    first, second = (save_adapter(tmp_path / name, base("llama"), target_modules=["q_proj"]) for name in "ab")
+    edit_json(second / "adapter_config.json", drop=["lora_alpha"])
+    words = "convert", base("llama"), tmp_path / "out", "--to_hf", "--adapters", first, second
+    cli.refuses(*words, saying=f"into {second / 'adapter_config.json'}")
+    edit_json(second / "adapter_config.json", lora_alpha=20)
+    cli.ok(*words)
 
 
 NEW = [VOCABULARY + 3, VOCABULARY + 4]

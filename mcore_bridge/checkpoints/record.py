@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.restating import with_text_settings
 from mcore_bridge.architecture.saved_args import describes_model
 from mcore_bridge.checkpoints import args_file, layouts
@@ -60,12 +61,13 @@ class Record:
 
         ms-swift stretches the rope by flags, and under LoRA or Megatron keeps that in args.json alone.
         """
-        scaling, longest = self.settings.get("rope_scaling"), self.settings.get("max_model_len")
+        settings = Config(self.settings, f"The args.json of {self.weights}")
+        scaling = settings.get("rope_scaling")
         if not scaling or base.model.arch.rope.scaling:
             return base
-        scaling = {"type": scaling} if isinstance(scaling, str) else dict(scaling)
+        scaling = {"type": scaling} if isinstance(scaling, str) else dict(settings.section("rope_scaling").values)
         original = scaling.setdefault("original_max_position_embeddings", base.model.arch.max_positions)
-        if "factor" not in scaling and isinstance(longest, int):
+        if "factor" not in scaling and (longest := settings.optional_number("max_model_len")):
             scaling["factor"] = float(max(math.ceil(longest / original), 1))
         if "factor" not in scaling:
             return base

@@ -144,7 +144,7 @@ def test_the_rope_that_an_adapter_was_trained_with(cli, tiny, tmp_path, record):
     longer = tiny("qwen3", dtype=torch.float32, **yarn)
     adapter = save_adapter(tmp_path / "lora", base, target_modules=["q_proj"])
     if record == "args.json":
-        put(adapter, {record: json.dumps({"model": str(base), "rope_scaling": "yarn", "max_model_len": 256})})
+        put(adapter, {record: json.dumps({"model": str(base), "rope_scaling": "yarn", "max_model_len": 256.0})})
     else:
         shutil.copy(longer / record, adapter)
     cli.ok("convert", adapter, tmp_path / "inherited", "--to_hf")

@@ -20,7 +20,7 @@ from mcore_bridge.formats.huggingface.assets import LOADED, TOKENIZER_CONFIG, ma
 from mcore_bridge.formats.mindspore import wire
 from mcore_bridge.formats.output import OutputFile
 
-_PARSED_BYTES = 1 << 20  # Parsing a tokenizer.json would take more memory than the conversion does.
+_PARSED_BYTES = 1 << 18  # Parsing a vocabulary would take more time and memory than planning does.
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"{}'))
 _FAILED_TRANSFER = re.compile(rb'\0{4}|\s*(<!doctype html|<html|entry not found|\{\s*"error"\s*:)', re.IGNORECASE)
 _PIECE, _NORMALISER = 1, 3  # the first and the last field of every SentencePiece model
@@ -71,7 +71,7 @@ def _require_whole_json(path: Path) -> None:
         return
     depth, in_string = 0, False
     with path.open("rb") as file:
-        while block := file.read(_PARSED_BYTES // 4):
+        while block := file.read(_PARSED_BYTES):
             while block.endswith(b"\\") and (escaped := file.read(1)):
                 block += escaped
             parts = block.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _ALL_BUT_STRUCTURE).split(b'"')

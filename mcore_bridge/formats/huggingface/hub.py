@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,9 @@ def _small_files(name: Path) -> Path:
 
 def download(snapshot: Path, patterns: Sequence[str]) -> None:
     """Add files to a snapshot, from its own commit. The hub's `*` also matches a slash."""
+    published = cache.published_files(snapshot)
+    if published is not None and not any(fnmatchcase(name, pattern) for name in published for pattern in patterns):
+        return  # The hub's library would warn.
     with _watched(snapshot, patterns):
         _snapshot(cache.repository_of(snapshot), snapshot.name, allow_patterns=list(patterns))
 

@@ -1,7 +1,6 @@
 """Builds a model for training: the options are checked, then the process groups and the modules are made."""
 
 import difflib
-import importlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.modeling.engine import default_spec, require_engine
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.registry import Model
 
@@ -50,7 +50,9 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
     check_options(model, options)
     parallel = Parallel.from_options(options)
     overrides = {name: value for name, value in options.items() if name not in vars(parallel)}
-    overrides = {"transformer_impl": _layer_spec(options), "moe_grouped_gemm": model.arch.moe is not None, **overrides}
+    overrides.setdefault("moe_grouped_gemm", model.arch.moe is not None)
+    if overrides.setdefault("transformer_impl", default_spec(model.arch)) == "transformer_engine":
+        require_engine(model.arch)
     join_world()
     parallel.check_world(dist.get_world_size())
     with without_notices(), cpu_support():
@@ -79,16 +81,6 @@ def _sizes_of_existing_groups(options: Mapping[str, Any]) -> dict[str, int]:
                 "option out, or call parallel_state.destroy_model_parallel() first."
             )
     return sizes
-
-
-def _layer_spec(options: Mapping[str, Any]) -> str:
-    try:
-        usable = torch.cuda.is_available() and bool(importlib.import_module("transformer_engine.pytorch"))
-    except Exception:  # Its meta package installs anywhere, and then raises on import.
-        usable = False
-    if options.get("transformer_impl") == "transformer_engine" and not usable:
-        raise BridgeError("transformer_impl='transformer_engine' needs a GPU and the `te` extra. Use 'local'.")
-    return "transformer_engine" if usable else "local"
 
 
 def _mark_split_weights(chunks: list[Any]) -> None:

@@ -12,7 +12,6 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from mcore_bridge.architecture.definition import Architecture
-from mcore_bridge.errors import BridgeError
 from mcore_bridge.modeling import modules
 from mcore_bridge.modeling.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
 from mcore_bridge.modeling.experts import GroupedExperts
@@ -23,11 +22,6 @@ from mcore_bridge.modeling.router import Router
 def block_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -> Any:
     """The spec of this rank's layers of the decoder."""
     engine = _uses_engine(config)
-    if engine and (arch.scores.cap or not arch.norms.before):
-        raise BridgeError(
-            "Transformer Engine's layers can neither cap attention scores nor do without a norm before them, and "
-            "this model needs that. Pass transformer_impl='local'."
-        )
     block = gpt_layer_specs.get_gpt_decoder_block_spec(_stock(config), engine, config.normalization, vp_stage=stage)
     if not engine:
         block.layer_norm = Norm

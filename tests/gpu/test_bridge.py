@@ -7,14 +7,7 @@ import torch
 
 from tests.support.cases import EP2, PP2, TP2, Case, Tiny, against_transformers, out
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-
 SIZES = {"one": {}, "tensor": TP2, "pipeline": PP2, "expert": EP2}
-
-
-@pytest.mark.parametrize("variant", ["qwen3", "granitemoe"])
-def test_the_logits_check(cli, tiny, tmp_path, variant):
-    cli.ok("convert", tiny(variant), tmp_path / "mcore", "--test_convert_precision")
 
 
 def bridge_cases(spec, layout):

@@ -9,6 +9,7 @@ import psutil
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.sizes import format_size, parse_size
+from mcore_bridge.transfer.cgroups import memory_limits
 from mcore_bridge.transfer.threads import default_threads
 
 # A thread's buffer, and the most that the stores between it and the source hold for one block.
@@ -28,12 +29,10 @@ def peak_bytes() -> int:
 
 
 def machine_bytes() -> int:
-    """What this process could hold in all: the machine's available memory, or less in a container."""
-    limits = [psutil.virtual_memory().available + used_bytes()]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    """What this process could hold in all: the machine's available memory, or less in a container or a Slurm job."""
+    own = used_bytes()
+    limits = (limit - max(held - own, 0) for limit, held in memory_limits())
+    return min([psutil.virtual_memory().available + own, *limits])
 
 
 def budget_threads(max_memory: int | str | None, threads: int | None, earlier_peak: int) -> tuple[int, int]:

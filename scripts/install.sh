@@ -20,3 +20,7 @@ fi
 
 echo "Installing mcore-bridge into $venv" >&2
 install --editable "$project${1:+[$1]}"
+
+# From Python 3.12 on, pip picks a megatron-core that imports triton, which torch's CPU build does not bring.
+lacks_triton='import importlib.util as u, sys; sys.exit(sys.version_info < (3, 12) or bool(u.find_spec("triton")))'
+if [ "$(uname)" = Linux ] && "$venv/bin/python" -c "$lacks_triton"; then install triton; fi

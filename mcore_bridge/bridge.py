@@ -12,11 +12,12 @@ import torch
 
 from mcore_bridge.architecture.differences import differing_settings, in_words
 from mcore_bridge.checkpoints import args_file, huggingface
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.described import describe
 from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.checkpoints.settle import STRUCTURAL
 from mcore_bridge.checkpoints.sources import open_checkpoint
+from mcore_bridge.checkpoints.transformers4 import with_older_tokenizer
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface.cache import commits_of
 from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, split_revision
@@ -72,7 +73,10 @@ class Bridge:
     def _keep_assets(self) -> list[OutputFile]:
         """The tokenizer and the like, in memory: by the time of a save, their checkpoint may have been deleted."""
         if self._assets is None:
-            files = huggingface.copy_assets(self._description)
+            account = Account()
+            files = with_older_tokenizer(huggingface.copy_assets(self._description), account)
+            for message in account.warnings:
+                warnings.warn(message, stacklevel=2)
             self._assets = [file.in_memory() if file.size <= _KEPT_BYTES else file for file in files]
         gone = [file.copy_of for file in self._assets if file.copy_of and not file.copy_of.exists()]
         if gone:

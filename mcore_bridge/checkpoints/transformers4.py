@@ -1,8 +1,11 @@
 """transformers 5 saves some settings under names that transformers 4 ignores, and so computes something else."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mcore_bridge.checkpoints.checkpoint import Account
+from mcore_bridge.formats.huggingface.older_tokenizer import restate
+from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.registry import Model
 
 
@@ -12,6 +15,21 @@ def with_older_spellings(config: Mapping[str, Any], model: Model) -> dict[str, A
     settings = config.get(section) or config
     restated = {**settings, **_older_rope(settings), **model.family.older_settings(settings)}
     return {**config, section: restated} if config.get(section) else restated
+
+
+def with_older_tokenizer(files: Sequence[OutputFile], account: Account) -> list[OutputFile]:
+    """An output's files, with a tokenizer that both versions load."""
+    config, obstacle = restate({file.name: file for file in files})
+    if obstacle:
+        account.warnings.append(
+            f"transformers 5 saved the tokenizer, and transformers 4 cannot use it, since {obstacle}. For "
+            "transformers 4, put the base model's tokenizer files in its place."
+        )
+    elif config:
+        account.notes.append(
+            f"Restated {config.name}, which transformers 5 saved, so that transformers 4 loads it too."
+        )
+    return [config if config and file.name == config.name else file for file in files]
 
 
 def _older_rope(settings: Mapping[str, Any]) -> dict[str, Any]:

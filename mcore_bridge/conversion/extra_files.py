@@ -10,6 +10,7 @@ from mcore_bridge.formats.contents import PEFT
 from mcore_bridge.formats.files import folder_of, json_bytes, parse_json, require_file
 from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import ARGS, CONFIG, GENERATION_CONFIG
+from mcore_bridge.formats.huggingface.older_tokenizer import loadable_tokenizer
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
 from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.formats.output import OutputFile
@@ -68,7 +69,8 @@ def _generation_config(present: OutputFile | None, source: Checkpoint, stop_word
     from transformers import AutoTokenizer  # Only stop words need it.
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(description.tokenizer_folder, trust_remote_code=False)
+        with loadable_tokenizer(description.tokenizer_folder) as view:
+            tokenizer = AutoTokenizer.from_pretrained(view, trust_remote_code=False)
     except Exception as error:  # Each tokenizer's class fails in its own way.
         cause = first_line(error)
         raise BridgeError(f"stop_words needs the tokenizer in {description.tokenizer_folder}: {cause}") from error

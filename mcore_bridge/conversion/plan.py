@@ -8,6 +8,7 @@ from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.layouts import record_folders
 from mcore_bridge.checkpoints.left_out import account_for_files
+from mcore_bridge.checkpoints.transformers4 import with_older_tokenizer
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.targets import TARGETS, LaidOut
@@ -105,8 +106,8 @@ def _companions(request: Request, inputs: Inputs, source: Checkpoint) -> list[Ou
         adapters = [
             place for adapter in inputs.adapters[::-1] if adapter.folder for place in record_folders(adapter.folder)
         ]
-        return with_extras(files, source, adapters, writing.extra_files, writing.stop_words)
-    return files
+        files = with_extras(files, source, adapters, writing.extra_files, writing.stop_words)
+    return with_older_tokenizer(files, source.account)
 
 
 def _named(model: str | None) -> dict[str, str | None]:
@@ -156,5 +157,6 @@ def _plan_adapter(request: Request, inputs: Inputs) -> Plan:
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
     laid_out = target.lay_out_adapter(adapter, sites, source, settings, request.writing)
     tokenizer = [copy_asset(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
+    tokenizer = with_older_tokenizer(tokenizer, source.account)
     output = replace(laid_out.output, files=[*laid_out.output.files, *tokenizer])
     return Plan(source, tokenizer, *_with_outside_model(laid_out._replace(output=output), source))

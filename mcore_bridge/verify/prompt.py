@@ -7,6 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.older_tokenizer import loadable_tokenizer
 from mcore_bridge.training import read_messages
 
 _SEEDED_LENGTH = 64
@@ -38,7 +39,8 @@ def make_tokens(tokenizer_folder: Path | None, vocab_size: int, longest: int, me
 
 
 def _tokenize(folder: Path, conversation: list[Any]) -> tuple[list[int], str]:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    with loadable_tokenizer(folder) as view:
+        tokenizer = AutoTokenizer.from_pretrained(view, trust_remote_code=False)
     if not tokenizer.chat_template:
         return tokenizer(" ".join(turn["content"] for turn in conversation))["input_ids"], "plain text"
     text = tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)

@@ -17,6 +17,7 @@ from transformers.utils import logging
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.peft_state import PEFT_PREFIX
+from mcore_bridge.checkpoints.transformers4 import with_older_spellings
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.huggingface.assets import CONFIG, OUTSIDE_MODEL
@@ -31,6 +32,8 @@ from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
+_IS_4 = transformers.__version__.startswith("4.")
+
 
 def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
     checkpoint, arch = subject.checkpoint, subject.checkpoint.model.arch
@@ -40,11 +43,12 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
     remote = (family.runs_as or family.model_type) not in transformers.CONFIG_MAPPING
     if remote and not run.trust_remote_code:
         raise BridgeError(
-            f"transformers has no {family.model_type}. To run the model's code, pass --trust_remote_code."
+            f"transformers {transformers.__version__} has no {family.model_type}. Install a version that has it, or "
+            "pass --trust_remote_code to run the model's own code."
         )
 
     # The grouped kernels take only some widths. transformers 4 has no others than the eager ones.
-    eager = {"experts_implementation": "eager"} if arch.moe and not transformers.__version__.startswith("4.") else {}
+    eager = {"experts_implementation": "eager"} if arch.moe and not _IS_4 else {}
 
     def load(model_class: Any, source: Path | None, **options: Any) -> Any:
         model, loading = model_class.from_pretrained(
@@ -165,7 +169,8 @@ def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
 def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """Links to the checkpoint's own files, so that transformers finds those and nothing else that lies beside them."""
     description, runs_as = checkpoint.description, checkpoint.model.family.runs_as
-    config = description.config | ({"model_type": runs_as} if runs_as else {})
+    config = with_older_spellings(description.config, checkpoint.model) if _IS_4 else description.config
+    config = config | ({"model_type": runs_as} if runs_as else {})
     config.pop("transformers_weights", None)  # It would name a file.
     shards = [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(OUTSIDE_MODEL)]
     with tempfile.TemporaryDirectory() as name:

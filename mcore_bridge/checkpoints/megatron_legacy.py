@@ -27,10 +27,13 @@ Key = tuple[str, int | None]  # a name in the sharded state dict, and which of t
 _FUSED_NORMS = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
     "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+    "q_layernorm.weight": "linear_q_up_proj.layer_norm_weight",
+    "kv_layernorm.weight": "linear_kv_up_proj.layer_norm_weight",
 }
 _SEQUENTIAL = re.compile(r"(?P<layer>.*\.)mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<key>.*)")
 _TE_GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.(?P<key>linear_fc[12]\.(weight|bias))(?P<index>\d+)")
 _GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.weight(?P<number>[12])")
+_DOWN_PROJECTION = re.compile(r"(?P<attention>.*\.)linear_(q|kv)_down_proj\.weight")
 
 
 def open_megatron_legacy(path: Path, options: OpenOptions) -> Checkpoint:
@@ -74,7 +77,8 @@ def _join(saved: Legacy, model: Model) -> Store:
             rule = rules.get(name)
             if not indices:
                 parts = [_part(shards[rank], held[rank], name, None) for rank in range(sizes.tensor)]
-                tensors[name], joined = _concatenate(name, parts, rule)
+                whole_copies = rule is not None and _is_duplicated(name, parts, rule, shards[0])
+                tensors[name], joined = _concatenate(name, parts[:1] if whole_copies else parts, rule)
                 chunks[name] += joined
                 continue
             count = 1 + max(indices)
@@ -147,6 +151,29 @@ def _require_alike(name: str, parts: Sequence[Piece]) -> None:
                 f"{location.path} has {name} as {info}, but {parts[0][1].path} as {parts[0][0]}. "
                 "The files are of different saves; copy the folder again."
             )
+
+
+def _is_duplicated(name: str, parts: Sequence[Piece], rule: Rule, shard: Shard) -> bool:
+    """Whether each rank has all of one of latent attention's down projections.
+
+    The local spec splits them. Transformer Engine's, which shows in its fused norm, duplicates them in newer versions
+    of Megatron, and the args name no version. So each part must also have the config's whole size, and start alike.
+    """
+    match = _DOWN_PROJECTION.fullmatch(name)
+    if not match or f"{match['attention']}linear_kv_up_proj.layer_norm_weight" not in shard.entries:
+        return False
+    _require_alike(name, parts)
+    if len(parts) == 1 or parts[0][0].shape != rule.shape:
+        return False
+    first_row = (range(1), range(rule.shape[1]))
+    first, *others = (store_of({name: part}, part[1].path).read(name, first_row).tobytes() for part in parts)
+    for row, (_, location) in zip(others, parts[1:], strict=True):
+        if row != first:
+            raise BridgeError(
+                f"{location.path} and {parts[0][1].path} each have all of {name}, but with different values. Check "
+                "that the files are of one save, and that the config belongs to them."
+            )
+    return True
 
 
 def _concatenate(name: str, parts: Sequence[Piece], rule: Rule | None) -> tuple[TensorInfo, list[tuple[Box, Location]]]:

@@ -110,7 +110,10 @@ class Bridge:
         options = {**self._options, **options}
         switch = next((name for name in ("bf16", "fp16") if options.get(name)), None)
         dtype = _dtype(options.get("params_dtype") or switch) or self._dtype
-        return building.build_for_training(self._model, to_torch(dtype.name), options)
+        chunks = building.build_for_training(self._model, to_torch(dtype.name), options)
+        for message in building.doubts(self._model) if world().rank == 0 else ():
+            warnings.warn(message, stacklevel=2)
+        return chunks
 
     def add_lora(self, models: Any, config: "LoraConfig") -> None:
         """Freeze the model and add trainable factors, in place. Call it before wrapping the model in DDP."""

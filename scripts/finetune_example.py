@@ -2,10 +2,13 @@
 
     torchrun --nproc-per-node 2 scripts/finetune_example.py --output_dir tuned
 
-Each rank is a pipeline stage. It runs on GPUs if there are any, and on the CPU otherwise.
+Each rank is a pipeline stage. It runs on GPUs if there are any, and on the CPU otherwise. A rank needs a GPU of its
+own, so on a machine with only one, the second rank leaves and the first trains the whole model.
 """
 
 import argparse
+import os
+import sys
 import warnings
 from typing import Any
 
@@ -63,6 +66,18 @@ def logits_of(model: Any, ids: torch.Tensor) -> list[torch.Tensor]:
         return run_schedule(model.eval(), ids, step, forward_only=True, collect_non_loss_data=True)
 
 
+def ranks_that_stay() -> int:
+    """How many ranks train. On one machine, those for which there is no GPU end here."""
+    ranks, gpus = int(os.environ.get("WORLD_SIZE", 1)), torch.cuda.device_count()
+    if not 0 < gpus < ranks or ranks != int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+        return ranks
+    if (rank := int(os.environ["RANK"])) >= gpus:
+        print(f"Rank {rank} leaves, since this machine has {gpus} GPU(s).", flush=True)
+        sys.exit(0)
+    os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(gpus)
+    return gpus
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -71,7 +86,7 @@ def main() -> None:
     parser.add_argument("--learning_rate", type=float, default=1e-4)
     args = parser.parse_args()
 
-    bridge = Bridge.from_pretrained(args.model, torch_dtype="float32", pipeline_model_parallel_size=2)
+    bridge = Bridge.from_pretrained(args.model, torch_dtype="float32", pipeline_model_parallel_size=ranks_that_stay())
     (model,) = bridge.build_model(perform_initialization=False)
     bridge.load_weights([model], args.model)
     tokenizer = AutoTokenizer.from_pretrained(args.model)

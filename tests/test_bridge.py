@@ -12,7 +12,7 @@ from mcore_bridge.modeling.experts import GroupedExperts
 from mcore_bridge.registry import Model
 from tests.support.cases import EP2, ETP1, PP2, TP2, VPP2, Case, Tiny, against_transformers, out
 from tests.support.manual import example
-from tests.support.models import VARIANTS, assert_same_bits, rope, tiny_config
+from tests.support.models import VARIANTS, assert_same_bits, rope, tiny_config, tokens
 
 pytestmark = pytest.mark.oracle
 
@@ -155,6 +155,22 @@ def test_cpu_support_is_scoped_and_off_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with cpu_support():
         assert (torch.cuda.current_device, torch.distributed.all_gather) == originals
+
+
+@pytest.mark.parametrize("variant", ["qwen3_moe", "deepseek_v3"])
+def test_recomputation_on_the_cpu_keeps_the_gradients_under_dropout(tiny, one_rank, variant):
+    source, gradients = tiny(variant, attention_dropout=0.3), []
+    whole_layers = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    for options in ({}, whole_layers, {"recompute_granularity": "selective"}):
+        bridge = Bridge.from_pretrained(source, torch_dtype="float32", **options)
+        (model,) = bridge.build_model()
+        bridge.load_weights(model, source)
+        with cpu_support():
+            torch.manual_seed(0)
+            model.train()(tokens(), None, None, labels=tokens().roll(-1, 1)).mean().backward()
+        gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
+    for recomputed in gradients[1:]:
+        torch.testing.assert_close(recomputed, gradients[0])
 
 
 @pytest.mark.parametrize("per_token", [False, True])

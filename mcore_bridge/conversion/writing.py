@@ -53,7 +53,14 @@ def _write_via_model(request: Request, plan: Plan, delivery: Delivery) -> None:
 
     source, writing, to = plan.source, request.writing, Destination(delivery, plan.companions)
     convert_via_model(
-        source.model, source.weights, str(source.path), writing.parallel, to, plan.layout, writing.shard_size
+        source.model,
+        source.weights,
+        str(source.path),
+        writing.parallel,
+        to,
+        plan.layout,
+        writing.shard_size,
+        writing.local_spec,
     )
 
 

@@ -17,12 +17,12 @@ from mcore_bridge.registry import Model
 
 with without_notices():
     from megatron.core import parallel_state
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
     from megatron.core.transformer.enums import AttnBackend
 
     from mcore_bridge.live.shards import find_shards
     from mcore_bridge.modeling.config import FIELDS, transformer_config
     from mcore_bridge.modeling.cpu import cpu_support
+    from mcore_bridge.modeling.delta_net import lacks_kernels
     from mcore_bridge.modeling.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
     from mcore_bridge.modeling.model import build_chunks
     from mcore_bridge.modeling.ranks import join_world
@@ -65,9 +65,15 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(stage_seed())
             chunks = build_chunks(model.arch, config)
-        _mark_split_weights(chunks)
         _freeze_zero_biases(model, chunks)
     return chunks
+
+
+def doubts(model: Model) -> list[str]:
+    """What a user who trains this model here should know."""
+    if model.arch.delta_net and lacks_kernels():
+        return ["The gated delta net runs in plain torch, which is slow. Install flash-linear-attention to train it."]
+    return []
 
 
 def _sizes_of_existing_groups(options: Mapping[str, Any]) -> dict[str, int]:
@@ -81,18 +87,6 @@ def _sizes_of_existing_groups(options: Mapping[str, Any]) -> dict[str, int]:
                 "option out, or call parallel_state.destroy_model_parallel() first."
             )
     return sizes
-
-
-def _mark_split_weights(chunks: list[Any]) -> None:
-    """Mark the weights that tensor parallelism splits.
-
-    Megatron marks them only while it initialises them, and an unmarked one is miscounted in the gradient norm.
-    """
-    for module in (module for chunk in chunks for module in chunk.modules()):
-        split = isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelEmbedding)
-        if split and module.weight is not None and not hasattr(module.weight, "tensor_model_parallel"):
-            module.weight.tensor_model_parallel, module.weight.partition_stride = True, 1
-            module.weight.partition_dim = int(isinstance(module, RowParallelLinear))
 
 
 def _freeze_zero_biases(model: Model, chunks: list[Any]) -> None:

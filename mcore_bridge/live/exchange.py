@@ -74,7 +74,8 @@ class Exchange:
                     tensor = None
 
     def _buffer(self, size: int) -> torch.Tensor:
-        on_gpu = self._ranks.size > 1 and "nccl" in dist.get_backend()
+        # `get_backend` would say "undefined" where torch chose NCCL itself.
+        on_gpu = self._ranks.size > 1 and "nccl" in dist.get_backend_config()
         return torch.empty(size, dtype=torch.uint8, device=device() if on_gpu else "cpu")
 
     def _broadcast_round(

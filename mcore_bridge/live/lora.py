@@ -22,6 +22,7 @@ from mcore_bridge.live.numbers import magnitude
 from mcore_bridge.live.shards import Shard
 from mcore_bridge.lora.live_plan import LivePlan, Target
 from mcore_bridge.modeling.experts import grouped_linear
+from mcore_bridge.modeling.gradients import with_summed_gradient
 
 ATTRIBUTE = "lora_factors"
 
@@ -37,6 +38,12 @@ class _Host:
     def rows(self) -> np.ndarray:
         return np.concatenate([np.asarray(shard.box[-2]) for shard in self.shards])
 
+    @property
+    def split_axis(self) -> int | None:
+        """As the layer itself tells it: Transformer Engine duplicates some that the local spec splits."""
+        rows, columns = self.target.linear.rule.shape
+        return 0 if len(self.rows) < rows else 1 if len(self.shards[0].box[-1]) < columns else None
+
 
 class Factors(torch.nn.Module):
     """The LoRA factors of one layer.
@@ -48,7 +55,7 @@ class Factors(torch.nn.Module):
         super().__init__()
         self.hosts, self.dropout = hosts, dropout
         target, rule = hosts[0].target, hosts[0].target.linear.rule
-        self.expert, self.split_axis = rule.expert is not None, rule.tp_axis
+        self.expert, self.split_axis = rule.expert is not None, hosts[0].split_axis
         # Every rank's copy of a tower sees all of the images, and gets the whole gradient.
         self.sequence_parallel = config.sequence_parallel and not (self.expert or target.linear.in_tower)
         a = torch.stack([self._initial_a(host, seed) for host in hosts]).to(like.device, like.dtype)
@@ -83,8 +90,9 @@ class Factors(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, counts: Any = None) -> torch.Tensor:
         """This rank's part of the layer's output, in the form that the layer itself returns it."""
-        group, a, b = self._group(), self.lora_A, (self.lora_B * self.gains).to(self.lora_B.dtype)
-        summed = partial(tensor_parallel.copy_to_tensor_model_parallel_region, group=group)
+        a: torch.Tensor = self.lora_A
+        group, b = self._group(), (self.lora_B * self.gains).to(self.lora_B.dtype)
+        summed = partial(with_summed_gradient, group=group)
         # Each rank draws its own dropout mask, also where all have the same input.
         own_masks = (
             self.training and self.dropout > 0 and self.split_axis == 0 and not (self.expert or self.sequence_parallel)
@@ -237,7 +245,7 @@ def _attach_to_layer(chunk: Any, name: str, matrices: Mapping[Target, list[Shard
     if hosts[0].target.linear.is_router:
         layer.gating = partial(_gating, layer.gating, factors)
     else:
-        layer.register_forward_hook(partial(_add_output, factors))
+        layer.register_forward_hook(partial(_add_output, factors), prepend=True)  # Other hooks get the sum.
 
 
 def _gating(base: Any, factors: Factors, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -247,13 +255,18 @@ def _gating(base: Any, factors: Factors, x: torch.Tensor, *args: Any, **kwargs: 
 def _add_output(factors: Factors, layer: Any, inputs: Any, output: Any) -> Any:
     x = inputs[0]
     if hasattr(layer, "layer_norm_weight"):  # Transformer Engine has the norm inside the layer.
-        weight = layer.layer_norm_weight + 1 if layer.zero_centered_gamma else layer.layer_norm_weight
-        if layer.normalization == "RMSNorm":
-            x = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, layer.eps)
-        else:
-            x = torch.nn.functional.layer_norm(x, x.shape[-1:], weight, layer.layer_norm_bias, layer.eps)
+        x = _normed(x, layer)
     change = factors(x, inputs[1] if factors.expert and len(inputs) > 1 else None)
     return (output[0] + change, *output[1:]) if isinstance(output, tuple) else output + change
+
+
+def _normed(x: torch.Tensor, layer: Any) -> torch.Tensor:
+    # In bfloat16, 1 + weight would lose most of the weight.
+    weight = layer.layer_norm_weight.float() + 1 if layer.zero_centered_gamma else layer.layer_norm_weight
+    if layer.normalization == "RMSNorm":
+        return torch.nn.functional.rms_norm(x.type_as(weight), weight.shape, weight, layer.eps)
+    bias = layer.layer_norm_bias.type_as(weight)
+    return torch.nn.functional.layer_norm(x.type_as(weight), weight.shape, weight, bias, layer.eps)
 
 
 def _with_gradient(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:

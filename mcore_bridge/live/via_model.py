@@ -18,10 +18,15 @@ def convert_via_model(
     to: Destination,
     layout: Layout | None,
     shard_size: int,
+    local_spec: bool,
 ) -> None:
-    """Convert by building the model: to Megatron in `layout`, or without one to Hugging Face."""
+    """Convert by building the model: to Megatron in `layout`, or without one to Hugging Face.
+
+    Unless `local_spec` is set, the model has this machine's default spec. Either spec can write either one's keys.
+    """
     with model_parallel(parallel):
         options = {**vars(parallel), "perform_initialization": False}
+        options |= {"transformer_impl": "local"} if local_spec else {}
         chunks = build_for_training(model, torch_dtype(main_dtype(weights.tensors).name), options)
         to.delivery.source_warnings += LiveModel(model, chunks).load(weights, origin, keep_dtypes=True)
         if layout:

@@ -22,14 +22,12 @@ _ACTIVATIONS = {
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "quick_gelu": quick_gelu,
 }
-# The delta net's path in plain torch. Its kernels need CUDA.
-_WITHOUT_KERNELS = {"deterministic_mode": True, "gdn_kernel_backend": "torch"}
 
 
 def transformer_config(
     arch: Architecture, parallel: Parallel, dtype: torch.dtype, overrides: Mapping[str, Any]
 ) -> TransformerConfig:
-    args = to_args(arch) | (_WITHOUT_KERNELS if arch.delta_net and not torch.cuda.is_available() else {})
+    args = to_args(arch)
     kind = MLATransformerConfig if arch.latent else TransformerConfig
     known = {option.name for option in fields(kind)}
     settings = {

@@ -1,6 +1,5 @@
-"""Lets the real megatron-core run without a GPU, by redirecting its CUDA calls. Only `l2norm` is computed here."""
+"""Lets the real megatron-core run without a GPU, by redirecting its CUDA calls."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -10,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from mcore_bridge.modeling.packages import delta_net_modules, l2norm, megatron_module, repair_missing_packages
+
 _CPU = torch.device("cpu")
 _active = False
 
@@ -18,17 +19,19 @@ _active = False
 def cpu_support() -> Iterator[None]:
     """Within the block, the CUDA calls that megatron-core makes unconditionally go to the CPU.
 
-    Everything is restored on exit. Where a GPU is available it does nothing, so the same training
+    They are restored on exit. Where a GPU is available nothing is redirected, so the same training
     code runs on a laptop and on a cluster. Blocks may nest.
     """
     global _active
+    repair_missing_packages()  # For a model that the caller builds.
     if _active or torch.cuda.is_available():
         yield
         return
     with ExitStack() as stack:
-        for owner, name, replacement in (*_megatron_repairs(), *_cuda_stand_ins(), *_gloo_stand_ins()):
-            stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
-        _megatron("tensor_parallel.random").initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
+        for stand_ins in (_cuda_stand_ins, _gloo_stand_ins, _random_stand_ins, _backward_stand_ins, _kernel_stand_ins):
+            for owner, name, replacement in stand_ins():
+                stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        megatron_module("tensor_parallel.random").initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
         # Megatron's fusions are torch.compile, which would need a C++ compiler and minutes.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_CudaMeansCpu())
@@ -37,10 +40,6 @@ def cpu_support() -> Iterator[None]:
             yield
         finally:
             _active = False
-
-
-def _megatron(module: str) -> Any:
-    return importlib.import_module(f"megatron.core.{module}")
 
 
 def _names_cuda(device: Any) -> bool:
@@ -84,7 +83,7 @@ _Replacement = tuple[Any, str, Any]
 
 def _cuda_stand_ins() -> list[_Replacement]:
     def current_device() -> int | torch.device:
-        # An index, for torch.device("cuda", index), which the mode maps. Backward runs outside the mode.
+        # An index, for torch.device("cuda", index), which the mode maps. Another thread is outside the mode.
         return 0 if torch._C._len_torch_function_stack() else _CPU
 
     stream = _Synchronous()
@@ -127,45 +126,32 @@ def _gloo_stand_ins() -> list[_Replacement]:
     return [(dist, "all_to_all_single", all_to_all_with_lists), (dist, "all_gather", all_gather_unequal)]
 
 
-def _megatron_repairs() -> list[_Replacement]:
-    random, moe_utils = _megatron("tensor_parallel.random"), _megatron("transformer.moe.moe_utils")
+def _random_stand_ins() -> list[_Replacement]:
+    """A tracker of the block's own. The CPU's generator draws all numbers, and Megatron saves that one's state too."""
+    random = megatron_module("tensor_parallel.random")
     return [
         (random, "_CUDA_RNG_STATE_TRACKER", None),
         (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", False),
-        # Version 0.16's router reads this name, which only Transformer Engine's import defines.
-        (moe_utils, "te_general_gemm", None),
-        *_absent_classes(),
-        *_delta_net_repairs(),
+        (random, "_get_cuda_rng_state", lambda *args, **kwargs: None),
+        (random, "_set_cuda_rng_state", lambda *args, **kwargs: None),
     ]
 
 
-def _absent_classes() -> list[_Replacement]:
-    """Empty classes for those that Transformer Engine would give.
+def _backward_stand_ins() -> list[_Replacement]:
+    run: Callable[..., Any] = torch.autograd._engine_run_backward
 
-    Without Transformer Engine these names hold None or a mock, on which `isinstance` raises.
-    """
-    names = {
-        "transformer.multi_latent_attention": ("TELinear", "TELayerNormColumnParallelLinear", "QuantizedTensor"),
-        "tensor_parallel.inference_layers": ("InferenceColumnParallelLinear", "InferenceLayerNormColumnParallelLinear"),
-    }
+    def run_in_the_mode(*args: Any, **kwargs: Any) -> Any:
+        """torch leaves the mode for a backward pass, but recomputation runs a forward pass within that."""
+        with _CudaMeansCpu():
+            return run(*args, **kwargs)
+
+    return [(torch.autograd, "_engine_run_backward", run_in_the_mode)]
+
+
+def _kernel_stand_ins() -> list[_Replacement]:
+    """The CUDA kernels that Megatron calls whenever their package is installed, whichever layer spec a model has."""
+    delta_net = (("HAVE_FLA", True), ("l2norm", l2norm))
     return [
-        (module, name, type(name, (), {}))
-        for path, own in names.items()
-        for module in [_megatron(path)]
-        for name in own
-        if not isinstance(getattr(module, name, object), type)
+        (megatron_module("transformer.moe.moe_utils"), "te_general_gemm", None),
+        *((module, *change) for module in delta_net_modules() for change in delta_net),
     ]
-
-
-def _delta_net_repairs() -> list[_Replacement]:
-    """Let the delta net run without `fla`.
-
-    It insists on `fla`, of whose CUDA kernels its path in plain torch needs at most this one.
-    """
-
-    def l2norm(values: torch.Tensor, dim: int = -1, eps: float = 1e-6) -> torch.Tensor:
-        return values * torch.rsqrt(values.square().sum(dim, keepdim=True) + eps)
-
-    package = _megatron("ssm.gated_delta_net")
-    modules = [package, *(getattr(package, name) for name in ("common", "gdn") if hasattr(package, name))]
-    return [(module, *change) for module in modules for change in (("HAVE_FLA", True), ("l2norm", l2norm))]

@@ -57,20 +57,13 @@ class GroupedLinear(torch.nn.Module):
             with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
                 init(self.weight)
         for parameter in self.parameters():
-            mark_as_expert(parameter, config, split=True)
+            vars(parameter).update(tensor_model_parallel=True, partition_dim=-1, partition_stride=1)
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         output = grouped_linear(tokens, self.weight, counts)
         if self.bias is None:
             return output
         return output + self.bias.repeat_interleave(counts.to(output.device), 0, output_size=len(output))
-
-
-def mark_as_expert(parameter: Any, config: Any, split: bool) -> None:
-    """Tells Megatron over which ranks to reduce its gradient, and how to count it in the gradient norm."""
-    own_groups = config.expert_tensor_parallel_size != config.tensor_model_parallel_size
-    parameter.allreduce = not (config.expert_model_parallel_size > 1 or own_groups)
-    parameter.tensor_model_parallel, parameter.partition_dim, parameter.partition_stride = split, -1, 1
 
 
 class GroupedExperts(MegatronModule):

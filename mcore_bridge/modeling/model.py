@@ -11,7 +11,6 @@ from megatron.core import parallel_state
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
 from mcore_bridge.architecture.definition import Architecture
@@ -19,7 +18,9 @@ from mcore_bridge.architecture.megatron_args import padded_vocab_size, to_args
 from mcore_bridge.architecture.rope import Llama3Scaling, YarnScaling
 from mcore_bridge.modeling import modules, specs
 from mcore_bridge.modeling.attention import cap_scores, honour_masks
+from mcore_bridge.modeling.gradients import complete_gradients
 from mcore_bridge.modeling.inputs import CheckedModel
+from mcore_bridge.modeling.packages import repair_missing_packages
 from mcore_bridge.modeling.ranks import device
 from mcore_bridge.modeling.vision import VisionLanguageModel
 
@@ -29,11 +30,13 @@ _LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_
 
 def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel]:
     """This rank's part of the model: one module per virtual pipeline stage."""
+    repair_missing_packages()
     virtual = config.virtual_pipeline_model_parallel_size
     stages: list[int | None] = [*range(virtual)] if virtual else [None]
     chunks = [_build_chunk(arch, config, stage) for stage in stages]
-    if arch.norms.qk_across_heads:
-        config.qk_layernorm = False  # Or Megatron would sum the gradients of different ranks' shares of these norms.
+    whole_latents = arch.latent and config.tensor_model_parallel_size > 1 and not config.sequence_parallel
+    if arch.norms.qk_across_heads or whole_latents:
+        config.qk_layernorm = False  # Or Megatron would sum these norms' gradients, as it must for norms of one head.
     return chunks
 
 
@@ -58,6 +61,8 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
     )
     _complete_rope(model, arch)
     _complete_attention(model, arch)
+    _complete_dtypes(model)
+    complete_gradients(model)
     if model.mtp_process and model.post_process:
         model._postprocess = partial(_skip_mtp_without_labels, model, model._postprocess)
     if model.pre_process and arch.multipliers.embedding != 1:
@@ -100,14 +105,13 @@ def _complete_attention(model: GPTModel, arch: Architecture) -> None:
             module.register_forward_pre_hook(partial(cap_scores, arch.scores.cap))
         if arch.latent and name.endswith(_LATENT_NORMS) and hasattr(module, "eps"):
             module.eps = arch.latent.norm_eps
-        if name.endswith(".out_norm") and not (
-            model.config.sequence_parallel or hasattr(module.weight, "sum_gradients_across_tp_domain")
-        ):
-            # Each rank applies it to its own heads, and version 0.16 would let their copies drift apart.
-            module.weight.register_hook(lambda gradient: reduce_from_tensor_model_parallel_region(gradient.clone()))
-        if isinstance(sinks := getattr(module, "softmax_offset", None), torch.nn.Parameter):
-            # Older versions leave it unmarked, and so count only one rank's share in the gradient norm.
-            vars(sinks).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
+
+
+def _complete_dtypes(model: GPTModel) -> None:
+    """Megatron's learned positions and Transformer Engine's sinks are made in float32, whatever the model's dtype."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("embedding.position_embeddings.weight", ".softmax_offset")):
+            parameter.data = parameter.data.to(model.config.params_dtype)
 
 
 def _skip_mtp_without_labels(model: GPTModel, postprocess: Callable[..., Any], **inputs: Any) -> Any:

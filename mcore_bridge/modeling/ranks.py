@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from mcore_bridge.errors import LostRank
+from mcore_bridge.errors import BridgeError, LostRank
 from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 
 Value = TypeVar("Value")
@@ -33,15 +34,33 @@ def join_world(use_gpu: bool = True) -> None:
         return
     backend = "gloo"
     if use_gpu and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        # A launcher may show each rank only its own GPU.
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         backend = "nccl"
     if under_torchrun():
         # torchrun's store outlives a group, and a later one would find this one's addresses under the same keys.
         store, rank, size = next(dist.rendezvous("env://"))
         own = dist.PrefixStore(f"mcore-bridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}", store)
         dist.init_process_group(backend, store=own, rank=rank, world_size=size)
+        if backend == "nccl":
+            _require_own_gpus()
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+
+def _require_own_gpus() -> None:
+    """NCCL refuses two ranks on one GPU, but only at their first collective, and not in plain words."""
+    card = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    places = world().gather((socket.gethostname(), card))
+    for host in dict.fromkeys(host for host, _ in places):
+        cards = [card for own, card in places if own == host]
+        if len(set(cards)) < len(cards):
+            dist.destroy_process_group()
+            raise BridgeError(
+                f"{host} runs {len(cards)} ranks on {len(set(cards))} GPU(s), and NCCL needs a GPU for each rank. "
+                f"Start it with --nproc-per-node {len(set(cards))} and parallel sizes that fit. A conversion or "
+                'a check can also run on the CPU, with CUDA_VISIBLE_DEVICES="".'
+            )
 
 
 def world() -> Ranks:

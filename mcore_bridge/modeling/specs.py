@@ -14,6 +14,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.modeling import modules
 from mcore_bridge.modeling.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
+from mcore_bridge.modeling.delta_net import delta_net_class
 from mcore_bridge.modeling.experts import GroupedExperts
 from mcore_bridge.modeling.norms import Norm, NormAcrossHeads, NormedResidual
 from mcore_bridge.modeling.router import Router
@@ -105,11 +106,12 @@ def _complete_local_layer(layer: Any, mlp: Any, arch: Architecture, config: Tran
 
 def _use_delta_net(layer: Any, config: TransformerConfig) -> None:
     from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_gated_delta_net_module_spec
-    from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
+    from megatron.core.ssm.gated_delta_net import GatedDeltaNetSubmodules
 
     if _uses_engine(config):
         layer.self_attention = get_gated_delta_net_module_spec(config)
+        layer.self_attention.module = delta_net_class(config.params_dtype)
         return
     parts = GatedDeltaNetSubmodules(in_proj=ColumnParallelLinear, out_norm=Norm, out_proj=RowParallelLinear)
-    layer.self_attention = ModuleSpec(module=GatedDeltaNet, submodules=parts)
+    layer.self_attention = ModuleSpec(module=delta_net_class(config.params_dtype), submodules=parts)
     layer.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"

@@ -49,7 +49,8 @@ class VisionLanguageModel(CheckedModel):
             return super().forward(*args, **kwargs)
         inputs = self.name_inputs(*args, **kwargs)
         self._require_supported(images, inputs)
-        ids, images = inputs["input_ids"], {name: images[name] for name in _INPUTS if name in images}
+        ids = inputs["input_ids"]
+        images = {name: images[name].to(ids.device) for name in _INPUTS if name in images}
         with ExitStack() as hooks:
             if self._tower.rope_axes:
                 hooks.enter_context(self._place_in_rope(inputs, images))

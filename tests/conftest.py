@@ -8,17 +8,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from hypothesis import settings
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
-settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.gpus", "tests.support.launches", "tests.support.skips"]
 
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
+
+
+def pytest_configure(config):
+    if config.pluginmanager.has_plugin("hypothesispytest"):  # scripts/test_gpu.sh loads no plugin.
+        from hypothesis import settings
+
+        settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+        settings.load_profile("seeded")
 
 
 def pytest_runtest_logstart():

@@ -8,10 +8,13 @@ import pytest
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.parallel import Parallel
+from mcore_bridge.modeling.engine import beyond_engine
 from tests import test_bridge
 from tests.families import test_in_the_bridge
+from tests.gpu import test_bridge as on_a_gpu
 from tests.live import test_stock_loaders
 from tests.support.blocks import architecture_of, blocks_of, possible_blocks
+from tests.support.models import FAMILY_VARIANTS
 
 TENSOR, PIPELINE, EXPERT = (f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert"))
 CASES = [case for case in (*test_bridge.CASES, *test_in_the_bridge.CASES) if "options" in case.arguments]
@@ -51,3 +54,21 @@ def test_ci_uses_each_axis():
 
 def test_the_full_matrix_splits_no_block_along_an_axis_that_ci_does_not():
     assert not sorted(covered(CASES) - covered(IN_CI))
+
+
+@pytest.mark.parametrize("function", ["gpu.trains", "gpu.loads_our_files", "gpu.trains_an_adapter"])
+@pytest.mark.parametrize(("axis", "prefix"), [(TENSOR, ""), (EXPERT, "moe")])
+def test_the_gpu_tests_in_ci_split_each_block(function, axis, prefix):
+    """Under Transformer Engine too, but for the blocks of the models that it cannot compute. Heads have own tests."""
+    cases = [case for case in on_a_gpu.CASES if case.function == function and not case.exhaustive]
+    cases = [case for case in cases if axis in axes(case) and "transformer_impl" not in axes(case)]
+    on_engine = [case for case in cases if not beyond_engine(architecture_of(case.model))]
+    wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)} - SET_BY_NO_FAMILY
+    assert wanted - set().union(*map(blocks, cases)) <= {"head", "head.per_token"}
+    only_local = set().union(*map(blocks, cases)) - set().union(*map(blocks, on_engine))
+    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before"}
+
+
+def test_one_card_trains_each_family():
+    trained = {case.model.variant for case in on_a_gpu.ON_ONE if case.function == "gpu.trains"}
+    assert trained >= set(FAMILY_VARIANTS)

@@ -1,33 +1,118 @@
-"""Run with `pytest -m gpu`. They use every kind of parallelism that the machine's GPUs allow."""
+"""A live model with the layer spec that the machine gives it: on one card, and split over two.
 
-import importlib.util
+CI leaves out the cases that are marked exhaustive. `tests/test_cover.py` shows that it loses no block by that.
+"""
 
 import pytest
-import torch
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from tests.support.cases import EP2, PP2, TP2, Case, Tiny, against_transformers, out
+from mcore_bridge.modeling.engine import default_spec
+from tests.gpu.cards import needs_cards
+from tests.support.adapters import save_adapter
+from tests.support.blocks import architecture_of
+from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out
+from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel_sizes
 
-SIZES = {"one": {}, "tensor": TP2, "pipeline": PP2, "expert": EP2}
-
-
-def bridge_cases(spec, layout):
-    ranks, options = 1 if layout == "one" else 2, SIZES[layout] | {"transformer_impl": spec}
-    trained = {"source": Tiny("qwen3_moe"), "out": out, "options": options, "dtype": "bfloat16"}
-    cases = [Case("training", "live.is_never_stale", ranks, **trained)]
-    for variant in ("qwen3_moe", "granitemoe", *(() if layout == "expert" else ("qwen2",))):
-        given = ranks, variant, options
-        cases.append(against_transformers(variant, *given))
-        cases.append(against_transformers(f"{variant}-stock", *given, "live.loads_a_conversion_with_the_stock_loader"))
-    lacking = torch.cuda.device_count() < ranks or not (spec == "local" or importlib.util.find_spec(spec))
-    skip = pytest.mark.skipif(lacking, reason=f"needs {ranks} CUDA device(s) and the {spec} layer spec")
-    return [pytest.param(case, marks=skip, id=f"{spec}-{layout}-{case.name}") for case in cases]
+SEQUENCE, LOCAL = {"sequence_parallel": True}, {"transformer_impl": "local"}
+# Megatron splits experts only with sequence parallelism, so latent attention meets its absence only without them.
+DENSE_LATENT = Tiny("deepseek_v3", first_k_dense_replace=4)
+# Fused attention and torch's grouped GEMM take only sizes such as these.
+WIDE = Tiny("qwen3_moe", hidden_size=64, head_dim=64, moe_intermediate_size=32)
+HEADS = {False: AutoModelForSequenceClassification, True: AutoModelForTokenClassification}
 
 
-@pytest.mark.parametrize(
-    "case",
-    [case for spec in ("local", "transformer_engine") for layout in SIZES for case in bridge_cases(spec, layout)],
-)
-def test_the_bridge(launched, monkeypatch, case):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+def case(function, model, layout, options, **arguments):
+    ranks = 2 if any("parallel_size" in name for name in options) else 1
+    options = parallel_sizes(model.variant, **options) if ranks > 1 else options
+    name = f"{layout}-{function.partition('.')[2]}-{model.variant}"
+    return Case(name, function, ranks, source=model, options=options, **arguments)
+
+
+def trains(model, *how, **more):
+    return case("gpu.trains", model, *how, reference=model.reference, out=out, **more)
+
+
+def loads(model, *how, **more):
+    def converted(stage):
+        return model.converted(transformer_impl=default_spec(architecture_of(model)))(stage)
+
+    return case("gpu.loads_our_files", model, *how, reference=model.reference, converted=converted, out=out, **more)
+
+
+def adapts(model, *how, **more):
+    def adapter(stage):
+        base = load_model(model(stage))
+        return save_adapter(stage.folder / "adapter", None, model=base, **all_projections(base))
+
+    return case("gpu.trains_an_adapter", model, *how, adapter=adapter, out=out, **more)
+
+
+def learns(model, *how, **more):
+    return case("gpu.learns_in_a_plain_loop", model, *how, **more)
+
+
+def never_stale(model, *how):
+    return case("live.is_never_stale", model, *how, out=out, dtype="bfloat16")
+
+
+def scores(per_token, *how):
+    model = Tiny("qwen3_moe" if per_token else "qwen3", auto_class=HEADS[per_token], num_labels=3)
+    return case("live.carries_a_head", model, *how, out=out, per_token=per_token)
+
+
+def all_projections(model):
+    """peft's settings for each linear layer of the decoder that a live adapter can have, experts included."""
+    inside = {name: p for name, p in model.named_parameters() if ".layers." in name or ".h." in name}
+    matrices = [name.removesuffix(".weight") for name, p in inside.items() if p.ndim == 2 and name.endswith("weight")]
+    modules = [name for name in matrices if ("proj" in name or ".c_" in name) and ".in_proj" not in name]
+    experts = {name.partition(".experts.")[2] for name, p in inside.items() if ".experts." in name and p.ndim == 3}
+    parameters = [f"experts.{name}" for name in sorted(experts)]
+    return {"target_modules": "|".join(modules), "target_parameters": parameters or None}
+
+
+KINDS = trains, loads, adapts
+MODELS = [Tiny(variant) for variant in (*COVERING, "deepseek_v3")]  # The last for a latent model that is stock.
+MOE = [model for model in MODELS if architecture_of(model).moe]
+OTHER_FAMILIES = [Tiny(name) for name in FAMILY_VARIANTS if name not in [model.variant for model in MODELS]]
+ON_ONE = [
+    *(kind(model, "one", {}, exhaustive=True) for kind in KINDS for model in MODELS),
+    *(trains(model, "one", {}, exhaustive=True) for model in OTHER_FAMILIES),
+    *(learns(model, "one", {}, supported=number % 2) for number, model in enumerate(MODELS)),
+    *(learns(Tiny(variant), "compiled", {}, compiled=True, exhaustive=True) for variant in ("gpt_oss", "qwen3_next")),
+    *(
+        kind(WIDE, f"wide{name}", spec)
+        for kind in (learns, never_stale)
+        for name, spec in (("", {}), ("-local", LOCAL))
+    ),
+    trains(Tiny("qwen3_moe"), "recomputed", {"recompute_granularity": "selective"}),
+    *(scores(per_token, "one", {}) for per_token in HEADS),
+]
+ON_TWO = [
+    *(kind(model, "tp2", TP2) for kind in KINDS for model in MODELS),
+    *(
+        kind(DENSE_LATENT, f"tp2-dense{name}", TP2 | spec)
+        for kind in (trains, adapts)
+        for name, spec in (("", {}), ("-local", LOCAL))
+    ),
+    *(
+        kind(Tiny(variant), "tp2-sequence", TP2 | SEQUENCE)
+        for kind in (trains, adapts)
+        for variant in ("gpt2", "gemma3_text", "qwen3_5_text")
+    ),
+    trains(Tiny("qwen3_5_text"), "tp2", TP2),
+    trains(Tiny("deepseek_v3"), "tp2-local", TP2 | LOCAL),
+    trains(Tiny("qwen3_moe"), "tp2-sequential-experts", TP2 | {"moe_grouped_gemm": False}),
+    *(scores(per_token, "tp2", TP2) for per_token in HEADS),
+    case("gpu.trains_as_when_whole", Tiny("deepseek_v3-mtp"), "tp2", TP2),
+    *(kind(model, "ep2", EP2) for kind in KINDS for model in MOE),
+    case("gpu.exports_through_the_gpu", Tiny("qwen3_moe"), "ep2", EP2),
+    never_stale(WIDE, "ep2-wide", EP2),
+    *(kind(Tiny("qwen3_moe"), "tp2-ep2-etp1", TP2 | EP2 | ETP1) for kind in (trains, adapts)),
+    *(kind(Tiny("qwen2"), "pp2", PP2) for kind in (trains, loads)),
+]
+CASES = [*ON_ONE, *ON_TWO]
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=needs_cards(case.ranks)) for case in CASES])
+def test_the_bridge(launched, case):
     launched(case)

@@ -17,7 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
 # Only these are told of the GPU. torch, transformers and triton would go and look for it.
-BELIEVERS = ("transformer_engine", "megatron", "mcore_bridge", "swift", "tests")
+BELIEVERS = ("transformer_engine", "megatron", "mcore_bridge", "swift", "tests", "scripts")
+CARD = types.SimpleNamespace(
+    major=8, minor=0, multi_processor_count=108, total_memory=80 << 30, name="pretended", uuid="pretended-0"
+)
 
 
 def _caller():
@@ -79,11 +82,11 @@ def _count():
 def _set_device(device):
     if type(device) is int and device >= _count():
         raise RuntimeError("CUDA error: invalid device ordinal")
+    CARD.uuid = f"pretended-{device}"
 
 
 def _patch_cuda():
     cuda, stream = torch.cuda, Finished()
-    card = types.SimpleNamespace(major=8, minor=0, multi_processor_count=108, total_memory=80 << 30, name="pretended")
 
     def nothing(*_, **__):
         return None
@@ -93,10 +96,10 @@ def _patch_cuda():
         device_count=lambda: _count() * _caller().startswith(BELIEVERS),
         current_device=lambda: 0,
         set_device=_set_device,
-        get_device_properties=lambda *_, **__: card,
-        get_device_capability=lambda *_, **__: (card.major, card.minor),
-        get_device_name=lambda *_, **__: card.name,
-        mem_get_info=lambda *_, **__: (card.total_memory, card.total_memory),
+        get_device_properties=lambda *_, **__: CARD,
+        get_device_capability=lambda *_, **__: (CARD.major, CARD.minor),
+        get_device_name=lambda *_, **__: CARD.name,
+        mem_get_info=lambda *_, **__: (CARD.total_memory, CARD.total_memory),
         is_bf16_supported=lambda *_, **__: True,
         is_current_stream_capturing=lambda: False,
         current_stream=lambda *_, **__: stream,
@@ -129,6 +132,7 @@ def _on_gloo(function, backend_position):
 def _patch_groups():
     """Megatron makes dozens of groups of the same ranks, and each gloo group has threads that poll. They are one."""
     make, destroy, groups = _on_gloo(dist.new_group, 2), dist.destroy_process_group, {}
+    start, describe, asked = _on_gloo(dist.init_process_group, 0), dist.get_backend_config, [None]
 
     def new_group(ranks=None, *args, **options):
         key = tuple(range(dist.get_world_size()) if ranks is None else ranks)
@@ -141,8 +145,17 @@ def _patch_groups():
             groups.clear()
             destroy()
 
-    dist.init_process_group, dist.new_group = _on_gloo(dist.init_process_group, 0), new_group
-    dist.destroy_process_group = destroy_process_group
+    def init_process_group(backend=None, *args, **options):
+        asked[:] = [backend]
+        return start(backend, *args, **options)
+
+    def get_backend_config(group=None):
+        """Only this project is told of NCCL, which torch also chooses when no backend is named."""
+        told = asked[0] in (None, "nccl") and _caller().startswith(("mcore_bridge", "tests"))
+        return "cuda:nccl" if told else describe(group)
+
+    dist.init_process_group, dist.new_group = init_process_group, new_group
+    dist.destroy_process_group, dist.get_backend_config = destroy_process_group, get_backend_config
 
 
 def _patch_collectives():

@@ -4,6 +4,7 @@ import os
 import re
 from itertools import compress, product
 
+import pytest
 from _pytest.mark.expression import Expression
 
 
@@ -14,6 +15,15 @@ def selects_only_gpu_tests(markexpr):
     return "gpu" in markexpr and not any(Expression.compile(markexpr).evaluate(marks.__contains__) for marks in tests)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail without a CUDA device, rather than skip")
+
+
 def pytest_configure(config):
     if not selects_only_gpu_tests(config.option.markexpr):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.option.require_gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")

@@ -15,12 +15,20 @@ from tests.support.torchrun import torchrun
 
 # Importing these workers changes torch or Megatron for the whole process, so each has a launch of its own.
 UNSHARED = ("deepspeed_runs", "megatron_lm")
+# The tests' tolerances are those of true float32, and Megatron's tensor parallelism asks for one connection.
+FOR_A_GPU = {"NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 
 def cases_of(item):
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     named = [case for mark in item.iter_markers("launches") for case in mark.args]
     return [*named, *(value for value in parameters if isinstance(value, Case))]
+
+
+def pytest_configure(config):
+    """The GPU tests also run without the two plugins that these marks are for."""
+    for mark in ("timeout(seconds): see pytest-timeout", "xdist_group(name): see pytest-xdist"):
+        config.addinivalue_line("markers", mark)
 
 
 def pytest_make_parametrize_id(val):
@@ -83,19 +91,23 @@ class Pool:
         return calls
 
     def _launch(self, ranks, calls):
-        """Records the outcomes up to the first failure, which ends the launch: other ranks may be in a collective."""
+        """Records the outcomes of the cases that ran. A failure may end the launch, and the rest then get another."""
         folder = self._folders.mktemp("launch")
         (folder / "calls.json").write_text(json.dumps(list(calls.values()), default=str))
-        done = torchrun(ranks, "-m", "tests.workers.runner", folder, timeout=600 + 60 * len(calls))
+        done = torchrun(ranks, "-m", "tests.workers.runner", folder, timeout=600 + 60 * len(calls), env=FOR_A_GPU)
         log = f"torchrun ended with {done.returncode}.\n{done.stderr[-6000:]}"
         if not (folder / "started").exists():  # Another launch would do no better.
             self._failures |= dict.fromkeys(calls, log)
             return
+        ran = []
         for case, (_, _, own) in calls.items():
-            if len(list(own.glob("*.passed"))) < ranks:
-                self._failures[case] = "\n".join(path.read_text() for path in sorted(own.glob("*.failed"))) or log
+            failure = "\n".join(path.read_text() for path in sorted(own.glob("*.failed")))
+            if not failure and len(list(own.glob("*.passed"))) < ranks:  # The launch ended here, or just before.
+                if not any(self._failures.get(other) for other in ran[-1:]):
+                    self._failures[case] = log
                 return
-            self._failures[case] = None
+            self._failures[case] = failure or None
+            ran.append(case)
 
 
 @pytest.fixture(scope="session")

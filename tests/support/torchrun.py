@@ -22,7 +22,7 @@ def _alone():
 
 
 @_alone()
-def torchrun(ranks, *command, timeout=600):
+def torchrun(ranks, *command, timeout=600, env=None):
     assert "QUICK_TEST" not in os.environ, "A test that starts torchrun needs @pytest.mark.slow."
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -31,7 +31,7 @@ def torchrun(ranks, *command, timeout=600):
     process = subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *map(str, ("--nproc-per-node", ranks, *addresses, *command))],
         cwd=ROOT,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

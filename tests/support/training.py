@@ -50,13 +50,13 @@ def next_tokens(ids):
     return ids.roll(-1, dims=1).to(device())
 
 
-def backward(models, ids):
+def backward(models, ids, **inputs):
     """Gradients of the mean loss. Returns that loss."""
     ids = ids.to(device())
     positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
 
     def step(_, model):
-        output = model(ids, positions, None, labels=next_tokens(ids))
+        output = model(ids, positions, None, labels=next_tokens(ids), **inputs)
         return output, lambda losses: (losses.mean(), {"loss": losses.mean().item()})
 
     for model in models:

@@ -15,12 +15,12 @@ from mcore_bridge.modeling.groups import model_parallel
 from mcore_bridge.modeling.model import build_chunks
 
 
-def save_legacy(checkpoint, output, options):
+def save_legacy(checkpoint, output, options, spec="local"):
     """megatron-core's own loader fills the model from `checkpoint`, so it decides what each rank holds."""
     arch = Description.of_folder(Path(checkpoint)).model.arch
     folder = f"{checkpoint}/iter_0000001"
     with model_parallel(Parallel(**options)) as parallel, cpu_support(), torch.no_grad():
-        stock = {"transformer_impl": "local", "moe_grouped_gemm": False}
+        stock = {"transformer_impl": spec, "moe_grouped_gemm": False}
         chunks = build_chunks(arch, transformer_config(arch, parallel, torch.bfloat16, stock))
         models = {f"model{at}" if len(chunks) > 1 else "model": chunk for at, chunk in enumerate(chunks)}
         metadata = dist_checkpointing.load_content_metadata(folder)

@@ -28,10 +28,17 @@ from mcore_bridge.verify.written import Written, only_written, usurpers
 
 def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Plan, ranks: Ranks) -> LogitsReport:
     writing = request.writing
-    # The check's attention is the local one, which has no context parallelism.
+    # No attention in float32 has context parallelism.
     sizes = replace(writing.parallel, context_parallel_size=1) if ranks.size > 1 else Parallel()
     options = CheckOptions(
-        checking.dtype, checking.messages, request.max_memory, checking.report, sizes, ranks, checking.trust_remote_code
+        checking.dtype,
+        checking.messages,
+        request.max_memory,
+        checking.report,
+        sizes,
+        ranks,
+        checking.trust_remote_code,
+        writing.local_spec,
     )
     base, folder = ranks.on_all(lambda: inputs.base_with_weights), request.folder
     names = list(ranks.on_all(lambda: read_checksums(folder)))

@@ -1,6 +1,7 @@
 """The precision check: the same tokens through two checkpoints, each in its own real library."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +19,8 @@ from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.verify.coverage import Choices, not_reached
-from mcore_bridge.verify.megatron_side import trace_megatron
+from mcore_bridge.verify.float32 import engine_rounds, true_float32
+from mcore_bridge.verify.megatron_side import trace_megatron, usual_spec
 from mcore_bridge.verify.page import write_page
 from mcore_bridge.verify.prompt import make_tokens
 from mcore_bridge.verify.report import TOLERANCES, LogitsReport
@@ -29,6 +31,11 @@ from mcore_bridge.verify.transformers_side import trace_transformers
 
 # Loading holds the stored values, and copies of fused tensors, beside the model itself.
 _LOADING_OVERHEAD = 2
+_ENGINE = "transformer_engine"
+_TF32_STAYS_ON = (
+    "Transformer Engine's layers, which this process can no longer run in true float32 (start it with "
+    "NVIDIA_TF32_OVERRIDE=0, or use `mcore-bridge verify --logits`)"
+)
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,15 @@ class CheckOptions:
     parallel: Parallel = field(default_factory=Parallel)
     ranks: Ranks = field(default_factory=Ranks)
     trust_remote_code: bool = False
+    local_spec: bool = False  # whatever the checkpoints were written for
 
 
 def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> LogitsReport:
+    with true_float32() if options.dtype == "float32" else nullcontext():
+        return _compare(first, second, options)
+
+
+def _compare(first: Subject, second: Subject, options: CheckOptions) -> LogitsReport:
     ranks, arch = options.ranks, first.checkpoint.model.arch
     paths = str(first.shown.path), str(second.shown.path)
     for name, (ours, theirs) in arch.differences(second.checkpoint.model.arch).items():
@@ -62,13 +75,23 @@ def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> Lo
             )
         (tokens, images), source = with_sample_image(arch.tower, tokens), f"{source} and an image of noise"
     streamed = ranks.first(lambda: _must_stream(first, dtype, options))
-    run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
+    rounds = dtype == torch.float32 and any(ranks.each(engine_rounds))
+    run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code, rounds)
+    specs: list[str] = []
+    gaps: set[str] = set()
 
     def trace(subject: Subject, other: Subject, ties: RouterTies | None) -> tuple[Trace, Choices]:
         release_memory()  # One model at a time.
         if subject.checkpoint.format == huggingface.FORMAT:
             return ranks.first(lambda: trace_transformers(subject, run))
-        return trace_megatron(subject, _architecture(subject.checkpoint, other.checkpoint), run, options.parallel, ties)
+        own = _architecture(subject.checkpoint, other.checkpoint)
+        usual = ranks.each(lambda: usual_spec(subject.checkpoint, own))
+        spec = "local" if options.local_spec or "local" in usual else _ENGINE
+        if rounds and spec == _ENGINE:
+            spec = "local"
+            gaps.add(_TF32_STAYS_ON)
+        specs.append(spec)
+        return trace_megatron(subject, own, run, options.parallel, spec, ties)
 
     # Ties are found in Megatron's router, so that side runs last.
     one, two = (first, second) if first.checkpoint.format == huggingface.FORMAT else (second, first)
@@ -85,12 +108,18 @@ def compare_logits(first: Subject, second: Subject, options: CheckOptions) -> Lo
         report,
         passed=report.passed and not differences,
         config_differences=differences,
-        not_reached=[*not_reached((first, second), run, chosen), *report.not_reached],
+        not_reached=[*not_reached((first, second), run, chosen), *gaps, *report.not_reached],
+        layer_spec=" and ".join(dict.fromkeys(specs)) or None,
+        device=device_name(),
         source_not_finite=_first_not_finite(expected if one is first else actual, list(report.layer_errors)),
     )
     if page := options.report:
         ranks.first(lambda: write_page(report, *paths, absolute(page)))
     return report
+
+
+def device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 
 
 def _must_stream(subject: Subject, dtype: torch.dtype, options: CheckOptions) -> bool:

@@ -4,49 +4,64 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.moe import moe_utils
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import megatron
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 from mcore_bridge.live import stock_loader
 from mcore_bridge.live.loadable import loadable
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.modeling.config import transformer_config
 from mcore_bridge.modeling.cpu import cpu_support
+from mcore_bridge.modeling.engine import default_spec
 from mcore_bridge.modeling.groups import model_parallel
 from mcore_bridge.modeling.model import build_chunks
 from mcore_bridge.modeling.ranks import device
+from mcore_bridge.variables import variables
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.router_ties import RouterTies
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
-# The local spec computes in true float32 on any device. Transformer Engine's GEMMs would use TF32.
-_PLAIN = {"transformer_impl": "local", "moe_grouped_gemm": False, "perform_initialization": False}
+# Megatron sets these as it builds a model, and refuses the values that a model with another attention backend left.
+_ATTENTION_BACKENDS = dict.fromkeys(("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"))
 # With zero-centred norms Megatron holds this one minus 1, and a cast rounds the Hugging Face value.
 _SHIFTED = "self_attention.out_norm.weight"
 
 
+def usual_spec(checkpoint: Checkpoint, arch: Architecture) -> str:
+    """The layer spec that this checkpoint would be trained with on this machine."""
+    saved = open_torch_dist(checkpoint.path)
+    names = megatron.without_prefix(saved.weights).tensors
+    # A dense model whose layers are stacked has the same names in both.
+    local = saved.args.get("transformer_impl") == "local" or Layout.detect(checkpoint.model.rules, names).local
+    return "local" if local else default_spec(arch)
+
+
 def trace_megatron(
-    subject: Subject, arch: Architecture, run: Run, parallel: Parallel, ties: RouterTies | None
+    subject: Subject, arch: Architecture, run: Run, parallel: Parallel, spec: str, ties: RouterTies | None
 ) -> tuple[Trace, Choices]:
     """Run the model in megatron-core, and record each layer's output.
 
     Every rank must call it. Each gets the whole trace, and the choices of its own layers and tokens.
     """
     tokens = run.tokens
-    with model_parallel(parallel) as parallel, cpu_support(), torch.no_grad(), _loader(subject) as load:
+    grouped = arch.moe is not None and spec != "local"
+    options = {"transformer_impl": spec, "moe_grouped_gemm": grouped, "perform_initialization": False}
+    with model_parallel(parallel) as parallel, cpu_support(), _for_one_pass(run), _loader(subject) as load:
         # Pipeline stages would wait for one another inside the loader.
         streamed = run.streamed and parallel.pipeline_model_parallel_size == 1
         with hollow_matrices() if streamed else nullcontext():
-            chunks = [
-                chunk.eval() for chunk in build_chunks(arch, transformer_config(arch, parallel, run.dtype, _PLAIN))
-            ]
+            config = transformer_config(arch, parallel, run.dtype, options)
+            chunks = [chunk.eval() for chunk in build_chunks(arch, config)]
         if streamed:
             load_in_stages(chunks[0], partial(load, chunks))
         else:
@@ -61,6 +76,15 @@ def trace_megatron(
             trace = {name: hidden for part in parts for name, hidden in part.items()}
     trace[LOGITS] = trace[LOGITS][:, : arch.vocab_size]
     return {name: hidden[: len(tokens)] for name, hidden in trace.items()}, choices
+
+
+@contextmanager
+def _for_one_pass(run: Run) -> Iterator[None]:
+    """No gradients, no compiling, and nothing left behind for the caller's next model."""
+    # The router calls Transformer Engine in any layer spec.
+    router = mock.patch.object(moe_utils, "te_general_gemm", None) if run.engine_rounds else nullcontext()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), variables(**_ATTENTION_BACKENDS), router:
+        yield
 
 
 def _watch_routers(chunks: Sequence[Any], tokens: int) -> Choices:

@@ -33,7 +33,7 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
         "Largest logit": f"{report.largest_logit:.4g}",
         "Top-1 agreement": f"{report.top1_agreement:.1%}",
         "Input": f"{report.tokens} tokens of {report.input}, in {report.dtype}",
-        "Run": "a layer at a time" if report.streamed else "whole models",
+        "Run": f"{'a layer at a time' if report.streamed else 'whole models'}, {report.place}",
         "Router ties set aside": ties or "none",
     }
     settings = "".join(f"<li>{escape(str(difference))}</li>" for difference in report.config_differences)

@@ -42,6 +42,8 @@ class LogitsReport:
     config_differences: list[ConfigDifference] = field(default_factory=list)  # any of them fails the check
     not_reached: list[str] = field(default_factory=list)  # what the check says nothing of
     source_not_finite: str | None = None  # the stage from which the first model, a conversion's source, has NaN or inf
+    layer_spec: str | None = None  # Megatron's `transformer_impl`; None if no side ran in Megatron
+    device: str = "CPU"  # or the GPU's name
 
     @property
     def relative_tolerance(self) -> float:
@@ -58,6 +60,11 @@ class LogitsReport:
         )
 
     @property
+    def place(self) -> str:
+        spec = f", with Megatron's {self.layer_spec} layer spec" if self.layer_spec else ""
+        return f"on the {self.device}{spec}"
+
+    @property
     def sentences(self) -> list[str]:
         """The verdict, a line at a time."""
         figures = (
@@ -69,7 +76,7 @@ class LogitsReport:
         if self.source_not_finite:
             figures = f"it gives NaN or infinity in {self.dtype}, so there is nothing to compare the other model with"
             figures += ". Try --test_convert_dtype float32" if self.dtype == "float16" else ""
-        lines = [f"{self.headline}: {figures}."]
+        lines = [f"{self.headline}: {figures}.", f"The check ran {self.place}."]
         if self.router_ties:
             lines.append(f"Set aside as router ties, not faults: the tokens {self.router_ties}.")
         lines += (f"The configs compute differently: {difference}." for difference in self.config_differences)

@@ -43,6 +43,7 @@ class Run:
     streamed: bool
     images: Mapping[str, torch.Tensor] | None = None
     trust_remote_code: bool = False
+    engine_rounds: bool = False  # Transformer Engine's products would use TF32, so none may be used
 
 
 def layer_name(index: int) -> str:
@@ -84,5 +85,6 @@ def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None, offset:
 def release_memory() -> None:
     """Give freed memory back to the system. Modules sit in reference cycles, and glibc keeps what was freed."""
     gc.collect()
+    torch.cuda.empty_cache()
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,9 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
     # The grouped kernels take only some widths. transformers 4 has no others than the eager ones.
     eager = {"experts_implementation": "eager"} if arch.moe and not _IS_4 else {}
 
+    # On a GPU, transformers would take flash-linear-attention's kernels, which refuse float32 or round it to TF32.
+    place = "cpu" if arch.delta_net and run.dtype == torch.float32 and find_spec("fla") and not _IS_4 else device()
+
     def load(model_class: Any, source: Path | None, **options: Any) -> Any:
         model, loading = model_class.from_pretrained(
             source, dtype=run.dtype, attn_implementation="eager", output_loading_info=True, **eager, **options
@@ -61,10 +65,10 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
                 "make them up. Check a copy with plain names instead: mcore-bridge convert SOURCE --to_hf."
             )
         round_weights(model.parameters(), subject.round_to)
-        return model.to(device()).eval()
+        return model.to(place).eval()
 
     trace: Trace = {}
-    with _as_folder(_before_resizing(subject)) as folder, _no_progress_bars(), torch.no_grad():
+    with _as_folder(_before_resizing(subject)) as folder, no_progress_bars(), torch.no_grad():
         if run.streamed and not (subject.adapters or remote or arch.tower):
             model = load_in_stages(auto_class, folder, sorted(folder.glob("*.safetensors")), arch.layers, load)
         else:
@@ -77,7 +81,7 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
             record(trace, layer_name(index), layer)
         if arch.head:  # Its scores for every token, before any pooling.
             record(trace, LOGITS, model.score)
-        ids = torch.tensor([run.tokens], device=device())
+        ids = torch.tensor([run.tokens], device=place)
         images = transformers_inputs(arch.tower, ids, run.images) if arch.tower and run.images else {}
         with _watching_experts(layers) as choices:
             output = model(ids, use_cache=False, **images)
@@ -187,7 +191,7 @@ def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

@@ -107,6 +107,7 @@ def _patch_cuda():
         stream=contextlib.nullcontext,
         Stream=Finished,
         Event=Finished,
+        device=type("device", (Finished,), {}),
         default_generators=(torch.default_generator,),
         manual_seed=torch.default_generator.manual_seed,
         _lazy_call=lambda work, **_: work(),

@@ -5,7 +5,9 @@ The folder imports nothing of the product or of the tests, because ms-swift has 
 """
 
 import pretend_cuda
+import pretend_tf32
 import te_kernels
 
+pretend_tf32.install()  # First, since the next one's mode must be the outer one to see who calls.
 pretend_cuda.install()
 te_kernels.install()

@@ -7,6 +7,10 @@ class BridgeError(ValueError):
     """Bad input or usage. The message names the file, tensor or setting, and the way out."""
 
 
+class BrokenInstallation(BridgeError, ImportError):
+    """A library that the job needs cannot be imported."""
+
+
 class PrecisionError(RuntimeError):
     """The output was written, but it does not compute what the source computes."""
 

@@ -100,6 +100,12 @@ def unify(flags: Namespace, ranks: Ranks) -> int:
     return ranks.first(lambda: run_unify(flags))
 
 
+def doctor(flags: Namespace, ranks: Ranks) -> int:
+    from mcore_bridge.cli.doctor import run
+
+    return run(flags, ranks)
+
+
 def families(flags: Namespace, ranks: Ranks) -> int:
     rows = [
         {

@@ -3,11 +3,13 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from mcore_bridge.cli import render
 from mcore_bridge.cli.streams import forgiving_streams
 from mcore_bridge.errors import BridgeError, LostRank, first_line
+from mcore_bridge.transfer.ranks import Ranks
 
 BAD_INPUT, CRASHED, INTERRUPTED, BROKEN_PIPE = 2, 3, 130, 141
 
@@ -33,12 +35,17 @@ def guarded(command: Callable[[], int], as_json: bool = False, prints_its_result
         return code
 
 
+def was_shared(error: BaseException | None, ranks: Ranks) -> bool:
+    """Whether this error, or its cause, was raised on every rank."""
+    return error is not None and (error is getattr(ranks, "shared_error", None) or was_shared(error.__cause__, ranks))
+
+
 def exit_code(error: BaseException) -> int:
     return BAD_INPUT if isinstance(error, BridgeError | OSError) else CRASHED
 
 
-def report(error: BaseException, as_json: bool, where: str = "") -> int:
-    """Tells the error, and returns its exit code."""
+def report(error: BaseException, as_json: bool, where: str = "", known: Mapping[str, Any] | None = None) -> int:
+    """Tells the error, and returns its exit code. `known` is what the command had found out by then."""
     if os.environ.get("MCORE_BRIDGE_VERBOSE"):
         traceback.print_exception(error)
     if isinstance(error, BridgeError | OSError | LostRank):
@@ -50,5 +57,5 @@ def report(error: BaseException, as_json: bool, where: str = "") -> int:
         message = f"The job crashed with {cause}. MCORE_BRIDGE_VERBOSE=1 shows where."
     render.show([f"error{where}: {message}"], sys.stderr)
     if as_json:
-        render.show_json({"ok": False, "error": message})
+        render.show_json({"ok": False, "error": message, **(known or {})})
     return exit_code(error)

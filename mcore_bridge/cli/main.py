@@ -16,7 +16,7 @@ from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    return failures.guarded(lambda: _run(words), _wants_json(words), words[0] in ("inspect", "families"))
+    return failures.guarded(lambda: _run(words), _wants_json(words), words[0] in ("inspect", "families", "doctor"))
 
 
 def _run(words: list[str]) -> int:
@@ -27,15 +27,11 @@ def _run(words: list[str]) -> int:
                 code = getattr(commands, flags.command)(flags, ranks)
         except Exception as error:
             # If the other ranks do not know of it, nobody else can tell it, and they will not come to meet us.
-            if ranks.size > 1 and not _was_shared(error, ranks):
+            if ranks.size > 1 and not failures.was_shared(error, ranks):
                 return failures.report(error, _wants_json(words), f" on rank {ranks.rank}")
             code = failures.report(error, _wants_json(words)) if ranks.rank == 0 else failures.exit_code(error)
         ranks.gather(None)  # torchrun ends all ranks as soon as one exits, and rank 0 may still be printing.
         return code
-
-
-def _was_shared(error: BaseException | None, ranks: Ranks) -> bool:
-    return error is not None and (error is getattr(ranks, "shared_error", None) or _was_shared(error.__cause__, ranks))
 
 
 def _wants_json(words: Sequence[str]) -> bool:
@@ -48,7 +44,8 @@ def _builds_a_model(words: Sequence[str]) -> bool:
         return False
     with suppress(BridgeError):
         flags = vars(parse(list(words)))
-        return bool(flags.get("test_convert_precision") or flags.get("logits") or flags.get("via") == "model")
+        checks = flags.get("test_convert_precision") or flags.get("logits") or flags["command"] == "doctor"
+        return bool(checks or flags.get("via") == "model")
     return False
 
 

@@ -24,6 +24,7 @@ _EXAMPLES = {
     "inspect": ["runs/qwen3/checkpoints"],
     "unify": ["--mindspore_ckpt_dir run/checkpoint --src_strategy_dirs run/strategy --output_dir . --file_suffix 12_1"],
     "families": ["--json"],
+    "doctor": [""],
 }
 _EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or usage, 3 a crash"
 # The arguments that name a file, a folder or a model.
@@ -106,11 +107,12 @@ def build_parser() -> _Parser:
     for name, (annotation, text) in unify.FLAGS.items():
         _add(merging, name, annotation, text)
     command("families", "list what is supported, and how far each family was checked", "[--json]")
+    command("doctor", "show this machine's versions and devices, and try two tiny models on it", "[--json]")
     return parser
 
 
 def _examples(*commands: str) -> str:
-    lines = [f"  mcore-bridge {name} {example}" for name in commands for example in _EXAMPLES[name]]
+    lines = [f"  mcore-bridge {name} {example}".rstrip() for name in commands for example in _EXAMPLES[name]]
     return "\n".join(["examples:", *lines, "", _EXIT_CODES])
 
 

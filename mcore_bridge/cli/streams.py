@@ -39,6 +39,21 @@ class Forgiving:
 
 
 @contextmanager
+def _ours_alone(stdout: TextIO) -> Iterator[TextIO]:
+    """Stdout under another descriptor. What gloo or NCCL print from C goes to stderr, and cannot spoil the JSON."""
+    if stdout is not sys.__stdout__:
+        yield stdout
+        return
+    stdout.flush()
+    with open(os.dup(1), "w", encoding=stdout.encoding) as own:
+        os.dup2(2, 1)
+        try:
+            yield own
+        finally:
+            os.dup2(own.fileno(), 1)
+
+
+@contextmanager
 def forgiving_streams() -> Iterator[Forgiving]:
     """Yields stdout."""
     # A closed stream's descriptor would go to the next file opened, and a library would print into the weights.
@@ -47,7 +62,7 @@ def forgiving_streams() -> Iterator[Forgiving]:
     os.close(descriptor)
     with ExitStack() as stack:
         nowhere = stack.enter_context(open(os.devnull, "w"))
-        out: Any = Forgiving(sys.stdout or nowhere)
+        out: Any = Forgiving(stack.enter_context(_ours_alone(sys.stdout)) if sys.stdout else nowhere)
         err: Any = Forgiving(sys.stderr or nowhere)
         stack.callback(out.flush)
         stack.enter_context(redirect_stdout(out))

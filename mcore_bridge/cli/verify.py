@@ -68,6 +68,9 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     if flags.logits:
         dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
         progress.begin("Checking the logits")
+        from mcore_bridge.modeling.libraries import require_libraries
+
+        ranks.on_all(require_libraries)
         from mcore_bridge.verify.logits import CheckOptions, compare_logits
         from mcore_bridge.verify.scratch import Scratch
 

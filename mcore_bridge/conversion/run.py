@@ -105,7 +105,10 @@ def _passes_check(request: Request, inputs: Inputs, plan: Plan, delivery: Delive
     if request.checking is None:
         return True
     delivery.progress.begin("Checking the logits")
-    from mcore_bridge.conversion.check import check_output  # Only the check needs torch.
+    from mcore_bridge.modeling.libraries import require_libraries  # Only the check needs torch.
+
+    delivery.ranks.on_all(require_libraries)
+    from mcore_bridge.conversion.check import check_output
 
     result.precision = check_output(request, request.checking, inputs, plan, delivery.ranks)
     if not result.precision.passed:

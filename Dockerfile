@@ -1,5 +1,5 @@
 # docker build --target gpu -t mcore-bridge .
-# docker run --gpus all --ipc host mcore-bridge pytest -m gpu     (the smoke test)
+# docker run --gpus all --ipc host mcore-bridge     (runs `mcore-bridge doctor`)
 # docker build --target cpu -t mcore-bridge:cpu .
 ARG GPU_BASE=nvcr.io/nvidia/pytorch:25.11-py3
 ARG CPU_BASE=python:3.11-slim
@@ -14,12 +14,11 @@ WORKDIR /data
 ENTRYPOINT ["mcore-bridge"]
 CMD ["--help"]
 
-# For training. The project declares only lower bounds, so the image keeps its own torch and
-# Transformer Engine; the constraint turns any attempt to replace them into an error.
+# For training. The base has Python 3.12, torch 2.10, triton 3.5.0 and Transformer Engine 2.9.0.
 FROM ${GPU_BASE} AS gpu
-SHELL ["/bin/bash", "-o", "pipefail", "-c"]
+# Change this with the base: megatron-core 0.20 and later cannot be imported beside Transformer Engine 2.9.
+ARG PINS="megatron-core==0.16.1 peft==0.22.0 transformers==5.27.1"
 WORKDIR /opt/mcore-bridge
 COPY . .
-RUN pip list --format=freeze | grep -iE '^(torch|transformer[-_]engine)==' > /tmp/keep.txt \
-    && pip install --no-cache-dir --constraint /tmp/keep.txt . pytest pytest-timeout pytest-xdist hypothesis
-CMD ["mcore-bridge", "--help"]
+RUN deploy/install-in-image.sh . ${PINS} pytest pytest-timeout pytest-xdist hypothesis
+CMD ["mcore-bridge", "doctor"]

@@ -97,7 +97,7 @@ class ExportArguments:
     layer_keys: Literal["stacked", "numbered"] | None = _flag(
         HOW, "default: what stock Megatron asks for with this model"
     )
-    dialect: Literal["megatron", "swift"] = _flag(HOW, "whose layout of the gated delta net to write", "megatron")
+    dialect: Literal["megatron", "swift", "megatron-bridge"] = _flag(HOW, "the tool that is to load it", "megatron")
     additional_saved_files: list[str] | None = _flag(HOW, "more files or folders of the source to carry over")
     stop_words: list[str] | None = _flag(HOW, "single tokens to add to the generation config's EOS ids")
     push_to_hub: str | None = _flag(HOW, "a hub repository to upload the output to; a new one is private")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from mcore_bridge.architecture.config import Config, SettingError
 from mcore_bridge.architecture.definition import Architecture, Dialect
+from mcore_bridge.architecture.dialects import Respelling, respellings_for
 from mcore_bridge.architecture.family import Family
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.families.deepseek_v2 import DeepseekV2
@@ -110,6 +111,7 @@ def _register_installed() -> None:
 class Model:
     family: Family
     arch: Architecture
+    respellings: tuple[Respelling, ...] = ()
 
     @classmethod
     def from_config(cls, config: Config) -> "Model":
@@ -142,13 +144,21 @@ class Model:
         return cls(model.family, replace(model.arch, deferred=deferred, refusal=str(refusal)))
 
     def in_dialect(self, dialect: Dialect) -> "Model":
-        """The same model in another dialect. Only the delta net and gated attention have two."""
-        same = dialect == self.arch.dialect or self.arch.delta_net is None
-        return self if same else Model(self.family, replace(self.arch, dialect=dialect))
+        """The same model with the keys and the rows that a tool gives it."""
+        return self.spelled(respellings_for(dialect, self.family.model_type), swift_rows=dialect == "swift")
+
+    def spelled(self, respellings: tuple[Respelling, ...], swift_rows: bool) -> "Model":
+        """The same model under other keys. Only the delta net and gated attention have two orders of rows."""
+        rows: Dialect = "swift" if swift_rows and self.arch.delta_net else "megatron"
+        same = (rows, respellings) == (self.arch.dialect, self.respellings)
+        return self if same else Model(self.family, replace(self.arch, dialect=rows), respellings)
 
     @cached_property
     def rules(self) -> list[Rule]:
-        return list(self.family.rules(self.arch))
+        rules = list(self.family.rules(self.arch))
+        for respelling in self.respellings:
+            rules = [respelling.apply(self.arch, rule) for rule in rules]
+        return rules
 
 
 def _built_in_first() -> Iterator[Family]:
@@ -158,15 +168,17 @@ def _built_in_first() -> Iterator[Family]:
     yield from (family for family in all_families().values() if family not in known)
 
 
-def plainest_config(arch: Architecture, origin: str) -> dict[str, Any]:
-    """The `config.json` of the plainest family that computes exactly this architecture."""
+def plainest_config(arch: Architecture, origin: str, model_type: str | None = None) -> dict[str, Any]:
+    """The `config.json` of the plainest family that computes exactly this architecture, or of the one named."""
     misses = {}
-    for family in _built_in_first():
-        if family.stock and type(family).write is not Family.write:
+    for family in [FAMILIES[model_type]] if model_type else _built_in_first():
+        if model_type or (family.stock and type(family).write is not Family.write):
             config = family.write(arch)
             try:
                 misses[family.model_type] = arch.differences(family.architecture(Config(config, origin)))
             except BridgeError:
+                if model_type:
+                    raise
                 continue
             if not misses[family.model_type]:
                 return config

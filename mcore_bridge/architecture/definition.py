@@ -8,7 +8,7 @@ from mcore_bridge.architecture.rope import Rope
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape
 
-Dialect = Literal["megatron", "swift"]
+Dialect = Literal["megatron", "swift", "megatron-bridge"]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture.blocks import Linear, Scope
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, DeltaNet
+from mcore_bridge.architecture.family import layer_types
 from mcore_bridge.mapping.rules import Rule
 
 PARTS = ("query", "key", "value", "z", "beta", "alpha")
@@ -36,6 +38,19 @@ def with_delta_net(arch: Architecture, config: Config) -> Architecture:
         config.defer("layer_types", detail, {"layer_types": kinds})
         return arch
     return replace(arch, delta_net=net)
+
+
+def write_delta_net(arch: Architecture) -> dict[str, Any]:
+    if (net := arch.delta_net) is None:
+        return {}
+    return {
+        "layer_types": layer_types(arch),
+        "linear_num_key_heads": net.key_heads,
+        "linear_key_head_dim": net.key_dim,
+        "linear_num_value_heads": net.value_heads,
+        "linear_value_head_dim": net.value_dim,
+        "linear_conv_kernel_dim": net.kernel_size,
+    }
 
 
 def _net_and_sizes(layer: Scope) -> tuple[DeltaNet, list[int]]:

@@ -119,7 +119,7 @@ class Family:
             "tie_word_embeddings": arch.tied_embeddings,
             "max_position_embeddings": arch.max_positions,
             "attention_dropout": arch.attention_dropout,
-            **write_rope(arch.rope),
+            **write_rope(arch.rope, partial=self.partial_rope),
         }
 
     def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,6 +208,15 @@ def sliding_layers(arch: Architecture, config: Config, default: range | list[int
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         config.defer("layer_types", detail)
     return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+
+
+def layer_types(arch: Architecture) -> list[str]:
+    """Each layer's kind of attention, as a config lists them."""
+    sliding = arch.window.layers if arch.window else ()
+    return [
+        "linear_attention" if arch.has_delta_net(n) else "sliding_attention" if n in sliding else "full_attention"
+        for n in range(arch.layers)
+    ]
 
 
 def with_experts(

@@ -204,46 +204,48 @@ def to_flags(args: dict[str, Any]) -> list[str]:
 
 def stock_gaps(arch: Architecture) -> list[str]:
     """What this model computes that no flag of Megatron-LM gives."""
-    gaps = list(_layer_gaps(arch))
-    scales = arch.multipliers
-    if (scales.embedding, scales.residual, scales.logits_divisor) != (1, 1, 1):
-        gaps.append(
-            f"the multipliers of the embedding ({scales.embedding}), the residual branches ({scales.residual}) "
-            f"and the logits (1/{scales.logits_divisor})"
-        )
-    if arch.softmax_scale is not None:
-        gaps.append(f"a flag for the attention multiplier (softmax_scale = {arch.softmax_scale})")
-    if arch.head:
-        gaps.append(f"a head of {arch.head.labels} label(s) in the place of the output layer")
-    scaling = arch.rope.scaling
-    if isinstance(scaling, Llama3Scaling) and scaling != Llama3Scaling(scaling.factor):
-        gaps.append(f"llama3 rope scaling with other values than its built-in ones ({scaling})")
-    if isinstance(scaling, LinearScaling) and scaling.factor != int(scaling.factor):
-        gaps.append(f"a flag for a fractional linear rope factor ({scaling.factor})")
-    if arch.rope.theta != int(arch.rope.theta):
-        gaps.append(f"a flag for a fractional rope base ({arch.rope.theta})")
-    return gaps
+    return [*core_gaps(arch), *_flag_gaps(arch)]
 
 
-def _layer_gaps(arch: Architecture) -> Iterator[str]:
-    yarn = arch.rope.scaling if isinstance(arch.rope.scaling, YarnScaling) else None
+def core_gaps(arch: Architecture) -> Iterator[str]:
+    """What this model computes that no setting of megatron-core's `GPTModel` gives."""
+    scales, scaling = arch.multipliers, arch.rope.scaling
     if arch.tower:
         yield "this vision tower, and the keys that ms-swift gives a model with one"
     if arch.norms.after:
         yield "norms on the outputs of attention and of the MLP"
     if arch.norms.qk_across_heads:
         yield "query and key norms across all heads"
-    if arch.activation.gated and arch.activation.function == "gelu_tanh":
-        yield "a flag for a gated GELU"
-    if arch.scores.cap or arch.multipliers.logits_cap:
+    if arch.scores.cap or scales.logits_cap:
         yield "soft caps on the attention scores and the logits"
     if arch.window and arch.window.rope_theta:
         yield f"a second rope for the layers with a window (base {arch.window.rope_theta})"
-    if yarn and arch.rope.fraction != 1:
+    if isinstance(scaling, YarnScaling) and arch.rope.fraction != 1:
         yield "YaRN on a part of each head"
     if arch.moe and (groups := arch.moe.routing.groups) and groups.judged_by != arch.moe.top_k // groups.chosen:
         yield f"groups of experts that are judged by their best {groups.judged_by}"
     if arch.latent and arch.latent.norm_eps != arch.norm_eps:
         yield f"an epsilon of their own for the latents' norms ({arch.latent.norm_eps})"
-    if arch.latent and yarn and (yarn.beta_fast, yarn.beta_slow) != (32, 1):
-        yield f"flags for latent attention's beta_fast ({yarn.beta_fast}) and beta_slow ({yarn.beta_slow})"
+    if (scales.embedding, scales.residual, scales.logits_divisor) != (1, 1, 1):
+        yield (
+            f"the multipliers of the embedding ({scales.embedding}), the residual branches ({scales.residual}) "
+            f"and the logits (1/{scales.logits_divisor})"
+        )
+    if arch.head:
+        yield f"a head of {arch.head.labels} label(s) in the place of the output layer"
+    if isinstance(scaling, Llama3Scaling) and scaling != Llama3Scaling(scaling.factor):
+        yield f"llama3 rope scaling with other values than its built-in ones ({scaling})"
+
+
+def _flag_gaps(arch: Architecture) -> Iterator[str]:
+    scaling = arch.rope.scaling
+    if arch.activation.gated and arch.activation.function == "gelu_tanh":
+        yield "a flag for a gated GELU"
+    if arch.latent and isinstance(scaling, YarnScaling) and (scaling.beta_fast, scaling.beta_slow) != (32, 1):
+        yield f"flags for latent attention's beta_fast ({scaling.beta_fast}) and beta_slow ({scaling.beta_slow})"
+    if arch.softmax_scale is not None:
+        yield f"a flag for the attention multiplier (softmax_scale = {arch.softmax_scale})"
+    if isinstance(scaling, LinearScaling) and scaling.factor != int(scaling.factor):
+        yield f"a flag for a fractional linear rope factor ({scaling.factor})"
+    if arch.rope.theta != int(arch.rope.theta):
+        yield f"a flag for a fractional rope base ({arch.rope.theta})"

@@ -140,7 +140,7 @@ def _yarn_mscales(table: Config, factor: float) -> tuple[float, float]:
     return round((wanted - 1) / (0.1 * math.log(factor)), 12), 0.0
 
 
-def write_rope(rope: Rope) -> dict[str, Any]:
+def write_rope(rope: Rope, *, partial: bool = False) -> dict[str, Any]:
     """The config keys for a rope, in both spellings, since transformers 4 silently ignores `rope_parameters`."""
     scaling = None
     if rope.scaling is not None:
@@ -150,5 +150,6 @@ def write_rope(rope: Rope) -> dict[str, Any]:
             mscales = scaling.pop("mscale"), scaling.pop("mscale_all_dim")
             if mscales != (1, 0):
                 scaling["attention_factor"] = rope.scaling.attention_factor
-    parameters = {**(scaling or {"rope_type": "default"}), "rope_theta": rope.theta}
-    return {"rope_theta": rope.theta, "rope_scaling": scaling, "rope_parameters": parameters}
+    shared = {"rope_theta": rope.theta} | ({"partial_rotary_factor": rope.fraction} if partial else {})
+    parameters = {**(scaling or {"rope_type": "default"}), **shared}
+    return {**shared, "rope_scaling": scaling, "rope_parameters": parameters}

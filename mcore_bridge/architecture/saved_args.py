@@ -7,11 +7,16 @@ from typing import Any
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import require_modest
 from mcore_bridge.architecture.definition import (
+    Activation,
     Architecture,
+    DeltaNet,
     ExpertGroups,
     LatentAttention,
     Moe,
+    Multipliers,
+    Norms,
     Routing,
+    Scores,
     SharedExpert,
     SlidingWindow,
 )
@@ -22,7 +27,12 @@ from mcore_bridge.errors import BridgeError
 
 ASK_FOR_MODEL = "Pass --model with the Hugging Face model that this one was trained from."
 
-# Arguments that change the computation, and their plain values. Only a config can vouch for another value.
+# Ours among the args, for what Megatron-Bridge tells by the classes that it names.
+MODEL_TYPE = "mcore_bridge_model_type"  # the family whose modules the run used
+OWN_MODULES = "mcore_bridge_own_modules"  # the name of modules for which no config is rebuilt
+WINDOW_THETA = "mcore_bridge_window_theta"  # the rope base of the layers with a window
+
+# Arguments that change the computation, and their plain values. Another must be the config's too.
 _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "normalization": ("RMSNorm",),
     "swiglu": (True,),
@@ -54,6 +64,12 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
         (False,),
     ),
 }
+# Those of them from which a config can be rebuilt.
+_REBUILT = (
+    *("swiglu", "quick_geglu", "activation_func_clamp_value", "glu_linear_offset", "softmax_type", "rotary_percent"),
+    *("apply_layernorm_1p", "layernorm_zero_centered_gamma", "attention_output_gate", "experimental_attention_variant"),
+)
+_DELTA_NET = ("gated_delta_net", "gdn")  # its older and its newer name
 _OFF_IF_NONE = (
     *("window_size", "window_attn_skip_freq", "rotary_seq_len_interpolation_factor", "softmax_scale", "no_rope_freq"),
     *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
@@ -91,10 +107,22 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
         "add_bias_linear": any(name.endswith("linear_proj.bias") for name in names),
         "mtp_num_layers": count_in_megatron(names),
     }
-    for key, plain in _EXPRESSIBLE.items():
-        if args.get(key) not in (None, *plain):
+    if modules := args.get(OWN_MODULES):
+        raise BridgeError(f"{origin} describe a model with {modules}, for which no config is rebuilt. {ASK_FOR_MODEL}")
+    is_gemma = args.get(MODEL_TYPE) == "gemma3_text"
+    plain = {key: values for key, values in _EXPRESSIBLE.items() if key not in _REBUILT} | {
+        "swiglu": (True, False) if is_gemma or args.get("quick_geglu") else (True,),
+        "softmax_type": ("vanilla", "learnable"),
+        "experimental_attention_variant": _DELTA_NET,
+    }
+    for key, values in plain.items():
+        if args.get(key) not in (None, *values):
             raise BridgeError(f"{origin} set {key} = {args[key]}, for which no config is rebuilt. {ASK_FOR_MODEL}")
-    arch = _read(Config({**args, **seen}, origin, ASK_FOR_MODEL))
+    stated = Config({**args, **seen}, origin, ASK_FOR_MODEL)
+    arch = _with_rarer_settings(_read(stated), stated)
+    if is_gemma:
+        own: dict[str, Any] = {"activation": Activation("gelu_tanh"), "multipliers": Multipliers(arch.hidden_size**0.5)}
+        return replace(arch, norms=replace(arch.norms, after=True), **own)
     if arch.softmax_scale is not None:
         raise BridgeError(
             f"{origin} set softmax_scale = {arch.softmax_scale}, as a Granite model does. Megatron does not save "
@@ -103,14 +131,32 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
     return arch
 
 
+def _with_rarer_settings(arch: Architecture, args: Config) -> Architecture:
+    """With what `_REBUILT` says, and with the biases where a model that has experts keeps them."""
+    if arch.moe:
+        biased = arch.mlp_bias
+        arch = replace(arch, moe=replace(arch.moe, biased=biased), mlp_bias=biased and arch.ffn_size is not None)
+    limit, offset = args.optional_number("activation_func_clamp_value"), args.number("glu_linear_offset", 0.0)
+    return replace(
+        arch,
+        rope=replace(arch.rope, fraction=args.number("rotary_percent", 1.0)),
+        activation=Activation("quick_gelu" if args.flag("quick_geglu") else "silu", limit=limit, offset=offset),
+        scores=Scores(sinks=args.get("softmax_type") == "learnable", output_gate=args.flag("attention_output_gate")),
+        norms=Norms(
+            zero_centered=args.flag("apply_layernorm_1p") or args.flag("layernorm_zero_centered_gamma"),
+            qk_across_heads=args.get(MODEL_TYPE) in ("olmoe", "minimax_m2"),
+        ),
+    )
+
+
 def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, origin: str) -> Architecture:
     """`claimed`, which a config gave, with each setting that the args state differently replaced."""
     if not describes_model(args):
         return claimed
-    claimed_args = to_args(claimed)
+    claimed_args = to_args(claimed) | {WINDOW_THETA: claimed.window and claimed.window.rope_theta}
     stated = {key: value for key, value in args.items() if value is not None}
-    if stated.get("experimental_attention_variant") == "gdn":  # its newer name
-        stated["experimental_attention_variant"] = "gated_delta_net"
+    if stated.get("experimental_attention_variant") in _DELTA_NET:
+        stated["experimental_attention_variant"] = _DELTA_NET[0]
     if claimed.activation.limit and isinstance(limit := stated.get("activation_func_clamp_value"), int | float):
         claimed = replace(claimed, activation=replace(claimed.activation, limit=float(limit)))
         del stated["activation_func_clamp_value"]
@@ -160,6 +206,7 @@ def _read(args: Config) -> Architecture:
         window=_read_window(args, layers),
         moe=moe,
         latent=latent,
+        delta_net=_read_delta_net(args, layers) if args.get("experimental_attention_variant") in _DELTA_NET else None,
         mtp_layers=args.count("mtp_num_layers", 0, minimum=0),
         max_positions=args.count("max_position_embeddings"),
         attention_dropout=args.number("attention_dropout", 0.0),
@@ -172,6 +219,17 @@ def _read_latent(args: Config, norm_eps: float) -> LatentAttention:
     q_rank = args.count("q_lora_rank") if args.get("q_lora_rank") else None
     kv_rank, plain_dim, rope_dim = map(args.count, ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim"))
     return LatentAttention(q_rank, kv_rank, plain_dim, rope_dim, norm_eps)
+
+
+def _read_delta_net(args: Config, layers: int) -> DeltaNet:
+    return DeltaNet(
+        layers=_all_but_each_nth(args, "linear_attention_freq", layers),
+        key_heads=args.count("linear_num_key_heads"),
+        key_dim=args.count("linear_key_head_dim"),
+        value_heads=args.count("linear_num_value_heads"),
+        value_dim=args.count("linear_value_head_dim"),
+        kernel_size=args.count("linear_conv_kernel_dim"),
+    )
 
 
 def _read_layers_without_rope(args: Config, layers: int) -> tuple[int, ...]:
@@ -222,12 +280,16 @@ def _read_window(args: Config, layers: int) -> SlidingWindow | None:
         return None
     if len(size) != 2 or not isinstance(size[0], int) or size[0] < 0 or size[1] != 0:
         args.refuse("window_size", "Only a window that ends at the current token is supported.")
-    if isinstance(args.get("window_attn_skip_freq"), list):
-        sliding = _marked_layers(args, "window_attn_skip_freq")
-    else:
-        period = args.count("window_attn_skip_freq", layers + 1)
-        sliding = tuple(layer for layer in range(layers) if (layer + 1) % period)
-    return SlidingWindow(size[0] + 1, sliding) if sliding else None
+    sliding = _all_but_each_nth(args, "window_attn_skip_freq", layers)
+    return SlidingWindow(size[0] + 1, sliding, args.optional_number(WINDOW_THETA)) if sliding else None
+
+
+def _all_but_each_nth(args: Config, key: str, layers: int) -> tuple[int, ...]:
+    """The layers that a list marks, or all but those that a period leaves out."""
+    if isinstance(args.get(key), list):
+        return _marked_layers(args, key)
+    period = args.count(key, layers + 1)
+    return tuple(layer for layer in range(layers) if (layer + 1) % period)
 
 
 def _read_moe(args: Config, layers: int) -> Moe | None:

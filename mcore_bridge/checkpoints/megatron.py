@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture.counts import unfilled
-from mcore_bridge.architecture.definition import Architecture, Dialect
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.dialects import SPLIT_LAYERS, dialect_of, respellings_in
 from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.architecture.mtp import count_in_megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.checkpoints.layouts import is_critic
 from mcore_bridge.checkpoints.megatron_factors import WRAPPED, split_factors
-from mcore_bridge.checkpoints.record import read_record
+from mcore_bridge.checkpoints.record import is_as_we_wrote, read_record
 from mcore_bridge.checkpoints.settle import settle
+from mcore_bridge.checkpoints.sinks import with_sinks_in_models_dtype
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface import quantisation
 from mcore_bridge.formats.output import Output, OutputFile
@@ -24,6 +26,7 @@ from mcore_bridge.mapping.layout import (
     EMBEDDING_KEY,
     HEAD_BIAS_KEY,
     HEAD_KEY,
+    MEGATRON_TOWER,
     VISUAL,
     Layout,
     Placement,
@@ -74,14 +77,15 @@ def view_as_huggingface(
     description = describe(folder, stored, args, options, account).held_against(stored.tensors.values(), folder)
     model, origin = description.model, f"The args saved in {folder}"
     model.arch.require_megatron()
-    if model.arch.delta_net:
-        model = model.in_dialect(_dialect(format_name, stored, folder))
-        account.notes.append(f"The checkpoint's tensor names are those of the {model.arch.dialect} dialect.")
+    model = _as_spelled(model, format_name, stored, folder, account)
     dtypes = {name: parse_float_dtype(kind, origin) for name, kind in (args.get(_ORIGINAL_DTYPES) or {}).items()}
     trained_as = description.trained_arch or model.arch
     if counts := unfilled(trained_as, stored.tensors.values()):
         raise BridgeError(f"{origin} count {counts}. The checkpoint is damaged; use another.")
     weights = huggingface_view(model, _with_fitting_head(model, stored, folder, account), str(folder), account, dtypes)
+    # In our own output they have the dtype that they came with.
+    if model.arch.scores.sinks and not is_as_we_wrote(folder / folders.METADATA, folders.root_of(folder)):
+        weights = with_sinks_in_models_dtype(weights, model, account)
     adapter = TorchDist(folder, factors, [], {"args": dict(args)}, []) if factors else None
     renamed = not stored.tensors.keys() <= saved.tensors.keys()
     return Checkpoint(format_name, folder, weights, files, description, account, trained_as, adapter, misread=renamed)
@@ -115,17 +119,22 @@ def _with_fitting_head(model: Model, stored: Store, folder: Path, account: Accou
     return stored
 
 
-def _dialect(format_name: str, stored: Store, folder: Path) -> Dialect:
-    """Which dialect of a hybrid model the tensors are in.
+def _as_spelled(model: Model, format_name: str, stored: Store, folder: Path, account: Account) -> Model:
+    """The model with the keys and rows of whichever tool wrote these tensors.
 
-    Gated attention has one key and shape in both, but only megatron-core saves the delta net in parts.
+    Gated attention has one key and shape in both orders of rows, but only megatron-core saves the delta net in parts.
     """
-    if format_name != FORMAT:
+    if model.arch.delta_net and format_name != FORMAT:
         raise BridgeError(
             f"{folder} does not show whether its rows are in the megatron or the swift dialect, as only {FORMAT} "
             f"does. Load it in the trainer that wrote it, and save it with --ckpt-format {FORMAT}."
         )
-    return "swift" if any(name.endswith(".in_proj.weight") for name in stored.tensors) else "megatron"
+    respellings = respellings_in(stored.tensors)
+    model = model.spelled(respellings, swift_rows=any(name.endswith(".in_proj.weight") for name in stored.tensors))
+    if respellings or model.arch.delta_net:
+        dialect = dialect_of(respellings) or model.arch.dialect
+        account.notes.append(f"The checkpoint's tensor names are those of the {dialect} dialect.")
+    return model
 
 
 def without_prefix(store: Store) -> Store:
@@ -135,7 +144,8 @@ def without_prefix(store: Store) -> Store:
     """
     names = (WRAPPED.sub("", name) for name in store.tensors if "word_embeddings." in name)
     prefixes = [name.removesuffix(EMBEDDING_KEY) for name in names if name.endswith(EMBEDDING_KEY)]
-    if any(VISUAL in name for name in store.tensors):  # Beside a tower, the language model has a prefix of its own.
+    # Beside a tower, the language model has a prefix of its own.
+    if any(VISUAL in name or MEGATRON_TOWER in name for name in store.tensors):
         prefixes = [prefix.removesuffix("language_model.") for prefix in prefixes]
     if len(prefixes) != 1 or not prefixes[0] or not all(name.startswith(prefixes[0]) for name in store.tensors):
         return store
@@ -189,6 +199,8 @@ def lay_out(
         if rounded := rounded_by_offset(weights, offsets):
             account.warnings.append(f"Even float32 rounds {some_of(rounded)} minus 1, by at most 2^-24 of it.")
     objects = extra_state_keys(placement)
+    if SPLIT_LAYERS in model.respellings:  # Unlike GPTModel, the hybrid model asks for its output layer's.
+        objects.append(f"{model.rules[0].key_prefix}output_layer._extra_state/shard_0_1")
     return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
 
 
@@ -212,6 +224,8 @@ def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, An
     if arch.delta_net:
         args["mcore_bridge_dialect"] = arch.dialect
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    if not layout.stacked:
+    if not layout.stacked and not (
+        arch.tower and layout.stacked_tower and not arch.uniform_layers
+    ):  # It would number a tower's layers too.
         content["non_homogeneous_layers"] = True
     return {"args": args, "checkpoint_version": 3.0, "content_metadata": content}

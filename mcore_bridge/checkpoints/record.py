@@ -12,6 +12,7 @@ from mcore_bridge.architecture.restating import with_text_settings
 from mcore_bridge.architecture.saved_args import describes_model
 from mcore_bridge.checkpoints import args_file, layouts
 from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.megatron_bridge.reading import model_args
 from mcore_bridge.checkpoints.side_files import overlaid
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import run_config
@@ -53,8 +54,7 @@ class Record:
 
         Such a file only tells what a run started from, since a trainer that saves beside it leaves it alone.
         """
-        written = listed_files(path.parent).get(path.name)
-        return written is not None and path.is_file() and Stamp.of_content(path)[:2] == written
+        return is_as_we_wrote(path, path.parent)
 
     def with_rope_of_the_run(self, base: Description) -> Description:
         """The config with the rope that the run used.
@@ -82,6 +82,12 @@ class Record:
         return base.with_config(with_text_settings(base.model.family, base.config, changes))
 
 
+def is_as_we_wrote(path: Path, output: Path) -> bool:
+    """Whether the manifest of `output` lists this file as it is now."""
+    written = listed_files(output).get(path.relative_to(output).as_posix())
+    return written is not None and path.is_file() and Stamp.of_content(path)[:2] == written
+
+
 def is_a_trainers(folder: Path) -> bool:
     return any((folder / name).exists() for name in _OF_A_TRAINER)
 
@@ -95,7 +101,7 @@ def read_record(weights: Path, saved_args: Mapping[str, Any] | None = None) -> R
     args, origin = dict(saved_args or {}), f"the args saved in {weights}"
     yaml = next((f / name for f in folders for name in run_config.FILES if (f / name).is_file()), None)
     if yaml and saved_args is not None and not describes_model(args):
-        args, origin = args | run_config.model_args(yaml), str(yaml)
+        args, origin = args | model_args(yaml), str(yaml)
     side_files: dict[str, Path] = {}
     # A tokenizer that was saved with this very iteration is newer than one at the root.
     inner = [folder for folder in folders if folder.parent == weights]

@@ -9,7 +9,12 @@ from typing import Any
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.differences import differing_settings, in_words
 from mcore_bridge.architecture.restating import restate
-from mcore_bridge.architecture.saved_args import architecture_as_trained, architecture_from_args, describes_model
+from mcore_bridge.architecture.saved_args import (
+    MODEL_TYPE,
+    architecture_as_trained,
+    architecture_from_args,
+    describes_model,
+)
 from mcore_bridge.checkpoints import side_files, vocabulary
 from mcore_bridge.checkpoints.checkpoint import Account, AsTrained, Description, OpenOptions
 from mcore_bridge.checkpoints.record import Record, is_a_trainers
@@ -29,7 +34,7 @@ from mcore_bridge.mapping.store import Store, main_dtype
 from mcore_bridge.registry import plainest_config
 
 # If the config is wrong about these, tensors of the right shape are cut in the wrong places.
-STRUCTURAL = ("heads", "kv_heads", "head_dim")
+STRUCTURAL = ("heads", "kv_heads", "head_dim", "delta_net.key_heads", "delta_net.key_dim")
 _TAKE_THE_RUNS = "--config_from run takes the run's"
 
 
@@ -174,7 +179,7 @@ def _rebuilt(
                 f"{origin} give no vocab_size, and padding hides it in the tensors. Pass the run's tokenizer with "
                 "--tokenizer, the number with --vocab_size, or the model that it was trained from with --model."
             )
-    config = plainest_config(architecture_from_args(args, stored.tensors, origin), origin)
+    config = plainest_config(architecture_from_args(args, stored.tensors, origin), origin, args.get(MODEL_TYPE))
     config |= dict.fromkeys(("dtype", "torch_dtype"), main_dtype(stored.tensors).name)
     # Left out, these would take the family's defaults, and generation would stop at a wrong token.
     config |= dict.fromkeys(("bos_token_id", "eos_token_id"))

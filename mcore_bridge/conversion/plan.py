@@ -59,6 +59,12 @@ def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
         base.account.notes.append("The check ran on one rank. Under torchrun it runs at the sizes given.")
     if writing.via_model and arch.delta_net:
         raise BridgeError("Through the model, the delta net's norm would lose its dtype. Convert with --via files.")
+    if writing.via_model and (
+        writing.dialect == "megatron-bridge" or base.model.in_dialect(writing.dialect).respellings
+    ):
+        raise BridgeError(
+            f"The model that is built cannot save the {writing.dialect} dialect. Convert with --via files."
+        )
     if writing.via_model and base.outside_model:
         raise BridgeError(
             f"The model has no place for {some_of(base.outside_model.tensors)}. Convert with --via files."
@@ -155,6 +161,8 @@ def _plan_adapter(request: Request, inputs: Inputs) -> Plan:
     source.account.notes.append("The output is the adapter alone. --merge_lora true writes a whole model.")
     if not target.keeps_saved_base:
         adapter = outputs.without_saved_base(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
+    if request.writing.dialect == "megatron-bridge":
+        adapter = outputs.with_routers_biases(adapter, sites, lambda: inputs.base_with_weights.weights, source.account)
     laid_out = target.lay_out_adapter(adapter, sites, source, settings, request.writing)
     tokenizer = [copy_asset(*asset) for asset in sources.own_tokenizer(inputs.adapters).items()]
     tokenizer = with_older_tokenizer(tokenizer, source.account)

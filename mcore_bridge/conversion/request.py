@@ -44,6 +44,9 @@ class Writing:
     local_spec: bool
     layer_keys: str | None
     dialect: Dialect
+    # For a run_config.yaml, which names both.
+    folder: Path
+    base_model: str | None
     extra_files: Sequence[str]
     stop_words: Sequence[str]
     via_model: bool

@@ -19,7 +19,7 @@ _NOT_SHAPING = ("output_dir", "exist_ok", "push_to_hub", "dry_run", "threads", "
 
 
 def resolve(args: ExportArguments) -> Request:
-    origins = args._origins
+    origins, folder = args._origins, Path(str(args.output_dir))
     checking = Checking(
         dtype=args.test_convert_dtype,
         messages=args.messages,
@@ -28,9 +28,9 @@ def resolve(args: ExportArguments) -> Request:
     )
     return Request(
         reading=_reading(args, origins),
-        writing=_writing(args),
+        writing=_writing(args, origins, folder),
         checking=checking if args.test_convert_precision else None,
-        folder=Path(str(args.output_dir)),
+        folder=folder,
         exist_ok=args.exist_ok,
         dry_run=args.dry_run,
         repository=args.push_to_hub,
@@ -73,7 +73,7 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
     )
 
 
-def _writing(args: ExportArguments) -> Writing:
+def _writing(args: ExportArguments, origins: Origins, folder: Path) -> Writing:
     kept = (option.name for option in fields(args) if option.metadata["group"] in (INHERITED, RECORDED, PARALLEL))
     return Writing(
         target="megatron" if args.to_mcore else "huggingface",
@@ -84,6 +84,8 @@ def _writing(args: ExportArguments) -> Writing:
         local_spec=args.transformer_impl == "local",
         layer_keys=args.layer_keys,
         dialect=args.dialect,
+        folder=folder,
+        base_model=origins.model or args.model,
         extra_files=args.additional_saved_files or (),
         stop_words=args.stop_words or (),
         via_model=args.via == "model",

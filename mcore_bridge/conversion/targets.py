@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mcore_bridge.architecture.megatron_args import stock_gaps
+from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.megatron_bridge import writing as bridge_writing
+from mcore_bridge.conversion import other_tools
 from mcore_bridge.conversion.request import TargetName, Writing
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.layout import Layout
-from mcore_bridge.mapping.store import Store
+from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.registry import Model
 
 if TYPE_CHECKING:
     from mcore_bridge.lora.adapter import Adapter
@@ -42,16 +46,22 @@ def _huggingface_model(source: Checkpoint, companions: Sequence[OutputFile], wri
 
 
 def _megatron_model(source: Checkpoint, companions: Sequence[OutputFile], writing: Writing, writers: int) -> LaidOut:
-    if gaps := stock_gaps(source.model.arch):
-        source.account.warnings.append(
-            f"Stock Megatron lacks {'; and '.join(gaps)}. It would load these weights and compute something "
-            "else. A model from Bridge.build_model has all of it."
-        )
-    model, layout = source.model.in_dialect(writing.dialect), Layout(_stacked(source, writing), writing.local_spec)
+    model, layout = source.model.in_dialect(writing.dialect), _layout(source, writing)
+    if writing.dialect == "megatron-bridge":
+        companions = [*companions, _run_config(source, model, writing, main_dtype(source.weights.tensors).name)]
+    other_tools.tell_of_model(model, layout, writing, source.account)
     store, output = megatron.lay_out(
         model, source.weights, layout, companions, writing.shard_size, writers, str(source.path), source.account
     )
     return LaidOut(megatron.FORMAT, store, output, layout)
+
+
+def _run_config(
+    source: Checkpoint, model: Model, writing: Writing, dtype: str, lora: Mapping[str, Any] | None = None
+) -> OutputFile:
+    bridge_writing.require_buildable(model)
+    has_tokenizer = source.description.tokenizer_folder is not None and lora is None
+    return bridge_writing.lay_out(model, dtype, writing.base_model, writing.folder, has_tokenizer, lora)
 
 
 def _peft_adapter(
@@ -67,13 +77,24 @@ def _megatron_adapter(
 ) -> LaidOut:
     from mcore_bridge.lora import outputs, sources
 
-    shape = _stacked(base, writing), writing.parallel, writing.shard_size
-    laid_out = outputs.lay_out_megatron(adapter, sites, settings, writing.dtype, *shape, base.account)
+    run_config = None
+    if writing.dialect == "megatron-bridge":
+        stated = base.description.config.get("dtype") or base.description.config.get("torch_dtype")
+        dtype = stated if stated in ("float16", "float32") else "bfloat16"
+        run_config = partial(_run_config, base, sites.model.in_dialect(writing.dialect), writing, dtype)
+    shape = _layout(base, writing, of_adapter=True), writing.parallel, writing.shard_size
+    laid_out = outputs.lay_out_megatron(adapter, sites, settings, writing.dtype, *shape, run_config, base.account)
+    other_tools.tell_of_adapter(sites.model, writing, base.account)
     return LaidOut(sources.MEGATRON, *laid_out)
 
 
-def _stacked(source: Checkpoint, writing: Writing) -> bool:
-    return writing.layer_keys == "stacked" if writing.layer_keys else source.model.arch.uniform_layers
+def _layout(source: Checkpoint, writing: Writing, of_adapter: bool = False) -> Layout:
+    uniform = source.model.arch.uniform_layers
+    # An adapter is always for one of the two tools.
+    numbered = (of_adapter or writing.dialect != "megatron") and source.model.family.model_type in ALWAYS_NUMBERED
+    stacked = writing.layer_keys == "stacked" if writing.layer_keys else uniform and not numbered
+    # Megatron-Bridge numbers a tower's layers only if it is told to number those of a model that it would stack.
+    return Layout(stacked, writing.local_spec and not of_adapter, stacked_tower=stacked or not uniform)
 
 
 TARGETS: dict[TargetName, Target] = {

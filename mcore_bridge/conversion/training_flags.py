@@ -13,6 +13,8 @@ _RECORDED = ("sequence_parallel", "moe_grouped_gemm", "transformer_impl", "finet
 
 def training_flags(request: Request, source: Checkpoint, store: Store) -> list[str]:
     writing, parallel, folder = request.writing, request.writing.parallel, str(request.folder)
+    if source.model.in_dialect(writing.dialect).respellings:  # Megatron-LM would not find these keys.
+        return []
     arch, dtype = source.model.arch, main_dtype(store.tensors).name
     settings: dict[str, Any] = {
         **to_args(arch, parallel.tensor),

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -5,8 +6,15 @@ from typing import Any
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Activation, Architecture, Multipliers, Norms, Scores
-from mcore_bridge.architecture.family import Family, sliding_layers, with_attention_bias, with_window, with_window_rope
-from mcore_bridge.architecture.rope import Rope, read_rope_of
+from mcore_bridge.architecture.family import (
+    Family,
+    layer_types,
+    sliding_layers,
+    with_attention_bias,
+    with_window,
+    with_window_rope,
+)
+from mcore_bridge.architecture.rope import Rope, read_rope_of, write_rope
 from mcore_bridge.mapping.rules import Rule
 
 _SHARED = {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True, "sliding_window": 4096}
@@ -61,6 +69,22 @@ class Gemma3Text(Gemma2):
 
     def read_rope(self, config: Config) -> Rope:
         return read_rope_of("full_attention", config, config.number("rope_theta"))
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        config = super().write(arch)
+        del config["hidden_act"]
+        theta = (arch.window and arch.window.rope_theta) or arch.rope.theta
+        local = write_rope(Rope(theta))["rope_parameters"]
+        scalar = (arch.softmax_scale or arch.head_dim**-0.5) ** -2
+        return config | {
+            "hidden_activation": "gelu_pytorch_tanh",
+            "attention_bias": arch.qkv_bias,
+            "query_pre_attn_scalar": round(scalar) if math.isclose(scalar, round(scalar)) else scalar,
+            "sliding_window": arch.window.size if arch.window else arch.max_positions,
+            "layer_types": layer_types(arch),
+            "rope_local_base_freq": theta,
+            "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local},
+        }
 
     def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         local = (settings.get("rope_parameters") or {}).get("sliding_attention") or {}

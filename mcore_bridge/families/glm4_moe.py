@@ -1,10 +1,11 @@
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import mtp
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.family import Family
-from mcore_bridge.architecture.routing import with_sigmoid_experts
+from mcore_bridge.architecture.routing import with_sigmoid_experts, write_routed_experts
 
 
 class Glm4Moe(Family):
@@ -29,3 +30,12 @@ class Glm4Moe(Family):
     def read(self, config: Config) -> Architecture:
         arch = replace(super().read(config), qkv_bias=config.flag("attention_bias"), qk_norm=config.flag("use_qk_norm"))
         return with_sigmoid_experts(arch, config)
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        return super().write(arch) | {
+            **write_routed_experts(arch),
+            "norm_topk_prob": True,
+            "attention_bias": arch.qkv_bias,
+            "use_qk_norm": arch.qk_norm,
+            "num_nextn_predict_layers": arch.mtp_layers,
+        }

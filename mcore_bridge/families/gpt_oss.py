@@ -1,16 +1,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Activation, Architecture, Scores
 from mcore_bridge.architecture.family import (
     Family,
+    layer_types,
     sliding_layers,
     with_attention_bias,
     with_experts,
     with_moe,
     with_window,
+    write_experts,
 )
 from mcore_bridge.mapping.rules import Rule
 
@@ -40,6 +43,15 @@ class GptOss(Family):
         arch = replace(arch, activation=activation, scores=Scores(sinks=True))
         arch = with_window(arch, config, sliding_layers(arch, config, range(0, arch.layers, 2)))
         return with_moe(with_experts(arch, config, "intermediate_size", range(arch.layers)), biased=True)
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        return super().write(arch) | {
+            **write_experts(arch, "num_local_experts", "intermediate_size"),
+            "attention_bias": arch.qkv_bias,
+            "swiglu_limit": arch.activation.limit,
+            "sliding_window": arch.window and arch.window.size,
+            "layer_types": layer_types(arch),
+        }
 
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.router")

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, Norms, Routing
-from mcore_bridge.architecture.family import Family, with_experts, with_moe
+from mcore_bridge.architecture.family import Family, with_experts, with_moe, write_experts
 from mcore_bridge.mapping.rules import Rule
 
 
@@ -30,6 +31,10 @@ class MiniMaxM2(Family):
         arch = replace(super().read(config), qk_norm=True, norms=Norms(qk_across_heads=True))
         arch = with_experts(arch, config, "intermediate_size", range(arch.layers))
         return with_moe(arch, routing=Routing(sigmoid=True, balancing_bias=True))
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        own = {"rotary_dim": int(arch.head_dim * arch.rope.fraction)}
+        return super().write(arch) | write_experts(arch, "num_local_experts", "intermediate_size") | own
 
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
@@ -11,6 +12,7 @@ from mcore_bridge.architecture.family import (
     with_experts,
     with_window,
     with_window_rope,
+    write_experts,
 )
 from mcore_bridge.architecture.rope import Rope, read_rope_of
 from mcore_bridge.mapping.rules import Rule
@@ -33,6 +35,10 @@ class Olmoe(Family):
         arch = with_attention_bias(super().read(config), config)
         arch = replace(arch, qk_norm=True, norms=Norms(qk_across_heads=True))
         return with_experts(arch, config, "intermediate_size", range(arch.layers), config.flag("norm_topk_prob"))
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        own = {"attention_bias": arch.qkv_bias, "norm_topk_prob": arch.moe is not None and arch.moe.normalize_top_k}
+        return super().write(arch) | write_experts(arch, "num_experts", "intermediate_size") | own
 
 
 class Olmo2(Family):

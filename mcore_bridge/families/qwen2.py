@@ -3,7 +3,7 @@ from typing import Any
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture
-from mcore_bridge.architecture.family import Family, sliding_layers, with_window
+from mcore_bridge.architecture.family import Family, layer_types, sliding_layers, with_window
 
 
 class Qwen2(Family):
@@ -24,5 +24,5 @@ class Qwen2(Family):
             "use_sliding_window": bool(sliding),
             "sliding_window": arch.window and arch.window.size,
             "max_window_layers": min(sliding, default=arch.layers),
-            "layer_types": ["sliding_attention" if n in sliding else "full_attention" for n in range(arch.layers)],
+            "layer_types": layer_types(arch),
         }

@@ -39,14 +39,7 @@ class Qwen2Moe(Family):
         return with_gated_shared_expert(arch, config, sparse_layers(arch, config), config.flag("norm_topk_prob"))
 
     def write(self, arch: Architecture) -> dict[str, Any]:
-        shared = arch.moe and arch.moe.shared
-        return super().write(arch) | {
-            **write_experts(arch, "num_experts", "moe_intermediate_size"),
-            "shared_expert_intermediate_size": shared and shared.ffn_size,
-            "norm_topk_prob": arch.moe is not None and arch.moe.normalize_top_k,
-            "mlp_only_layers": [layer for layer in range(arch.layers) if not arch.has_experts(layer)],
-            "qkv_bias": arch.qkv_bias,
-        }
+        return super().write(arch) | write_gated_shared_expert(arch) | {"qkv_bias": arch.qkv_bias}
 
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.gate")
@@ -57,3 +50,13 @@ class Qwen2Moe(Family):
 def with_gated_shared_expert(arch: Architecture, config: Config, layers: list[int], normalize: bool) -> Architecture:
     arch = with_experts(arch, config, "moe_intermediate_size", layers, normalize)
     return with_moe(arch, shared=SharedExpert(config.count("shared_expert_intermediate_size"), gated=True))
+
+
+def write_gated_shared_expert(arch: Architecture) -> dict[str, Any]:
+    shared = arch.moe and arch.moe.shared
+    return {
+        **write_experts(arch, "num_experts", "moe_intermediate_size"),
+        "shared_expert_intermediate_size": shared and shared.ffn_size,
+        "norm_topk_prob": arch.moe is not None and arch.moe.normalize_top_k,
+        "mlp_only_layers": [layer for layer in range(arch.layers) if not arch.has_experts(layer)],
+    }

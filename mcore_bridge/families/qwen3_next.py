@@ -1,12 +1,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from mcore_bridge.architecture import blocks, mtp
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, Norms, Scores
-from mcore_bridge.architecture.delta_net import Inputs, delta_net, inputs_by_head, with_delta_net
+from mcore_bridge.architecture.delta_net import Inputs, delta_net, inputs_by_head, with_delta_net, write_delta_net
 from mcore_bridge.architecture.family import Family, sparse_layers
-from mcore_bridge.families.qwen2_moe import with_gated_shared_expert
+from mcore_bridge.families.qwen2_moe import with_gated_shared_expert, write_gated_shared_expert
 from mcore_bridge.mapping.rules import Rule
 
 
@@ -33,6 +34,10 @@ class HybridQwen(Family):
         arch = super().read(config)
         arch = replace(arch, qk_norm=True, norms=Norms(zero_centered=True), scores=Scores(output_gate=True))
         return with_delta_net(arch, config)
+
+    def write(self, arch: Architecture) -> dict[str, Any]:
+        own = write_delta_net(arch) | {"mtp_num_hidden_layers": arch.mtp_layers}
+        return super().write(arch) | own | (write_gated_shared_expert(arch) if arch.moe else {})
 
     def attention(self, layer: blocks.Scope) -> Iterator[Rule]:
         if layer.arch.has_delta_net(layer.layer):

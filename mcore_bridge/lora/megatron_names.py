@@ -1,4 +1,4 @@
-"""How ms-swift names and orders a Megatron adapter's tensors."""
+"""How ms-swift and Megatron-Bridge name and order a Megatron adapter's tensors."""
 
 import numpy as np
 
@@ -10,6 +10,10 @@ SAVED = ".modules_to_save.default."
 def factor_key(linear: Linear, factor: str) -> str:
     """What follows the module's name. An embedding has peft's own names, and its transposed factors."""
     return f".lora_embedding_{factor}.default" if linear.is_embedding else f".lora_{factor}.default.weight"
+
+
+def bridge_factor_key(linear: Linear, factor: str) -> str:
+    return f".adapter.linear_{'in' if factor == 'A' else 'out'}.weight"
 
 
 def saved_key(key: str) -> str:

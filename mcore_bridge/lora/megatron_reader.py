@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Container, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -12,9 +12,13 @@ from typing import Any
 import numpy as np
 
 from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.dialects import SPLIT_LAYERS, respellings_in
+from mcore_bridge.architecture.saved_args import describes_model
 from mcore_bridge.checkpoints import args_file
+from mcore_bridge.checkpoints.megatron_bridge.reading import model_args
 from mcore_bridge.checkpoints.megatron_factors import FACTOR, TRAINED_WHOLE, WRAPPED, holds_only_an_adapter
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats import run_config
 from mcore_bridge.formats.torch_dist.reader import TorchDist
 from mcore_bridge.lora.adapter import Adapter, Factor, values
 from mcore_bridge.lora.alpha import recorded_by_nemo, require_alpha
@@ -51,8 +55,9 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
     """
     sites.model.arch.require_megatron()
     origin, swift = str(saved.folder), not any(".adapter." in name for name in saved.weights.tensors)
-    (settings, records), sites = _settings(saved, given, swift), sites.in_swift_dialect() if swift else sites
-    layout = Layout(Layout.detect([], saved.weights.tensors).stacked)
+    settings, records = _settings(saved, given, swift)
+    layout = replace(Layout.detect([], saved.weights.tensors), singleton=False)
+    sites = _as_spelled(sites, saved, layout, swift)
     placement, used = Placement(sites.rules, layout), set()
     store = _without_prefix(saved.weights, {placement.place(linear.rule).name for linear in sites.linears}, sites)
     stored = {key: name for name in store.tensors if (key := _module_and_part(name))}
@@ -78,6 +83,33 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
         )
     dropout = settings.number("lora_dropout", 0.0)
     return Adapter(origin, factors, replaced, dropout=dropout, files=[*saved.files, *records])
+
+
+def _as_spelled(sites: Sites, saved: TorchDist, layout: Layout, swift: bool) -> Sites:
+    """The sites with the keys and rows of the tool that saved the adapter."""
+    names = [TRAINED_WHOLE.sub("", WRAPPED.sub("", name)) for name in saved.weights.tensors]
+    shown = respellings_in(names)
+    joined = sites.under(sites.model.spelled(shown, swift))
+    if swift or SPLIT_LAYERS in shown or SPLIT_LAYERS not in sites.model.in_dialect("megatron-bridge").respellings:
+        return joined
+    split = sites.under(sites.model.spelled((*shown, SPLIT_LAYERS), swift))
+    # Its versions differ in whether they split this model's layers, and an adapter lacks the norm that shows it.
+    if (config := saved.folder / run_config.FILES[0]).is_file() and describes_model(args := model_args(config)):
+        return split if args.get("hybrid_layer_pattern") else joined
+    fitting = [option for option in (joined, split) if _has_places_for(option, layout, saved.weights)]
+    if len(fitting) > 1:
+        raise BridgeError(
+            f"The names in {saved.folder} do not show whether a layer's attention and MLP count as one layer or as "
+            f"two. Restore the {config.name} that Megatron-Bridge saved there."
+        )
+    return fitting[0] if fitting else joined
+
+
+def _has_places_for(sites: Sites, layout: Layout, store: Store) -> bool:
+    placement = Placement(sites.rules, layout)
+    weights = {placement.place(linear.rule).name for linear in sites.linears}
+    modules = map(_module_and_part, _without_prefix(store, weights, sites).tensors)
+    return all(f"{module[0]}.weight" in weights for module in modules if module)
 
 
 def _module_and_part(name: str) -> tuple[str, str] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import args_file, megatron
 from mcore_bridge.checkpoints.checkpoint import Account
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.output import Output, OutputFile
@@ -21,7 +21,8 @@ from mcore_bridge.lora.peft_writer import to_peft
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.layout import Layout
-from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
+from mcore_bridge.mapping.rules import never_rounded
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, main_dtype
 from mcore_bridge.transforms.cast import CastStore
 
 
@@ -42,18 +43,20 @@ def lay_out_megatron(
     sites: Sites,
     settings: Mapping[str, Any],
     dtype: DType | None,
-    stacked: bool,
+    layout: Layout,
     parallel: Parallel,
     shard_size: int,
+    run_config: Callable[[Mapping[str, Any]], OutputFile] | None,
     account: Account,
 ) -> tuple[Store, Output]:
-    written = to_megatron(adapter, sites, stacked, parallel)
+    """The files of a Megatron adapter. With `run_config`, which makes that file, it is for Megatron-Bridge."""
+    written = to_megatron(adapter, sites, layout, parallel, for_bridge=run_config is not None)
     account.notes += written.notes
     store = CastStore(written.store, dtype) if dtype else written.store
-    common = megatron.common_state(sites.model.arch, main_dtype(store.tensors).name, Layout(stacked))
+    common = megatron.common_state(sites.model.arch, main_dtype(store.tensors).name, layout)
     sizes = {"tensor_model_parallel_size": parallel.tensor, "expert_tensor_parallel_size": parallel.expert_tensor}
     common["args"] |= written.settings | sizes
-    files = [_args(settings, written.settings, sites)]
+    files = [_args(settings, written.settings, sites), *([run_config(written.for_run_config)] if run_config else [])]
     return store, writer.lay_out(store.tensors, written.places, written.extra_state_keys, common, files, shard_size)
 
 
@@ -85,3 +88,11 @@ def without_saved_base(adapter: Adapter, sites: Sites, base: Callable[[], Store]
             )
     account.skipped["the adapter's copy of a base tensor"] = list(saved.tensors)
     return replace(adapter, saved_base=JoinedStore())
+
+
+def with_routers_biases(adapter: Adapter, sites: Sites, base: Callable[[], Store], account: Account) -> Adapter:
+    """The adapter with the base model's balancing biases, which Megatron-Bridge loads from an adapter's checkpoint."""
+    if not (lacking := sorted(never_rounded(sites.rules) - adapter.replaced.tensors.keys())):
+        return adapter
+    account.notes.append(f"Copied from the base model, as Megatron-Bridge expects: {some_of(lacking)}.")
+    return replace(adapter, replaced=JoinedStore(RenamedStore(base(), {n: n for n in lacking}), adapter.replaced))

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from mcore_bridge.mapping.boxes import Shape
-from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, VISUAL
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, MEGATRON_TOWER, VISUAL
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.registry import Model
@@ -54,7 +54,8 @@ class Linear:
     def factor_rule(self, suffix: str, name: str, shape: Shape) -> Rule:
         """A factor that lies beside this matrix in Megatron, and is the whole tensor `name` on the far side."""
         link, rule = Link(Window.of("", shape), Window.of(name, shape)), self.rule
-        return Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix)
+        key = self.module + suffix
+        return Rule(key, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix, stack=rule.stack)
 
     @property
     def module(self) -> str:
@@ -66,7 +67,7 @@ class Linear:
 
     @property
     def in_tower(self) -> bool:
-        return self.rule.key_prefix == VISUAL
+        return self.rule.key_prefix in (VISUAL, MEGATRON_TOWER)
 
     @property
     def in_mtp(self) -> bool:
@@ -113,12 +114,8 @@ class Sites:
         """The tensors that have a row for each token."""
         return (self.embedding,) if self.model.arch.head else (self.embedding, self.head)
 
-    def in_swift_dialect(self) -> "Sites":
-        """The sites as ms-swift lays out their rows.
-
-        An adapter under ms-swift's names has the rows of ms-swift's modules. The sites themselves are the same.
-        """
-        model = self.model.in_dialect("swift")
+    def under(self, model: Model) -> "Sites":
+        """The same sites in the same model, with the keys and rows that `model` has of another tool."""
         return self if model is self.model else Sites(model)
 
     def in_memory(self, name: str) -> str:

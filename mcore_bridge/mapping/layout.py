@@ -16,9 +16,9 @@ from mcore_bridge.mapping.store import TensorInfo
 
 EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
 HEAD_BIAS_KEY = "output_layer.bias"
-LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts.experts."
 VISUAL = "visual."  # transformers' own modules
+MEGATRON_TOWER = "vision_model."  # Megatron-Bridge's
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,18 @@ class Layout:
     stacked: bool = True  # one tensor for all layers, rather than `decoder.layers.N.`
     local: bool = False  # the local layer spec's names, rather than Transformer Engine's
     singleton: bool = False  # `singleton_local_shards`: experts numbered too, gate and up apart
+    stacked_tower: bool = True  # as `stacked`, for a vision tower of Megatron's modules
 
     @classmethod
     def detect(cls, rules: Sequence[Rule], names: Iterable[str]) -> "Layout":
         """The layout that these names are in. Only names count, never shapes."""
         names = set(names)
-        stacked = not any(re.search(r"decoder\.layers\.\d", name) for name in names)
+        numbered = {name.startswith(MEGATRON_TOWER) for name in names if re.search(r"decoder\.layers\.\d", name)}
+        stacked, stacked_tower = False not in numbered, True not in numbered
         singleton = any(name.endswith(".weight_w") for name in names)
-        engine = Placement(rules, cls(stacked, False, singleton))
+        engine = Placement(rules, cls(stacked, False, singleton, stacked_tower))
         local = any(engine.place(rule).name not in names for rule in rules if rule.local_key)
-        return cls(stacked, local, singleton)
+        return cls(stacked, local, singleton, stacked_tower)
 
 
 class Placement:
@@ -43,17 +45,20 @@ class Placement:
 
     def __init__(self, rules: Sequence[Rule], layout: Layout) -> None:
         self.rules, self.layout = rules, layout
-        self._layers = 1 + max((rule.layer or 0 for rule in rules), default=0)
+        self._layers: dict[tuple[str, str], int] = {}
+        for prefix, stack, layer in {(rule.key_prefix, rule.stack, rule.layer or 0) for rule in rules}:
+            self._layers[prefix, stack] = max(self._layers.get((prefix, stack), 0), layer + 1)
         self._experts = 1 + max((rule.expert or 0 for rule in rules), default=0)
 
     def place(self, rule: Rule) -> Window:
         """The parameter's place in a tensor on disk, whose leading axes count layers and experts."""
         name, index, counts = rule.key_prefix, [], []
         if rule.layer is not None:
-            name += LAYERS if self.layout.stacked else f"{LAYERS}{rule.layer}."
-            if self.layout.stacked:
+            stacked = self.layout.stacked_tower if name == MEGATRON_TOWER else self.layout.stacked
+            name += rule.stack if stacked else f"{rule.stack}{rule.layer}."
+            if stacked:
                 index.append(rule.layer)
-                counts.append(self._layers)
+                counts.append(self._layers[rule.key_prefix, rule.stack])
         if rule.expert is not None:
             name += f"{EXPERTS}{rule.expert}." if self.layout.singleton else EXPERTS
             if not self.layout.singleton:
@@ -73,7 +78,7 @@ class Placement:
     def _require_uniform_layers(self) -> None:
         shapes: dict[int, set[tuple[str, Shape]]] = defaultdict(set)
         for rule in self.rules:
-            if rule.layer is not None and not rule.expert:
+            if rule.layer is not None and not rule.expert and rule.key_prefix != MEGATRON_TOWER:
                 shapes[rule.layer].add((rule.key, rule.shape))
         for layer, parameters in shapes.items():
             if parameters != next(iter(shapes.values())):

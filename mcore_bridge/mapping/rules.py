@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.links import Link, Window
 
+LAYERS = "decoder.layers."
+
 
 @dataclass(frozen=True, slots=True)
 class Rule:
@@ -28,6 +30,7 @@ class Rule:
     copies: tuple[str, ...] = ()  # further Hugging Face tensors that equal its only one
     offset: float = 0.0  # Megatron stores the Hugging Face value plus this
     never_rounded: bool = False  # it steers discrete choices, so a cast of the model passes it by
+    stack: str = LAYERS  # what `layer` counts
 
 
 def never_rounded(rules: Iterable[Rule]) -> frozenset[str]:

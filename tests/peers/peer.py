@@ -57,7 +57,7 @@ class Peer:
         print(json.dumps([function, arguments, ranks, logs], default=str), file=self._process.stdin)
         if not json.loads(self._answers.readline() or "false"):
             files = sorted(logs.glob("*.log")) or [self._folder / "driver.log"]
-            raise PeerFailed("\n".join(file.read_text()[-4000:] for file in files))
+            raise PeerFailed("\n".join(line[:400] for file in files for line in file.read_text().splitlines()[-60:]))
 
     def close(self):
         self._process.stdin.close()

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 
 
 def iteration(root):
-    return next(root.glob("iter_*"))
+    return next(root.glob("iter_*"), root)
 
 
 def read_metadata(root):

@@ -1,5 +1,6 @@
 """NVIDIA's Megatron-Bridge, through the calls that its manual shows."""
 
+import os
 import sys
 import types
 
@@ -8,10 +9,15 @@ sys.modules["fused_weight_gradient_mlp_cuda"] = types.ModuleType("fused_weight_g
 
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training import checkpointing
-from megatron.bridge.training.model_load_save import load_megatron_model, temporary_distributed_context
-from safetensors.torch import save_file
-from serving import serve, without_fla
+from megatron.bridge.training.model_load_save import load_megatron_model, load_tokenizer, temporary_distributed_context
+from megatron.core import dist_checkpointing
+from megatron.core.transformer.enums import AttnBackend
+from serving import OffTheGpu, serve, without_fla
+
+WITHOUT_KERNELS = {"gdn_kernel_backend": "torch", "attention_backend": AttnBackend.unfused}
+WITHOUT_KERNELS |= {"deterministic_mode": True, "moe_permute_fusion": False}
 
 
 def import_ckpt(hf, out):
@@ -19,17 +25,72 @@ def import_ckpt(hf, out):
 
 
 def export_ckpt(hf, checkpoint, out):
-    AutoBridge.from_hf_pretrained(hf).export_ckpt(checkpoint, out, show_progress=False)
+    with OffTheGpu():
+        AutoBridge.from_hf_pretrained(hf).export_ckpt(checkpoint, out, show_progress=False)
+
+
+def load_as_pretrained(hf, checkpoint, out):
+    """As its training does: the model comes from the Hugging Face config, and only the weights from the checkpoint."""
+    bridge = AutoBridge.from_hf_pretrained(hf)
+    with temporary_distributed_context(), OffTheGpu():
+        models = _build(bridge)
+        for parameter in models[0].parameters():
+            parameter.data.fill_(torch.nan)
+        checkpointing._load_model_weights_from_checkpoint(checkpoint, models)
+        bridge.save_hf_pretrained(models, out, show_progress=False, strict=False)
 
 
 def logits(iteration, tokens, out):
-    """Those of the model that run_config.yaml alone describes, in float32."""
+    """Those of the model that run_config.yaml alone describes."""
+    os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
+    load_tokenizer(iteration).tokenize("w5")
     with temporary_distributed_context(), torch.no_grad():
-        (model,) = load_megatron_model(iteration, use_cpu_init=True)
+        (model,) = load_megatron_model(iteration, use_cpu_init=True, mp_overrides=WITHOUT_KERNELS)
         ids = torch.tensor(tokens)
-        torch.save(model.eval()(ids, torch.arange(ids.shape[1]).expand_as(ids), None), out)
+        positions = None if hasattr(model, "language_model") else torch.arange(ids.shape[1]).expand_as(ids)
+        output = model.eval()(input_ids=ids, position_ids=positions, attention_mask=None)
+        torch.save(output[0] if isinstance(output, tuple) else output, out)
+
+
+def save_adapter(hf, checkpoint, peft, merged, **settings):
+    """Adds an adapter of random factors, and saves it as its training does, in peft's format and merged."""
+    bridge, lora = AutoBridge.from_hf_pretrained(hf), LoRA(**settings)
+    with temporary_distributed_context(), torch.no_grad():
+        models = _build(bridge, lambda chunks: lora(chunks, training=True))
+        for name, parameter in models[0].named_parameters():
+            if ".adapter." in name:
+                parameter.normal_(0, 0.1)
+        lora.set_params_to_save(models)
+        state = checkpointing._generate_model_state_dict(models, {})
+        dist_checkpointing.save(checkpointing.apply_peft_adapter_filter_to_state_dict(state, lora), checkpoint)
+        bridge.save_hf_adapter(models, path=peft, peft_config=lora, base_model_name_or_path=hf)
+        # Its own merge would add a tower's factors without undoing Megatron's order of rows.
+        for name, module in models[0].named_modules():
+            if name.startswith(("vision_model.", "module.vision_model.")) and hasattr(module, "to_wrap"):
+                a, b = module.adapter.linear_in.weight, module.adapter.linear_out.weight
+                module.to_wrap.weight.copy_(module.to_wrap.weight + lora.alpha / lora.dim * b.float() @ a.float())
+                b.zero_()
+        bridge.save_hf_pretrained(models, merged, show_progress=False)
+
+
+def export_adapter_ckpt(hf, iteration, out):
+    AutoBridge.from_hf_pretrained(hf).export_adapter_ckpt(iteration, out, show_progress=False)
+
+
+def _build(bridge, *hooks):
+    """In whichever of its two ways it builds this family."""
+    if bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION:
+        config = bridge.get_model_config()
+        config.transformer.use_cpu_initialization = True
+        config.pre_wrap_hooks.extend(hooks)
+        return bridge.get_model(config, wrap_with_ddp=False)
+    provider = bridge.to_megatron_provider()
+    provider.finalize()
+    for hook in hooks:
+        provider.register_pre_wrap_hook(hook)
+    return provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
 
 
 without_fla()
 if __name__ == "__main__":
-    serve(import_ckpt, export_ckpt, logits)
+    serve(import_ckpt, export_ckpt, load_as_pretrained, logits, save_adapter, export_adapter_ckpt)

@@ -1,7 +1,7 @@
 """ms-swift's `megatron export`, which runs ModelScope's mcore-bridge."""
 
 import torch.distributed as dist
-from serving import serve, without_fla
+from serving import OffTheGpu, serve, without_fla
 from swift.megatron import megatron_export_main
 
 # No hub is asked, and Apex's kernel for weight gradients is not needed.
@@ -11,7 +11,8 @@ FIXED = {"template": "dummy", "use_hf": True, "check_model": False, "gradient_ac
 def export(**flags):
     if not dist.is_initialized():
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-    megatron_export_main([word for name, value in (FIXED | flags).items() for word in (f"--{name}", str(value))])
+    with OffTheGpu():
+        megatron_export_main([word for name, value in (FIXED | flags).items() for word in (f"--{name}", str(value))])
 
 
 without_fla()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 
 SECONDS_FOR_A_CALL = 240
 
@@ -24,6 +25,17 @@ def without_fla():
     for module in (package, *(getattr(package, name) for name in ("common", "gdn") if hasattr(package, name))):
         module.HAVE_FLA, module.chunk_gated_delta_rule = True, NotImplemented
         module.l2norm = lambda x, dim=-1, eps=1e-6: x * torch.rsqrt(x.square().sum(dim, keepdim=True) + eps)
+
+
+class OffTheGpu(TorchFunctionMode):
+    """Moving a tensor to the host copies it. The peers rely on that when they save one weight under two names."""
+
+    def __torch_function__(self, func, kinds, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        leaves = func is torch.Tensor.cpu or (
+            func is torch.Tensor.to and "cpu" in (*args[1:], *(kwargs or {}).values())
+        )
+        return result.clone() if leaves and result is args[0] and not result.requires_grad else result
 
 
 def _as_rank(function, arguments, rank, ranks, folder):
@@ -42,7 +54,7 @@ def _as_rank(function, arguments, rank, ranks, folder):
 
 
 def serve(*functions):
-    """Each line of stdin is a call. The answer, a line on the descriptor in argv, tells whether all ranks ended well."""
+    """Each line of stdin is a call. A line on the descriptor in argv answers whether all ranks ended well."""
     by_name = {function.__name__: function for function in functions}
     with open(int(sys.argv[1]), "w", buffering=1) as answers:
         for line in sys.stdin:
@@ -52,4 +64,5 @@ def serve(*functions):
                 if (child := os.fork()) == 0:
                     os._exit(_as_rank(by_name[name], arguments, rank, ranks, Path(folder)))
                 children.append(child)
-            print(json.dumps(not any([os.waitpid(child, 0)[1] for child in children])), file=answers)
+            statuses = [os.waitpid(child, 0)[1] for child in children]
+            print(json.dumps(not any(statuses)), file=answers)

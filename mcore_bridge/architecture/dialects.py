@@ -1,0 +1,150 @@
+"""Where ms-swift and Megatron-Bridge name a model's tensors otherwise than we do, and which models each of them has."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mcore_bridge.architecture.blocks import interleave
+from mcore_bridge.architecture.definition import Architecture, Dialect
+from mcore_bridge.mapping.layout import MEGATRON_TOWER, VISUAL
+from mcore_bridge.mapping.rules import Rule, stack_rows
+
+
+@dataclass(frozen=True)
+class Respelling:
+    """One way in which a tool's keys depart from ours. It changes no value."""
+
+    sign: str  # a regular expression that only the names of such a checkpoint match
+    apply: Callable[[Architecture, Rule], Rule]
+
+
+def _renamed(keys: Mapping[str, str], arch: Architecture, rule: Rule) -> Rule:
+    """`keys` has the starts of our keys, each with the tool's."""
+    for ours, theirs in keys.items():
+        if rule.key.startswith(ours):
+            return replace(rule, key=theirs + rule.key.removeprefix(ours))
+    return rule
+
+
+def _renaming(keys: Mapping[str, str]) -> Respelling:
+    return Respelling("|".join(re.escape(f".{theirs}") for theirs in keys.values()), partial(_renamed, keys))
+
+
+def _bare_tower(arch: Architecture, rule: Rule) -> Rule:
+    return replace(rule, key=rule.key.removeprefix("visual.")) if rule.key_prefix == VISUAL else rule
+
+
+# transformers' stacks of modules in Qwen3's tower, and Megatron's.
+_TOWER_STACKS = {"blocks": "decoder.layers.", "deepstack_merger_list": "decoder.deepstack_merger_list."}
+_TOWER_KEYS = {
+    "norm1.": "self_attention.linear_qkv.layer_norm_",
+    "attn.qkv.": "self_attention.linear_qkv.",
+    "attn.proj.": "self_attention.linear_proj.",
+    "norm2.": "mlp.linear_fc1.layer_norm_",
+    "norm.": "patch_norm.",
+    "merger.norm.": "merger.patch_norm.",
+}
+
+
+def _megatron_tower(arch: Architecture, rule: Rule) -> Rule:
+    """Qwen3's tower as Megatron modules, whose attention has each head's query, key and value together."""
+    if arch.tower is None or rule.key_prefix != VISUAL:
+        return rule
+    rule = replace(rule, key=rule.key.removeprefix("visual."), key_prefix=MEGATRON_TOWER)
+    stack, _, rest = rule.key.partition(".")
+    if stack in _TOWER_STACKS:
+        layer, _, key = rest.partition(".")
+        rule = replace(rule, key=key, layer=int(layer), stack=_TOWER_STACKS[stack])
+    if rule.key.startswith("attn.qkv."):
+        fused, size = rule.links[0].far, rule.shape[0] // 3
+        parts = interleave([fused.rows(part * size, size) for part in range(3)], arch.tower.settings["num_heads"])
+        rule = replace(rule, links=stack_rows(parts)[1])
+    return _renamed(_TOWER_KEYS, arch, rule)
+
+
+def _split_layers(arch: Architecture, rule: Rule) -> Rule:
+    """As Megatron's hybrid model has them: layer i's attention is layer 2i, and its MLP layer 2i + 1."""
+    half = int(rule.expert is not None or rule.key.startswith(("mlp.", "pre_mlp_layernorm.")))
+    if rule.key_prefix.endswith(".transformer_layer."):
+        return replace(
+            rule, key_prefix=rule.key_prefix.replace("transformer_layer.", f"mtp_model_layer.layers.{half}.")
+        )
+    if rule.layer is not None and rule.key_prefix != MEGATRON_TOWER:
+        return replace(rule, layer=2 * rule.layer + half)
+    return _renamed({"decoder.final_layernorm.": "decoder.final_norm."}, arch, rule)
+
+
+NORMS_IN_THEIR_BLOCKS = _renaming(
+    {
+        "post_self_attn_layernorm.": "self_attention.post_self_attn_layernorm.",
+        "post_mlp_layernorm.": "mlp.post_mlp_layernorm.",
+    }
+)
+NORMS_IN_THEIR_LINEARS = _renaming(
+    {
+        "post_self_attn_layernorm.": "self_attention.linear_proj.post_layernorm.",
+        "post_mlp_layernorm.": "mlp.linear_fc2.post_layernorm.",
+    }
+)
+QK_NORMS = _renaming(
+    {"self_attention.q_layernorm.": "self_attention.q_norm.", "self_attention.k_layernorm.": "self_attention.k_norm."}
+)
+BARE_TOWER = Respelling(r"^visual\.(blocks|merger|patch_embed)\.", _bare_tower)
+TOWER_IN_MEGATRON = Respelling(f"^{re.escape(MEGATRON_TOWER)}", _megatron_tower)
+SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", _split_layers)
+_ALL = (NORMS_IN_THEIR_BLOCKS, NORMS_IN_THEIR_LINEARS, QK_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, SPLIT_LAYERS)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    version: str  # the one that the table was taken from
+    models: Mapping[str, tuple[Respelling, ...]]  # by model_type
+
+
+_IN_BOTH = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "gpt_oss")
+# Both tools list these models' layers with experts, and Megatron then numbers the layers even if all are alike.
+ALWAYS_NUMBERED = ("deepseek_v2", "deepseek_v3", "kimi_k2", "dots1", "glm4_moe", "glm4_moe_lite")
+TOOLS: dict[Dialect, Tool] = {
+    "swift": Tool(
+        "ms-swift",
+        "4.6",
+        {
+            **dict.fromkeys((*_IN_BOTH, *ALWAYS_NUMBERED, "qwen2_moe"), ()),
+            **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ()),
+            "glm4": (NORMS_IN_THEIR_BLOCKS,),
+            "olmoe": (QK_NORMS,),
+            "minimax_m2": (QK_NORMS,),
+        },
+    ),
+    "megatron-bridge": Tool(
+        "Megatron-Bridge",
+        "0.8",
+        {
+            **dict.fromkeys((*_IN_BOTH, "mistral", "olmoe", "minimax_m2"), ()),
+            **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), ()),
+            "gemma3_text": (NORMS_IN_THEIR_LINEARS,),
+            "qwen2_5_vl": (BARE_TOWER,),
+            **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (TOWER_IN_MEGATRON,)),
+            **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (SPLIT_LAYERS,)),
+            **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), (TOWER_IN_MEGATRON, SPLIT_LAYERS)),
+        },
+    ),
+}
+
+
+def respellings_for(dialect: Dialect, model_type: str) -> tuple[Respelling, ...]:
+    return TOOLS[dialect].models.get(model_type, ()) if dialect in TOOLS else ()
+
+
+def respellings_in(names: Iterable[str]) -> tuple[Respelling, ...]:
+    """Those that a checkpoint's names show. Each is found by itself, since a tool's versions combine them otherwise."""
+    lines = "\n".join(names)
+    return tuple(respelling for respelling in _ALL if re.search(respelling.sign, lines, re.MULTILINE))
+
+
+def dialect_of(respellings: Iterable[Respelling]) -> Dialect | None:
+    """That of the tool which uses any of these."""
+    used = set(respellings)
+    return next((name for name, tool in TOOLS.items() if any(used & set(own) for own in tool.models.values())), None)

@@ -1,0 +1,113 @@
+"""The model in the YAML of Megatron-Bridge or NeMo 2, under the names of Megatron-LM's args."""
+
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.architecture.config import MOST_LAYERS
+from mcore_bridge.architecture.saved_args import MODEL_TYPE, OWN_MODULES, WINDOW_THETA
+from mcore_bridge.checkpoints.megatron_bridge import classes
+from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.run_config import read_run_config
+
+_RENAMED = {
+    "num_moe_experts": "num_experts",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
+    "yarn_mscale": "mscale",
+    "yarn_mscale_all_dim": "mscale_all_dim",
+    "scale_factor": "rope_scaling_factor",
+}
+# Gemma's providers apply these in layers of their own, and so do not mean what Megatron's args do.
+_GEMMAS_OWN = ("window_size", "window_attn_skip_freq", "softmax_scale", "rotary_seq_len_interpolation_factor")
+
+
+def model_args(path: Path) -> dict[str, Any]:
+    table = read_run_config(path)
+    with parsing(path, "run config"):
+        model = dict(table.get("model") or table.get("config") or {})
+        provider = _name(model)
+        for part in ("transformer", "extra_checkpoint_metadata"):
+            model = {**(model.get(part) or {}), **model}
+        args = {key: _number_or(value) for key, value in model.items() if not isinstance(value, dict)}
+        args |= {new: args[old] for old, new in _RENAMED.items() if old in args and args.get(new) is None}
+        args |= _derived(model) | _of_its_modules(model, provider)
+        args["tokenizer_model"] = (table.get("tokenizer") or {}).get("tokenizer_model")
+        args["pretrained_checkpoint"] = (table.get("checkpoint") or {}).get("pretrained_checkpoint")
+        if "gemma" in provider.lower():
+            own = _gemma3(args) if args.get(MODEL_TYPE) == "gemma3_text" else {}
+            args = {key: value for key, value in args.items() if key not in _GEMMAS_OWN} | own
+        if provider.startswith("Qwen35") and args.get("hybrid_layer_pattern"):
+            args |= _with_layers_joined(args)
+    if isinstance(args.get("rotary_base"), list):  # that of the windowed layers, then that of the others
+        args["rotary_base"] = args["rotary_base"][-1]
+    if args.get("position_embedding_type") == "mrope":
+        args["position_embedding_type"] = "rope"
+    return args
+
+
+def _name(target: Any) -> str:
+    """The last part of the name of a class or a function, which may be given as text or as an object to build."""
+    return str((target.get("_target_") if isinstance(target, dict) else target) or "").rpartition(".")[2]
+
+
+def _number_or(value: Any) -> Any:
+    """The number that a text spells, or else the text.
+
+    PyYAML takes 1e-05 for text, though its writer means a number.
+    """
+    try:
+        return float(value) if isinstance(value, str) and value[:1].isdigit() and "e" in value else value
+    except ValueError:
+        return value
+
+
+def _derived(model: dict[str, Any]) -> dict[str, Any]:
+    args: dict[str, Any] = {"rope_scaling": None}
+    if "share_embeddings_and_output_weights" in model:
+        args["untie_embeddings_and_output_weights"] = not model["share_embeddings_and_output_weights"]
+    if "rope_scaling" in model or "scale_factor" in model:
+        args["use_rope_scaling"] = model.get("rope_scaling") is True or (model.get("scale_factor") or 1) != 1
+    if function := _name(model.get("activation_func")):
+        gated = bool(model.get("gated_linear_unit", True))
+        args |= {"swiglu": function == "silu" and gated, "quick_geglu": function == "quick_gelu" and gated}
+    return args
+
+
+def _of_its_modules(model: dict[str, Any], provider: str) -> dict[str, Any]:
+    """The family whose modules the run used, or else the name of modules that we do not know."""
+    spec = _name(model.get("transformer_layer_spec"))
+    if model.get("vision_config"):
+        return {OWN_MODULES: "a vision tower"}
+    if provider == _name(classes.QWEN35[0]):
+        return {MODEL_TYPE: "qwen3_5_moe_text" if model.get("num_moe_experts") else "qwen3_5_text"}
+    for model_type, known in classes.LAYER_SPECS.items():
+        if spec == _name(known):
+            return {MODEL_TYPE: model_type}
+    return {OWN_MODULES: spec} if spec and spec not in classes.STOCK_SPECS else {}
+
+
+def _gemma3(args: dict[str, Any]) -> dict[str, Any]:
+    pattern = args["interleaved_attn_pattern"]  # each layer's kind, or how many with a window precede how many without
+    if isinstance(pattern[0], str):
+        sliding = [int(kind == "sliding_attention") for kind in pattern]
+    else:
+        sliding = [int(layer % sum(pattern) < pattern[0]) for layer in range(min(args["num_layers"], MOST_LAYERS))]
+    return {
+        "window_size": [args["window_size"] - 1, 0],
+        "window_attn_skip_freq": sliding,
+        WINDOW_THETA: args["rotary_base"][0],
+        "softmax_scale": args.get("softmax_scale"),
+        "rotary_seq_len_interpolation_factor": args.get("rope_scaling_factor"),
+    }
+
+
+def _with_layers_joined(args: dict[str, Any]) -> dict[str, Any]:
+    """A hybrid model counts attention and the MLP as a layer each, with a letter for each one's kind."""
+    letters = args["hybrid_layer_pattern"].partition("/")[0].replace("|", "")
+    if set(letters[::2]) - set("G*") or set(letters[1::2]) - set("E-") or len(letters) % 2:
+        raise ValueError(f"the hybrid_layer_pattern {letters} does not alternate attention and an MLP")
+    return {
+        "num_layers": len(letters) // 2,
+        "linear_attention_freq": [int(letter == "G") for letter in letters[::2]],
+        "moe_layer_freq": [int(letter == "E") for letter in letters[1::2]],
+    }

@@ -1,0 +1,214 @@
+"""The run_config.yaml from which Megatron-Bridge builds a model. What it leaves out has that tool's defaults."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mcore_bridge.architecture.definition import Activation, Architecture, Multipliers
+from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, SPLIT_LAYERS, TOOLS
+from mcore_bridge.architecture.family import layer_types
+from mcore_bridge.architecture.megatron_args import VOCAB_MULTIPLE, core_gaps, to_args
+from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, YarnScaling
+from mcore_bridge.checkpoints.megatron_bridge import classes
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats import run_config
+from mcore_bridge.formats.huggingface.hub import split_revision
+from mcore_bridge.formats.output import OutputFile
+from mcore_bridge.formats.torch_dist.folders import iteration_name
+from mcore_bridge.formats.torch_dist.writer import ITERATION
+from mcore_bridge.registry import Model
+
+_TOOL = TOOLS["megatron-bridge"]
+# Megatron-LM's args that are no fields of the layers' config, or that are given below under other names.
+_NOT_OF_THE_LAYERS = (
+    *("group_query_attention", "max_position_embeddings", "vocab_size", "padded_vocab_size", "norm_epsilon", "swiglu"),
+    *("make_vocab_size_divisible_by", "untie_embeddings_and_output_weights", "add_position_embedding", "num_experts"),
+    *("position_embedding_type", "rotary_base", "rotary_percent", "rotary_seq_len_interpolation_factor", "quick_geglu"),
+    *("use_rope_scaling", "rope_scaling_factor", "apply_layernorm_1p", "bias_swiglu_fusion", "bias_gelu_fusion"),
+)
+_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
+_ACTIVATIONS = {
+    "silu": "torch.nn.functional.silu",
+    "gelu_tanh": "megatron.core.activations.fast_gelu",
+    "quick_gelu": "megatron.core.fusions.fused_bias_geglu.quick_gelu",
+}
+_VISION_CONFIGS = {
+    "qwen2_5_vl": "Qwen2_5_VL",
+    "qwen3_vl": "Qwen3VL",
+    "qwen3_vl_moe": "Qwen3VLMoe",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+}
+_SPECIAL_TOKENS = ("video_token_id", "vision_start_token_id", "vision_end_token_id")
+
+
+def require_buildable(model: Model) -> None:
+    """Refuse a model that has tensors for which Megatron-Bridge has no modules."""
+    arch, model_type = model.arch, model.family.model_type
+    if arch.head:
+        raise BridgeError(f"{_TOOL.name}'s models have no classification or value head. Leave --dialect out.")
+    if model_type not in _TOOL.models and (arch.tower or arch.norms.after or arch.norms.qk_across_heads):
+        raise BridgeError(f"{_TOOL.name} {_TOOL.version} has no modules for a {model_type} model. Leave --dialect out.")
+
+
+def gaps(model: Model) -> list[str]:
+    """What this model computes, and the one that Megatron-Bridge builds from our file does not."""
+    arch, model_type = model.arch, model.family.model_type
+    own = []
+    if arch.tower and arch.rope.scaling:
+        own.append("rope scaling in a model with a vision tower")
+    if model_type == "gemma3_text":
+        if not isinstance(arch.rope.scaling, LinearScaling | None):
+            own.append("any but linear rope scaling in Gemma 3")
+        scales = Multipliers(logits_cap=arch.multipliers.logits_cap)
+        arch = replace(arch, window=None, multipliers=scales, norms=replace(arch.norms, after=False))
+    arch = replace(arch, tower=None, norms=replace(arch.norms, qk_across_heads=False), activation=Activation())
+    return [*own, *core_gaps(arch)]
+
+
+def lay_out(
+    model: Model, dtype: str, base: str | None, folder: Path, has_tokenizer: bool, lora: Mapping[str, Any] | None = None
+) -> OutputFile:
+    """The file for an output in `folder`, which was made from the Hugging Face model `base`."""
+    name, revision = split_revision(base) if base else (str(folder), None)
+    tokenizer = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": str(folder) if has_tokenizer else name}
+    document = {
+        "model": _model(model, dtype, {"hf_model_id": name, "hf_model_revision": revision}),
+        "checkpoint": {
+            "ckpt_format": "torch_dist",
+            "save_optim": False,
+            "save_rng": False,
+            "fully_parallel_save": True,
+        },
+        "tokenizer": {"_target_": classes.TOKENIZER, **tokenizer},
+        "peft": lora and {"_target_": classes.LORA, **lora},
+    }
+    return OutputFile.holding(f"{iteration_name(ITERATION)}/{run_config.FILES[0]}", run_config.as_bytes(document))
+
+
+def _named(target: str) -> dict[str, Any]:
+    """An object that is looked up, and not called."""
+    return {"_target_": target, "_call_": False}
+
+
+def _with_engine(spec: str) -> dict[str, Any]:
+    return {"_target_": spec, "_partial_": True, "use_transformer_engine": True}
+
+
+def _model(model: Model, dtype: str, source: Mapping[str, Any]) -> dict[str, Any]:
+    arch, model_type = model.arch, model.family.model_type
+    layers, outer = _layers(arch, model_type, dtype), _around_the_layers(arch) | _tower(arch, model_type)
+    if model_type in classes.LAYER_SPECS:
+        outer["transformer_layer_spec"] = _named(classes.LAYER_SPECS[model_type])
+    if arch.latent:
+        layers["q_lora_rank"] = arch.latent.q_rank  # None is not its default.
+        outer["transformer_layer_spec"] = _with_engine(classes.LATENT_SPEC)
+        outer["mtp_layer_spec_transform"] = _named(classes.LATENT_MTP_SPEC)
+    if provider := classes.LATENT_PROVIDER if arch.latent else classes.PROVIDERS.get(model_type):
+        own = _gemma3(arch) if model_type == "gemma3_text" else {}
+        return {"_target_": provider, **layers, **outer, **own, **source}
+    config, builder, of_layers = classes.GPT
+    if SPLIT_LAYERS in model.respellings:
+        config, builder, of_layers = classes.QWEN35_VISION if arch.tower else classes.QWEN35
+        layers, outer = _as_hybrid(arch, layers, outer)
+    # A builder's config names its activation by a word.
+    layers["activation_func"] = _ACTIVATIONS[arch.activation.function].rpartition(".")[2]
+    transformer = {"_target_": of_layers, **layers}
+    return {"_target_": config, "_builder_": builder, "transformer": transformer, **outer} | {
+        "extra_checkpoint_metadata": {key: value for key, value in source.items() if value}
+    }
+
+
+def _layers(arch: Architecture, model_type: str, dtype: str) -> dict[str, Any]:
+    args = to_args(arch)
+    layers = {key: value for key, value in args.items() if key not in _NOT_OF_THE_LAYERS and value is not None}
+    if model_type in ALWAYS_NUMBERED and arch.moe:
+        layers["moe_layer_freq"] = [int(arch.has_experts(layer)) for layer in range(arch.layers)]
+    if isinstance(arch.rope.scaling, YarnScaling) and not arch.latent:
+        layers |= {f"yarn_{key}": layers.pop(key) for key in _YARN}
+    if arch.moe:
+        layers |= {
+            "num_moe_experts": arch.moe.experts,
+            "moe_grouped_gemm": True,
+            "moe_token_dispatcher_type": "alltoall",
+        }
+    return layers | {
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+        "layernorm_epsilon": arch.norm_eps,
+        "gated_linear_unit": arch.activation.gated,
+        "activation_func": _named(_ACTIVATIONS[arch.activation.function]),
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
+        "params_dtype": _named(f"torch.{dtype}"),
+        "autocast_dtype": _named(f"torch.{dtype}"),
+    }
+
+
+def _around_the_layers(arch: Architecture) -> dict[str, Any]:
+    args, scaling = to_args(arch), arch.rope.scaling
+    return {
+        "vocab_size": arch.vocab_size,
+        "should_pad_vocab": False,
+        # What a larger tensor-parallel size may pad it to.
+        "make_vocab_size_divisible_by": math.gcd(arch.vocab_size, VOCAB_MULTIPLE),
+        "seq_length": arch.max_positions,
+        "share_embeddings_and_output_weights": arch.tied_embeddings,
+        **{key: args[key] for key in ("position_embedding_type", "rotary_base", "rotary_percent")},
+        "rope_scaling": isinstance(scaling, Llama3Scaling),
+        "rope_scaling_factor": scaling.factor if isinstance(scaling, Llama3Scaling) else 1.0,
+        "seq_len_interpolation_factor": args["rotary_seq_len_interpolation_factor"],
+    }
+
+
+def _gemma3(arch: Architecture) -> dict[str, Any]:
+    window, scaling = arch.window, arch.rope.scaling
+    return {
+        "window_size": window.size if window else arch.max_positions,
+        "window_attn_skip_freq": None,
+        "interleaved_attn_pattern": layer_types(arch),
+        "rotary_base": [(window and window.rope_theta) or arch.rope.theta, arch.rope.theta],
+        "rope_scaling_factor": scaling.factor if isinstance(scaling, LinearScaling) else 1.0,
+        "seq_len_interpolation_factor": None,
+    }
+
+
+def _as_hybrid(
+    arch: Architecture, layers: Mapping[str, Any], outer: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings for `SPLIT_LAYERS`, in which each layer's kind is a letter."""
+    mlp = "E" if arch.moe else "-"
+    letters = "".join(("G" if arch.has_delta_net(layer) else "*") + mlp for layer in range(arch.layers))
+    changes = {
+        "num_layers": len(letters),
+        "is_hybrid_model": True,
+        "linear_attention_freq": [int(letter == "G") for letter in letters],
+        "moe_layer_freq": [int(letter == "E") for letter in letters],
+        "mtp_hybrid_override_pattern": f"*{mlp}",
+    }
+    around = {key: value for key, value in outer.items() if not key.startswith("rope_scaling")}
+    around["hybrid_layer_pattern"] = f"{letters}/" + "/".join([f"*{mlp}"] * arch.mtp_layers)
+    around["hybrid_stack_spec"] = _named(classes.QWEN35_VISION_STACK if arch.tower else classes.QWEN35_STACK)
+    if arch.tower:  # This config has them among the layers' settings.
+        changes |= {key: around.pop(key) for key in ("mrope_section", "spatial_merge_size")}
+    return {**layers, **changes}, around
+
+
+def _tower(arch: Architecture, model_type: str) -> dict[str, Any]:
+    if (tower := arch.tower) is None:
+        return {}
+    module = f"transformers.models.{model_type}.configuration_{model_type}"
+    vision = {key: value for key, value in tower.config["vision_config"].items() if "dtype" not in key}
+    settings = {
+        "position_embedding_type": "mrope",
+        "scatter_embedding_sequence_parallel": False,
+        "mrope_section": [tower.rope_axes.count(axis) for axis in range(3)],
+        "vision_config": {"_target_": f"{module}.{_VISION_CONFIGS[model_type]}VisionConfig", **vision},
+        "image_token_id": tower.image_token,
+        **{key: tower.config[key] for key in _SPECIAL_TOKENS if tower.config.get(key) is not None},
+    }
+    if model_type != "qwen2_5_vl":  # That one's tower is transformers' own module.
+        settings["spatial_merge_size"] = tower.settings["spatial_merge_size"]
+    return settings

@@ -1,0 +1,144 @@
+"""The real Megatron-Bridge reads what we write, and writes what we read."""
+
+import re
+
+import pytest
+import torch
+
+from mcore_bridge.architecture.dialects import TOOLS
+from tests.peers.peer import PeerFailed
+from tests.peers.published import assert_same_change, assert_same_weights
+from tests.support.adapters import edit_adapter, save_adapter
+from tests.support.models import YARN, assert_close, assert_same_bits, logits_of, read_tensors, rope, tokens
+
+pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("megatron-bridge")]
+
+COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)")
+DIALECT = "--dialect", "megatron-bridge"
+MTP = {"mtp_num_hidden_layers": 1}
+# Its own import sets these to the published models' values, whatever the config says.
+AS_IT_ASSUMES = {
+    "gemma3_text": {"num_hidden_layers": 7, "layer_types": None},
+    "gpt_oss": {"swiglu_limit": 7.0}
+    | rope(**YARN | {"factor": 32.0, "original_max_position_embeddings": 4096}, truncate=False),
+    "glm4_moe_lite": {"rms_norm_eps": 1e-6},
+    "deepseek_v3-mtp": {"rms_norm_eps": 1e-6},
+    "qwen3_vl_moe": rope(mrope_section=[1, 1, 1]),
+    "qwen3_5_moe_text": MTP,
+    "qwen3_5": MTP,
+}
+TEXT = ["llama", "llama-llama3-rope", "llama-linear-rope", "mistral", "qwen2", "qwen3", "qwen3_moe", "olmoe", "gpt_oss"]
+TEXT += ["deepseek_v3", "deepseek_v3-mtp", "glm4_moe", "glm4_moe-mtp", "glm4_moe_lite", "minimax_m2", "gemma3_text"]
+TEXT += ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+
+
+@pytest.fixture
+def model(published):
+    return lambda variant, **changes: published(variant, **AS_IT_ASSUMES.get(variant, {}) | changes)
+
+
+def test_each_model_of_its_table_is_tried():
+    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build."""
+    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION)}
+    assert tried | {"kimi_k2"} == TOOLS["megatron-bridge"].models.keys()
+
+
+@pytest.mark.parametrize("variant", [*TEXT, *VISION])
+def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
+    hf, theirs, ours = model(variant), tmp_path / "theirs", tmp_path / "ours"
+    megatron_bridge("import_ckpt", hf=hf, out=theirs)
+    assert not cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
+    assert_same_weights(ours, theirs)
+
+    cli.ok("convert", theirs, tmp_path / "by-us")
+    assert_same_bits(tmp_path / "by-us", hf)
+    for way in ("export_ckpt", "load_as_pretrained"):
+        checkpoint = ours if way == "export_ckpt" else ours / "iter_0000001"
+        megatron_bridge(way, hf=hf, checkpoint=checkpoint, out=tmp_path / way)
+        exported = read_tensors(tmp_path / way)  # It leaves out GLM's copies of the embedding and the head.
+        assert_same_bits(exported, {n: t for n, t in read_tensors(hf).items() if n in exported or not COPIES.search(n)})
+
+    if variant in TEXT:  # With its base model gone, run_config.yaml alone tells what it is.
+        hf.rename(tmp_path / "gone")
+        cli.ok("convert", theirs, tmp_path / "rebuilt")
+        assert_close(logits_of(tmp_path / "rebuilt"), logits_of(tmp_path / "by-us"), 1e-6)
+        assert (tmp_path / "rebuilt/tokenizer.json").read_bytes() == next(theirs.rglob("tokenizer.json")).read_bytes()
+
+
+# With the settings that its own import would lose, and with families that it has no import for.
+OTHERS = ["deepseek_v2", "deepseek_v3-yarn", "qwen2-yarn-tuned", "qwen2-window", "qwen3_moe-mixed", "llama-biases"]
+OTHERS += [
+    "qwen3_next-mtp",
+    "mixtral",
+    "qwen2_moe",
+    "phi3",
+    "smollm3",
+    "dots1",
+    "gpt2",
+    "granite",
+    "llama-short-llama3-rope",
+]
+
+
+@pytest.mark.parametrize("variant", [*TEXT, *VISION, *OTHERS])
+def test_its_model_of_our_run_config_computes_the_same_unless_we_warn(
+    megatron_bridge, published, cli, tmp_path, variant
+):
+    changes = {"rms_norm_eps": 1e-5} if variant == "gemma3_text" else {}  # That of its last norms, as a note says.
+    hf, ours = published(variant, dtype=torch.float32, **changes), tmp_path / "ours"
+    warnings = cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
+    megatron_bridge("logits", iteration=ours / "iter_0000001", tokens=tokens().tolist(), out=tmp_path / "logits.pt")
+    logits, expected = torch.load(tmp_path / "logits.pt"), logits_of(hf)
+    if any("compute something else" in warning for warning in warnings):
+        assert (logits - expected).abs().max() > 1e-3
+    else:
+        assert_close(logits, expected)
+
+
+def test_it_rejects_the_default_output_as_the_result_says(megatron_bridge, model, cli, tmp_path):
+    hf, ours = model("qwen3"), tmp_path / "ours"
+    assert "Add --dialect megatron-bridge." in " ".join(cli.ok("convert", hf, ours, "--json").json["notes"])
+    with pytest.raises(PeerFailed):
+        megatron_bridge("export_ckpt", hf=hf, checkpoint=ours, out=tmp_path / "exported")
+    megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours / "iter_0000001", out=tmp_path / "loaded")
+    assert_same_bits(tmp_path / "loaded", hf)
+
+
+ADAPTERS = {
+    "qwen3": {},
+    "qwen3_moe": {"share_expert_adapters": False},
+    "deepseek_v3": {"target_modules": ["linear_q_down_proj", "linear_kv_up_proj", "linear_proj"]},
+    "gemma3_text": {},
+    "qwen3_5_text": {},
+    "qwen3_vl": {},
+}
+
+
+@pytest.mark.parametrize("variant", ADAPTERS)
+def test_adapters_both_ways(megatron_bridge, model, cli, tmp_path, variant):
+    hf, theirs, peft, ours = model(variant), tmp_path / "theirs", tmp_path / "peft", tmp_path / "ours"
+    theirs.mkdir()
+    saved = {"checkpoint": theirs, "peft": peft, "merged": tmp_path / "merged"}
+    megatron_bridge("save_adapter", hf=hf, **saved, dim=4, alpha=8, **ADAPTERS[variant])
+    cli.ok("convert", theirs, tmp_path / "our-merge", "--to_hf", "--model", hf, "--lora_alpha", 8)
+    torch.testing.assert_close(*map(read_tensors, (tmp_path / "our-merge", saved["merged"])), rtol=2**-7, atol=2**-9)
+    alone = "--model", hf, "--merge_lora", "false"
+    cli.ok("convert", theirs, tmp_path / "by-us", "--to_hf", "--lora_alpha", 8, *alone)
+    if variant not in VISION:  # Its PEFT form keeps the rows of the tower's attention in Megatron's order.
+        assert_same_change(cli, hf, tmp_path / "by-us", peft)
+
+    cli.ok("convert", tmp_path / "by-us", ours, "--to_mcore", *DIALECT, *alone)
+    assert_same_weights(ours, theirs)
+    megatron_bridge("export_adapter_ckpt", hf=hf, iteration=ours / "iter_0000001", out=tmp_path / "by-it")
+    assert_same_change(cli, hf, tmp_path / "by-it", peft)
+
+
+@pytest.mark.parametrize(("variant", "targets"), [("llama", ["q_proj", "v_proj", "up_proj"]), ("glm4_moe", ["o_proj"])])
+def test_it_reads_an_adapter_that_peft_made(megatron_bridge, model, cli, tmp_path, variant, targets):
+    hf, ours = model(variant), tmp_path / "ours"
+    peft = save_adapter(tmp_path / "peft", hf, target_modules=targets)
+    edit_adapter(peft, lambda tensors: tensors.update({name: t.bfloat16() for name, t in tensors.items()}))
+    cli.ok("convert", peft, ours, "--to_mcore", *DIALECT)
+    megatron_bridge("export_adapter_ckpt", hf=hf, iteration=ours / "iter_0000001", out=tmp_path / "by-it")
+    assert_same_change(cli, hf, tmp_path / "by-it", peft)

@@ -13,9 +13,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/speed.svg"
-NAMES = ("convert", "merge", "dequantise", "live", "zero", "mindspore_unify", "scale", "streamed_check")
+NAMES = ("convert", "peers", "merge", "dequantise", "live", "zero", "mindspore_unify", "scale", "streamed_check")
 # The chart's rows: a score's name, and its label.
 BARS = {
+    "to_mcore, speed against ms-swift": "To Megatron, against ms-swift",
+    "to_mcore, speed against Megatron-Bridge": "To Megatron, against Megatron-Bridge",
     "to_mcore, speed against the conventional route": "To Megatron, against building the model",
     "to_hf, speed against the conventional route": "To Hugging Face, against building the model",
     "export_weights, speed against a gather per tensor": "Live export, against a gather per tensor",

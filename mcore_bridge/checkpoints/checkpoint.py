@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mcore_bridge.architecture.counts import FEW, unfilled
 from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.dialects import Respelling
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
@@ -218,6 +219,7 @@ class Checkpoint:
     outside_model: Store | None = None  # tensors outside the language model, such as a projector's
     misread: bool = False  # its own library would not load these files as this model
     renamed: bool = False  # The files have names that transformers may not know.
+    respellings: tuple[Respelling, ...] = ()  # where a Megatron checkpoint has another tool's keys
 
     @property
     def description(self) -> Description:

@@ -1,6 +1,7 @@
 """Opens a Megatron checkpoint, and lays one out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,8 @@ def view_as_huggingface(
         weights = with_sinks_in_models_dtype(weights, model, account)
     adapter = TorchDist(folder, factors, [], {"args": dict(args)}, []) if factors else None
     renamed = not stored.tensors.keys() <= saved.tensors.keys()
-    return Checkpoint(format_name, folder, weights, files, description, account, trained_as, adapter, misread=renamed)
+    opened = Checkpoint(format_name, folder, weights, files, description, account, trained_as, adapter)
+    return replace(opened, misread=renamed, respellings=model.respellings)
 
 
 def describe(

@@ -70,7 +70,7 @@ def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
             f"The model has no place for {some_of(base.outside_model.tensors)}. Convert with --via files."
         )
     if request.checking and not inputs.adapter_alone and arch.delta_net and writing.dialect == "swift":
-        raise BridgeError("Only ms-swift can run the swift dialect. Drop --test_convert_precision.")
+        raise BridgeError("Only ms-swift can run a delta net in the swift dialect. Drop --test_convert_precision.")
 
 
 def _with_outside_model(laid_out: LaidOut, source: Checkpoint) -> LaidOut:

@@ -1,6 +1,6 @@
 """Loads a checkpoint with megatron-core's own loader. None of our rules takes part."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factories
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.layout import HEAD_BIAS_KEY
+from mcore_bridge.mapping.layout import HEAD_BIAS_KEY, VISUAL
 
 # Norms whose name on disk depends on the layer spec: the local spec's, and Transformer Engine's.
 _ENGINE_NAMES = {
@@ -29,12 +29,15 @@ def load(
     content: dict[str, Any],
     prefix: str,
     chosen: Callable[[str], bool] | None = None,
+    keys: Mapping[str, str] | None = None,
+    with_tower: bool = True,
 ) -> None:
     """Load a checkpoint with Megatron's own loader.
 
     `stored` holds the checkpoint's tensor names, less `prefix`, and `content` its content metadata.
 
-    `chosen` picks the parameters to fill, by their live names. `folder` must be a `loadable` one.
+    `chosen` picks the parameters to fill, by their live names. `folder` must be a `loadable` one. `keys` has the
+    checkpoint's key for each of the model's, where they differ.
     """
     if any(name.endswith(".in_proj.weight") for name in stored):
         raise BridgeError(
@@ -57,10 +60,12 @@ def load(
             for name, entry in state.items()
             if not isinstance(entry, ShardedObject) and (not chosen or chosen(name))
             if name != HEAD_BIAS_KEY or name in stored
+            if with_tower or not name.startswith(VISUAL)
         }
     for entry in nested_values(wanted):
-        renamed = (entry.key.replace(local, engine) for local, engine in _ENGINE_NAMES.items())
-        entry.key = prefix + next((key for key in (entry.key, *renamed) if key in stored), entry.key)
+        ours = entry.key, *(entry.key.replace(local, engine) for local, engine in _ENGINE_NAMES.items())
+        theirs = [(keys or {}).get(key, key) for key in ours]
+        entry.key = prefix + next((key for key in theirs if key in stored), theirs[0])
     if chosen:
         _load_part(wanted, folder)
         return

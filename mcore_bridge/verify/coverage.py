@@ -7,6 +7,7 @@ from mcore_bridge.architecture.differences import longest_sequence, ranges_of
 from mcore_bridge.architecture.rope import TYPE_NAMES
 from mcore_bridge.errors import some_of
 from mcore_bridge.mapping.rules import copies_in
+from mcore_bridge.verify.other_keys import has_megatron_tower
 from mcore_bridge.verify.trace import Run, Subject
 
 # For each layer, the experts that some token was sent to.
@@ -59,6 +60,8 @@ def _never_run(subject: Subject, run: Run) -> Iterator[str]:
         yield f"{model.arch.mtp_layers} MTP layer(s), for multi-token prediction"
     if model.arch.tower and not run.images:
         yield f"the vision tower, which only {shown.path} has"
+    if has_megatron_tower(subject.checkpoint):
+        yield f"the reading of the vision tower in {shown.path}, which our own code did and no other library"
     own = {link.far.name for rule in shown.model.rules for link in rule.links} | copies_in(shown.model.rules).keys()
     # An adapter's classification head takes the place of the base's own.
     outside = [name for name in shown.all_tensors.tensors if name not in own and not subject.adapters]

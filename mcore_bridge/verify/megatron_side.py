@@ -18,7 +18,7 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 from mcore_bridge.live import stock_loader
 from mcore_bridge.live.loadable import loadable
-from mcore_bridge.mapping.layout import Layout
+from mcore_bridge.mapping.layout import VISUAL, Layout
 from mcore_bridge.modeling.config import transformer_config
 from mcore_bridge.modeling.cpu import cpu_support
 from mcore_bridge.modeling.engine import default_spec
@@ -26,6 +26,7 @@ from mcore_bridge.modeling.groups import model_parallel
 from mcore_bridge.modeling.model import build_chunks
 from mcore_bridge.modeling.ranks import device
 from mcore_bridge.variables import variables
+from mcore_bridge.verify import other_keys
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.router_ties import RouterTies
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
@@ -41,8 +42,9 @@ def usual_spec(checkpoint: Checkpoint, arch: Architecture) -> str:
     """The layer spec that this checkpoint would be trained with on this machine."""
     saved = open_torch_dist(checkpoint.path)
     names = megatron.without_prefix(saved.weights).tensors
+    rules = checkpoint.model.spelled(checkpoint.respellings, swift_rows=False).rules
     # A dense model whose layers are stacked has the same names in both.
-    local = saved.args.get("transformer_impl") == "local" or Layout.detect(checkpoint.model.rules, names).local
+    local = saved.args.get("transformer_impl") == "local" or Layout.detect(rules, names).local
     return "local" if local else default_spec(arch)
 
 
@@ -114,9 +116,15 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
     layout = Layout.detect([], names)
     content = {"non_homogeneous_layers": not layout.stacked, "singleton_local_shards": layout.singleton}
     shifted = subject.checkpoint.model.arch.norms.zero_centered
+    keys, tower_apart = (
+        other_keys.stored_keys(subject.checkpoint, layout),
+        other_keys.has_megatron_tower(subject.checkpoint),
+    )
 
     def load(chunks: Sequence[Any], chosen: Callable[[str], bool] | None) -> None:
-        stock_loader.load(chunks, folder, names, content, prefix, chosen)
+        stock_loader.load(chunks, folder, names, content, prefix, chosen, keys, with_tower=not tower_apart)
+        if tower_apart and (not chosen or chosen(VISUAL)):
+            other_keys.fill_tower(chunks, subject.checkpoint)
         for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
             if not chosen or chosen(name):
                 round_weights([parameter], subject.round_to, -1.0 if shifted and name.endswith(_SHIFTED) else 0.0)

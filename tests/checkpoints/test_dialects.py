@@ -1,5 +1,6 @@
 """Other tools' keys. `tests/peers` holds them against the tools themselves."""
 
+import re
 import shutil
 
 import pytest
@@ -157,3 +158,22 @@ def test_float32_sinks_are_narrowed_only_if_a_trainer_widened_them(cli, own, tmp
     sinks = read_tensors(tmp_path / "theirs")[name]
     assert sinks.dtype == (torch.float32 if trained else torch.bfloat16)
     assert torch.equal(sinks.float(), read_tensors(hf)[name])
+
+
+@pytest.mark.slow
+@pytest.mark.oracle
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    ("variant", "dialect"),
+    [("olmoe", "swift"), *((name, "megatron-bridge") for name in ("gemma3_text", "qwen2_5_vl", "qwen3_5_moe"))],
+)
+def test_the_check_runs_other_tools_keys_and_can_fail(cli, tiny, tmp_path, monkeypatch, variant, dialect, streamed):
+    monkeypatch.setattr("mcore_bridge.verify.logits._must_stream", lambda *_: streamed)
+    outcome = cli.ok("convert", tiny(variant), tmp_path / "mcore", "--dialect", dialect, "--test_convert_precision")
+    assert ("reading of the vision tower" in " ".join(outcome.out.split())) == (variant == "qwen3_5_moe")
+
+    def damage(tensors):
+        tensors[next(n for n in tensors if re.search(r"q_norm|post_layernorm|visual.merger.mlp|patch_norm", n))] *= 2
+
+    torch_dist.edit_tensors(tmp_path / "mcore", damage)
+    assert cli("verify", tiny(variant), tmp_path / "mcore", "--logits").code == 1

@@ -109,7 +109,7 @@ def test_what_cannot_be_restated_is_a_warning(cli, own, changes, reason):
     source = save(own("llama"), generic())
     edit_json(source / "tokenizer_config.json", **changes)
     result = cli.ok("convert", source, "--json").json
-    assert reason in " ".join(result["warnings"]) and not result["notes"]
+    assert reason in " ".join(result["warnings"]) and "tokenizer" not in " ".join(result["notes"])
 
 
 @pytest.mark.slow

@@ -1,0 +1,41 @@
+"""Lets the check's model load a checkpoint that has another tool's keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mcore_bridge.architecture.delta_net import PARTS
+from mcore_bridge.architecture.dialects import TOWER_IN_MEGATRON
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.mapping.boxes import whole
+from mcore_bridge.mapping.layout import VISUAL, Layout, Placement
+from mcore_bridge.transforms.floats import decode
+
+
+def stored_keys(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
+    """For each key that the model asks for, the checkpoint's. Megatron adds the delta net's parts to a key itself."""
+    if not checkpoint.respellings:
+        return {}
+    models = checkpoint.model, checkpoint.model.spelled(checkpoint.respellings, swift_rows=False)
+    ours, theirs = ([_without_part(place.name) for place in Placement(m.rules, layout).places] for m in models)
+    return dict(zip(ours, theirs, strict=True))
+
+
+def _without_part(key: str) -> str:
+    stem, _, last = key.rpartition(".")
+    return stem if last in PARTS else key
+
+
+def has_megatron_tower(checkpoint: Checkpoint) -> bool:
+    """Our tower is transformers' module, so megatron-core's loader cannot fill it from such a checkpoint."""
+    return TOWER_IN_MEGATRON in checkpoint.respellings
+
+
+def fill_tower(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
+    tower, weights = checkpoint.model.arch.tower, checkpoint.weights
+    assert tower is not None
+    for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
+        if name.startswith(VISUAL):
+            info = weights.tensors[own := tower.prefix + name.removeprefix(VISUAL)]
+            parameter.data.copy_(torch.from_numpy(decode(weights.read(own, whole(info.shape)), info.dtype)))

@@ -114,7 +114,10 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
         "swiglu": (True, False) if is_gemma or args.get("quick_geglu") else (True,),
         "softmax_type": ("vanilla", "learnable"),
         "experimental_attention_variant": _DELTA_NET,
+        "enable_gpt_oss": (False,),  # It sets a YaRN that the args do not show.
     }
+    if args.get("position_embedding_type") == "yarn":  # Stock Megatron then ignores it, and our model does not.
+        plain["rotary_percent"] = (1.0,)
     for key, values in plain.items():
         if args.get(key) not in (None, *values):
             raise BridgeError(f"{origin} set {key} = {args[key]}, for which no config is rebuilt. {ASK_FOR_MODEL}")

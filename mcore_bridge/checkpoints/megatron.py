@@ -1,6 +1,6 @@
 """Opens a Megatron checkpoint, and lays one out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -122,21 +122,23 @@ def _with_fitting_head(model: Model, stored: Store, folder: Path, account: Accou
 
 
 def _as_spelled(model: Model, format_name: str, stored: Store, folder: Path, account: Account) -> Model:
-    """The model with the keys and rows of whichever tool wrote these tensors.
-
-    Gated attention has one key and shape in both orders of rows, but only megatron-core saves the delta net in parts.
-    """
+    """The model with the keys and rows of whichever tool wrote these tensors."""
     if model.arch.delta_net and format_name != FORMAT:
         raise BridgeError(
             f"{folder} does not show whether its rows are in the megatron or the swift dialect, as only {FORMAT} "
             f"does. Load it in the trainer that wrote it, and save it with --ckpt-format {FORMAT}."
         )
     respellings = respellings_in(stored.tensors)
-    model = model.spelled(respellings, swift_rows=any(name.endswith(".in_proj.weight") for name in stored.tensors))
+    model = model.spelled(respellings, has_swift_rows(stored.tensors))
     if respellings or model.arch.delta_net:
         dialect = dialect_of(respellings) or model.arch.dialect
         account.notes.append(f"The checkpoint's tensor names are those of the {dialect} dialect.")
     return model
+
+
+def has_swift_rows(names: Iterable[str]) -> bool:
+    """Gated attention has one key and shape in both orders of rows, but only ms-swift saves the delta net whole."""
+    return any(name.endswith(".in_proj.weight") for name in names)
 
 
 def without_prefix(store: Store) -> Store:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture.config import CountError
+from mcore_bridge.architecture.dialects import dialect_of, respellings_in
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.record import read_record
@@ -105,6 +106,7 @@ def _layout(saved: TorchDist) -> dict[str, Any]:
     names = megatron.without_prefix(saved.weights).tensors
     layout = {
         "layer_keys": "stacked" if Layout.detect([], names).stacked else "numbered",
+        "dialect": "swift" if megatron.has_swift_rows(names) else dialect_of(respellings_in(names)),
         "iteration": saved.common.get("iteration"),
         "adapter_tensors": len(added_by_tuning(names)) or None,
         "training_state_tensors": len(saved.training_state),

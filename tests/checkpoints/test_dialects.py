@@ -66,6 +66,7 @@ def test_each_dialect_is_read_with_no_flag(cli, tiny, tmp_path, variant, flags, 
     result = cli.ok("convert", tiny(variant), tmp_path / "mcore", *flags, "--json").json
     assert key.encode() in (tmp_path / "mcore/iter_0000001/.metadata").read_bytes()
     assert bool(result["megatron_flags"]) == (variant == "glm4_moe-mtp")
+    assert (flags[1] in cli.ok("inspect", tmp_path / "mcore").out.split()) == (variant != "glm4_moe-mtp")
     back = cli.ok("convert", tmp_path / "mcore", tmp_path / "hf", "--json").json
     assert_same_bits(tmp_path / "hf", tiny(variant))
     assert not back["left_out"]

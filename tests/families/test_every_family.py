@@ -57,6 +57,7 @@ REBUILT = [
     *(name for name in VARIANTS if name.startswith("llama") and name != "llama-short-llama3-rope"),
     *("mistral", "qwen2", "qwen2-window", "qwen2-yarn", "qwen2-yarn-tuned", "qwen3", "qwen3-yarn-mscale"),
     *("mixtral", "qwen3_moe", "qwen3_moe-mixed", "qwen2_moe", "deepseek_v2", "deepseek_v3"),
+    *("glm4_moe", "gpt_oss", "qwen3_next", "qwen3_5_text"),
 ]
 
 
@@ -67,6 +68,12 @@ def test_a_rebuilt_config_computes_the_same(cli, mcore, tiny, tmp_path, variant)
     assert f"as {family}: the plainest" in cli.ok("convert", root, tmp_path / "back").out
     assert read_json(tmp_path / "back/config.json")["model_type"] == family
     assert_close(logits_of(tmp_path / "back"), logits_of(tiny(variant)), 1e-6)
+
+
+def test_yarn_on_a_part_of_each_head_is_not_rebuilt(cli, mcore):
+    root = mcore("qwen3_next-mtp")
+    torch_dist.forget_config(root)
+    cli.refuses("convert", root, saying=["rotary_percent = 0.5", "--model"])
 
 
 def test_mistral_without_a_window_is_rebuilt_as_llama(cli, tiny, tmp_path):

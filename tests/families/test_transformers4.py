@@ -25,7 +25,16 @@ CHANGES = {
     "qwen2_moe": {"head_dim": 4},
 }
 REBUILT = ("llama-biases", "llama-llama3-rope", "mistral", "qwen2-window", "qwen2-yarn-tuned", "qwen3-yarn-mscale")
-REBUILT += ("mixtral", "qwen3_moe-mixed", "qwen2_moe", "deepseek_v2", "deepseek_v3")
+REBUILT += (
+    "mixtral",
+    "qwen3_moe-mixed",
+    "qwen2_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe",
+    "gpt_oss",
+    "qwen3_next",
+)
 CASES = [(name, "carried") for name in VARIANTS if not name.startswith(ONLY_IN_5)]
 CASES += [(name, "rebuilt") for name in REBUILT]
 

@@ -54,8 +54,7 @@ def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
     cli.ok("convert", theirs, tmp_path / "by-us")
     assert_same_bits(tmp_path / "by-us", hf)
     for way in ("export_ckpt", "load_as_pretrained"):
-        checkpoint = ours if way == "export_ckpt" else ours / "iter_0000001"
-        megatron_bridge(way, hf=hf, checkpoint=checkpoint, out=tmp_path / way)
+        megatron_bridge(way, hf=hf, checkpoint=ours, out=tmp_path / way)
         exported = read_tensors(tmp_path / way)  # It leaves out GLM's copies of the embedding and the head.
         assert_same_bits(exported, {n: t for n, t in read_tensors(hf).items() if n in exported or not COPIES.search(n)})
 
@@ -101,7 +100,7 @@ def test_it_rejects_the_default_output_as_the_result_says(megatron_bridge, model
     assert "Add --dialect megatron-bridge." in " ".join(cli.ok("convert", hf, ours, "--json").json["notes"])
     with pytest.raises(PeerFailed):
         megatron_bridge("export_ckpt", hf=hf, checkpoint=ours, out=tmp_path / "exported")
-    megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours / "iter_0000001", out=tmp_path / "loaded")
+    megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours, out=tmp_path / "loaded")
     assert_same_bits(tmp_path / "loaded", hf)
 
 

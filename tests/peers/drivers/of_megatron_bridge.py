@@ -10,10 +10,13 @@ sys.modules["fused_weight_gradient_mlp_cuda"] = types.ModuleType("fused_weight_g
 import torch
 from megatron.bridge import AutoBridge
 from megatron.bridge.peft.lora import LoRA
-from megatron.bridge.training import checkpointing
+from megatron.bridge.training import checkpointing, config
 from megatron.bridge.training.model_load_save import load_megatron_model, load_tokenizer, temporary_distributed_context
+from megatron.bridge.training.state import GlobalState
 from megatron.core import dist_checkpointing
+from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 from megatron.core.transformer.enums import AttnBackend
+from megatron.core.utils import unwrap_model
 from serving import OffTheGpu, serve, without_fla
 
 WITHOUT_KERNELS = {"gdn_kernel_backend": "torch", "attention_backend": AttnBackend.unfused}
@@ -36,7 +39,16 @@ def load_as_pretrained(hf, checkpoint, out):
         models = _build(bridge)
         for parameter in models[0].parameters():
             parameter.data.fill_(torch.nan)
-        checkpointing._load_model_weights_from_checkpoint(checkpoint, models)
+        state, model = GlobalState(), unwrap_model(models[0])
+        state.cfg = config.ConfigContainer(
+            model=getattr(model, "model_config", None) or getattr(models[0], "model_config", model.config),
+            checkpoint=config.CheckpointConfig(pretrained_checkpoint=checkpoint),
+            optimizer=config.OptimizerConfig(),
+            logger=config.LoggerConfig(),
+            **dict.fromkeys(("train", "scheduler", "dataset", "tokenizer")),
+        )
+        init_num_microbatches_calculator(rank=0, global_batch_size=1, micro_batch_size=1, data_parallel_size=1)
+        checkpointing.load_checkpoint(state, models, None, None)
         bridge.save_hf_pretrained(models, out, show_progress=False, strict=False)
 
 
@@ -80,10 +92,10 @@ def export_adapter_ckpt(hf, iteration, out):
 def _build(bridge, *hooks):
     """In whichever of its two ways it builds this family."""
     if bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION:
-        config = bridge.get_model_config()
-        config.transformer.use_cpu_initialization = True
-        config.pre_wrap_hooks.extend(hooks)
-        return bridge.get_model(config, wrap_with_ddp=False)
+        settings = bridge.get_model_config()
+        settings.transformer.use_cpu_initialization = True
+        settings.pre_wrap_hooks.extend(hooks)
+        return bridge.get_model(settings, wrap_with_ddp=False)
     provider = bridge.to_megatron_provider()
     provider.finalize()
     for hook in hooks:

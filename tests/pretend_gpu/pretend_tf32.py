@@ -43,10 +43,10 @@ class TensorCores(TorchFunctionMode):
 def install():
     if os.environ.get("PRETEND_TF32") != "1":
         return
-    product = te_kernels._product
+    product = te_kernels.product
 
     def rounding(a, transa, b, transb):
         return product(a, transa, b, transb) if _overruled() else product(_rounded(a), transa, _rounded(b), transb)
 
-    te_kernels._product = rounding
+    te_kernels.product = rounding
     TensorCores().__enter__()

@@ -6,8 +6,8 @@ The folder imports nothing of the product or of the tests, because ms-swift has 
 
 import pretend_cuda
 import pretend_tf32
-import te_kernels
+import te_extension
 
 pretend_tf32.install()  # First, since the next one's mode must be the outer one to see who calls.
 pretend_cuda.install()
-te_kernels.install()
+te_extension.install()

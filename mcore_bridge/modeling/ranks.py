@@ -81,8 +81,9 @@ def joined_world(use_gpu: bool) -> Iterator[Ranks]:
 class TorchRanks(Ranks):
     """The ranks of a torch process group. Talks over gloo, so that waiting never trips NCCL's watchdog."""
 
+    shared_error: Exception | None = None  # the last one that any instance raised on every rank
+
     def __init__(self) -> None:
-        self.shared_error: Exception | None = None  # the last one that was raised on every rank
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if dist.group.WORLD not in _control_groups:
             _control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -108,8 +109,8 @@ class TorchRanks(Ranks):
         outcomes = self.gather((result, failure and _portable(failure)))
         for rank, (_, reported) in enumerate(outcomes):
             if reported is not None:
-                self.shared_error = failure if failure and rank == self.rank else reported
-                raise self.shared_error
+                TorchRanks.shared_error = failure if failure and rank == self.rank else reported
+                raise TorchRanks.shared_error
         return [value for value, _ in outcomes]
 
 

@@ -75,8 +75,7 @@ def _compare(first: Subject, second: Subject, options: CheckOptions) -> LogitsRe
             )
         (tokens, images), source = with_sample_image(arch.tower, tokens), f"{source} and an image of noise"
     streamed = ranks.first(lambda: _must_stream(first, dtype, options))
-    rounds = dtype == torch.float32 and any(ranks.each(engine_rounds))
-    run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code, rounds)
+    run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
     specs: list[str] = []
     gaps: set[str] = set()
 
@@ -87,11 +86,13 @@ def _compare(first: Subject, second: Subject, options: CheckOptions) -> LogitsRe
         own = _architecture(subject.checkpoint, other.checkpoint)
         usual = ranks.each(lambda: usual_spec(subject.checkpoint, own))
         spec = "local" if options.local_spec or "local" in usual else _ENGINE
+        calls_engine = spec == _ENGINE or own.moe is not None
+        rounds = calls_engine and dtype == torch.float32 and any(ranks.each(engine_rounds))
         if rounds and spec == _ENGINE:
             spec = "local"
             gaps.add(_TF32_STAYS_ON)
         specs.append(spec)
-        return trace_megatron(subject, own, run, options.parallel, spec, ties)
+        return trace_megatron(subject, own, replace(run, engine_rounds=rounds), options.parallel, spec, ties)
 
     # Ties are found in Megatron's router, so that side runs last.
     one, two = (first, second) if first.checkpoint.format == huggingface.FORMAT else (second, first)

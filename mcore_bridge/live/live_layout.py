@@ -13,7 +13,7 @@ from mcore_bridge.live.shards import Shard
 from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault
 from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.mapping.rules import Rule
-from mcore_bridge.mapping.store import Store, TensorInfo
+from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype
 
 _ORIGIN = "The live model"
 # Settings that change the logits and no tensor's shape.
@@ -60,6 +60,14 @@ class LiveLayout:
                 "left unfilled by a load and left out of an export. Build the model from the same config."
             )
         self.exported = self.correspondence.far_view(_Headers(self.tensors), _ORIGIN).tensors
+
+    def export_in_main_dtype(self, endings: tuple[str, ...]) -> None:
+        """Give the dtype of the rest to the tensors whose Megatron keys end so."""
+        names = {link.far.name for link in self.correspondence.links if link.near.name.endswith(endings)}
+        dtype = main_dtype(self.tensors)
+        self.exported = {
+            name: TensorInfo(info.shape, dtype) if name in names else info for name, info in self.exported.items()
+        }
 
     def local_zeros(self) -> list[Shard]:
         keys = {window.name for window in self.correspondence.zeros}

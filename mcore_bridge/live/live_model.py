@@ -33,7 +33,8 @@ with without_notices():
     from mcore_bridge.live import loading, lora, numbers, saving, shards
     from mcore_bridge.live.exchange import Exchange, Parameters
     from mcore_bridge.live.live_layout import LiveLayout, require_same_rows
-    from mcore_bridge.modeling.model import torch_dtype
+    from mcore_bridge.modeling.inputs import CheckedModel
+    from mcore_bridge.modeling.model import MADE_IN_FLOAT32, torch_dtype
     from mcore_bridge.modeling.ranks import world
 
 BUCKET_BYTES = 256 << 20
@@ -92,7 +93,10 @@ class LiveModel:
         found, rank = self._ranks.each(lambda: shards.find_shards(self.chunks)), self._ranks.rank
         base, factors = ([[s for s in own if (MARK in s.key) == adapter] for own in found] for adapter in (False, True))
         adapter = LiveLayout(self.lora.rules, factors, rank) if self.lora else None
-        return _Plans(self._model, self._signature(), LiveLayout(self._model.rules, base, rank), adapter)
+        layout = LiveLayout(self._model.rules, base, rank)
+        if not isinstance(self.chunks[0], CheckedModel):  # In one that we built, each dtype is meant.
+            layout.export_in_main_dtype(MADE_IN_FLOAT32)
+        return _Plans(self._model, self._signature(), layout, adapter)
 
     def _look(self) -> bool:
         """Take hold of the parameters, and tell whether the plans for them still hold."""

@@ -26,6 +26,8 @@ from mcore_bridge.modeling.vision import VisionLanguageModel
 
 # In the local layer spec, and in Transformer Engine's.
 _LATENT_NORMS = (".q_layernorm", ".kv_layernorm", ".linear_q_up_proj", ".linear_kv_up_proj")
+# Megatron's learned positions and Transformer Engine's sinks, whatever the model's dtype.
+MADE_IN_FLOAT32 = ("embedding.position_embeddings.weight", ".softmax_offset")
 
 
 def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel]:
@@ -108,9 +110,8 @@ def _complete_attention(model: GPTModel, arch: Architecture) -> None:
 
 
 def _complete_dtypes(model: GPTModel) -> None:
-    """Megatron's learned positions and Transformer Engine's sinks are made in float32, whatever the model's dtype."""
     for name, parameter in model.named_parameters():
-        if name.endswith(("embedding.position_embeddings.weight", ".softmax_offset")):
+        if name.endswith(MADE_IN_FLOAT32):
             parameter.data = parameter.data.to(model.config.params_dtype)
 
 

@@ -217,6 +217,9 @@ def loads_our_files(source, reference, converted, out, options):
     rounded = {name: tensor for name, tensor in held.items() if ".linear_attn.norm." in name}
     assert_same_bits(held, original | rounded)
     assert all(tensor.dtype == torch.bfloat16 for tensor in rounded.values())
+    if type(model) is GPTModel and (arch.scores.sinks or arch.learned_positions):  # It holds those in float32.
+        bridge.load_weights(twin := stock_twin(models[0], arch), source)
+        assert_same_bits(exported(bridge, twin), original)
     bridge.save_checkpoint(models, out)
     load_strictly(model, out)
     assert_same_bits(exported(bridge, [model], dtype="bf16"), held)

@@ -262,7 +262,8 @@ class ExportArguments:
 
         Before the base model's settings, so that the adapter's win. Returns the base that they name.
         """
-        from mcore_bridge.lora.sources import adapter_folder, base_of  # A plain copy is spared the import.
+        from mcore_bridge.lora.bases import base_of  # A plain copy is spared these imports.
+        from mcore_bridge.lora.sources import adapter_folder
 
         has_base = self.model or self.mcore_model or self.checkpoint
         folders = [adapter_folder(name, weights=False) for name in origins.adapters]

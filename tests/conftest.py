@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -145,6 +146,13 @@ def tokenizer():
     engine = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
     engine.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=engine, unk_token="<unk>", eos_token="</s>")
+
+
+@pytest.fixture(autouse=True)
+def fresh_router_loss_scale():
+    """Megatron keeps it for the process, and after a backward pass outside its schedule, that schedule fails."""
+    if utilities := sys.modules.get("megatron.core.transformer.moe.moe_utils"):
+        utilities.MoEAuxLossAutoScaler.main_loss_backward_scale = None
 
 
 @pytest.fixture

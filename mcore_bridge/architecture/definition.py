@@ -1,5 +1,6 @@
 """What a model computes, in terms that belong to neither format."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -210,4 +211,11 @@ class Architecture:
 
     def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        return {name: pair for name, pair in pairs.items() if not _equal(*pair)}
+
+
+def _equal(ours: Any, theirs: Any) -> bool:
+    """Two ways to work out one number, as for `1 / sqrt(n)`, may differ in its last digit."""
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-14)
+    return bool(ours == theirs)

@@ -11,7 +11,7 @@ from mcore_bridge.checkpoints.settle import settle_under_adapter
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.conversion.request import Reading, Request
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.hub import is_hub_id, split_revision
+from mcore_bridge.formats.huggingface.hub import split_revision
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.mapping.store import JoinedStore
 
@@ -51,12 +51,11 @@ def open_inputs(request: Request) -> Inputs:
     reading = request.reading
     inputs = Inputs(reading, request.writing.merges)
     if reading.adapters:
-        from mcore_bridge.lora.sources import open_adapter  # A plain copy is spared the import.
+        from mcore_bridge.conversion import adapter_bases  # A plain copy is spared these imports.
+        from mcore_bridge.lora.sources import open_adapter
 
         inputs.adapters = list(map(open_adapter, reading.adapters))
-        is_gone = not is_hub_id(reading.source) and not absolute(reading.source).exists()
-        if is_gone and reading.source_is_model and not reading.base_is_named:
-            raise BridgeError(f"The adapter was trained on {reading.source}, which is gone. Pass it with --model.")
+        adapter_bases.require_present(reading, inputs.adapters)
     if reading.adapters and not inputs.merges and reading.source_is_model:
         description = Description.of_model(reading.source)
         base = Checkpoint(huggingface.FORMAT, absolute(description.origin).parent, JoinedStore(), [], description)
@@ -69,6 +68,8 @@ def open_inputs(request: Request) -> Inputs:
         inputs.adapters.insert(0, SavedAdapter(inputs.base.adapter))
     _refuse_flags_without_effect(request, inputs)
     inputs.base.account.warnings += _doubts(inputs)
+    if reading.adapters:
+        adapter_bases.tell(request, inputs.adapters, inputs.base.account)
     return inputs
 
 
@@ -109,11 +110,6 @@ def _doubts(inputs: Inputs) -> Iterator[str]:
     """What the files around the weights say of the training, and the output would not have."""
     reading, base = inputs.reading, inputs.base
     trained = args_file.read(reading.settings_folder or base.path)
-    if reading.settings_folder and reading.source_is_model and trained.get("mcore_model"):
-        yield (
-            f"The adapter was trained on {trained['mcore_model']}, but the weights of --model are used. If they "
-            "differ, pass that checkpoint with --mcore_model."
-        )
     used, revision = split_revision(reading.model or "")
     for name, origin in (pair for adapter in inputs.adapters if adapter.folder for pair in adapter.record.bases):
         repo_id, trained_at = split_revision(name)

@@ -17,6 +17,8 @@ def tell_of_model(model: Model, layout: Layout, writing: Writing, account: Accou
     if writing.dialect == "megatron-bridge":
         if lacking := gaps(model):
             account.warnings.append(f"Megatron-Bridge's model lacks {'; and '.join(lacking)}. {_SOMETHING_ELSE}")
+        if model_type == "llama" and (model.arch.qkv_bias or model.arch.mlp_bias):
+            account.warnings.append("Megatron-Bridge's export_ckpt has no mapping for a Llama's biases.")
         if model.arch.norms.after and model.arch.norm_eps != 1e-5:
             account.notes.append("Megatron-Bridge's norms after attention and the MLP have an epsilon of 1e-5.")
     elif (tool is None or model_type not in tool.models) and (lacking := stock_gaps(model.arch)):
@@ -34,8 +36,13 @@ def tell_of_model(model: Model, layout: Layout, writing: Writing, account: Accou
 
 
 def tell_of_adapter(model: Model, writing: Writing, account: Account) -> None:
-    if writing.dialect != "megatron-bridge" and model.family.model_type in TOOLS["megatron-bridge"].models:
+    if writing.dialect == "megatron" and model.family.model_type in TOOLS["megatron-bridge"].models:
         account.notes.append("The factors have ms-swift's names. For Megatron-Bridge, add --dialect megatron-bridge.")
+    if writing.dialect != "megatron-bridge" and model.arch.moe and writing.parallel.expert_tensor > 1:
+        account.warnings.append(
+            "ms-swift adapts experts only at an expert TP of 1, and would mix up the rows of any that this output "
+            "adapts. Leave --expert_tensor_parallel_size out."
+        )
 
 
 def _has_local_keys(model: Model, layout: Layout) -> bool:

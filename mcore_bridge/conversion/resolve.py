@@ -75,6 +75,9 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
 
 def _writing(args: ExportArguments, origins: Origins, folder: Path) -> Writing:
     kept = (option.name for option in fields(args) if option.metadata["group"] in (INHERITED, RECORDED, PARALLEL))
+    sizes = dict(vars(args))
+    if origins.adapters and not args.merge_lora and args.expert_tensor_parallel_size is None:
+        sizes["expert_tensor_parallel_size"] = 1  # The only one at which ms-swift adapts experts.
     return Writing(
         target="megatron" if args.to_mcore else "huggingface",
         merges=bool(args.merge_lora),
@@ -89,7 +92,7 @@ def _writing(args: ExportArguments, origins: Origins, folder: Path) -> Writing:
         extra_files=args.additional_saved_files or (),
         stop_words=args.stop_words or (),
         via_model=args.via == "model",
-        parallel=Parallel.from_options(vars(args)),
+        parallel=Parallel.from_options(sizes),
         recorded={name: getattr(args, name) for name in kept},
     )
 

@@ -48,11 +48,12 @@ class Adapter:
     files: Sequence[Path] = ()
     token_rows: Mapping[str, TokenRows] = field(default_factory=dict)  # by the tensor's name
     resizes: bool = False  # whether its vocabulary has another size than its base model's
+    warnings: Sequence[str] = ()  # about how its trainer ran it
 
     def doubts(self) -> list[str]:
-        """Warnings about an adapter that looks untrained. A trained one costs the reading of one factor."""
+        """The warnings, and one if the adapter looks untrained. A trained one costs the reading of one factor."""
         if not self.factors or any(factor.b().any() for factor in self.factors.values()):
-            return []
+            return [*self.warnings]
         return [f"Every lora_B in {self.origin} is zero, as before training, so its factors change nothing."]
 
     @property

@@ -62,6 +62,7 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
     store = _without_prefix(saved.weights, {placement.place(linear.rule).name for linear in sites.linears}, sites)
     stored = {key: name for name in store.tensors if (key := _module_and_part(name))}
     factors: dict[Window, Factor] = {}
+    shared_by_experts = set()
     for linear in sites.linears:
         place = placement.place(linear.rule)
         module = place.name.removesuffix(".weight")
@@ -71,7 +72,10 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
             raise BridgeError(f"{origin} has {present}, but not the lora_{absent} that goes with it.")
         if names[0] and names[1]:
             used.update(names)
-            factors |= _Pair(store, origin, linear, place, names[0], names[1]).factors(settings, swift)
+            pair = _Pair(store, origin, linear, place, names[0], names[1])
+            factors |= pair.factors(settings, swift)
+            if pair.is_shared(pair.a_name):
+                shared_by_experts.add(module.rpartition(".")[2])
     mtp = {site for linear in sites.linears if linear.in_mtp for site in linear.sites if site in factors}
     if not any(factors[site].b().any() for site in mtp):  # Mere filling, and peft would have no place for it.
         factors = {site: factor for site, factor in factors.items() if site not in mtp}
@@ -82,7 +86,21 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
             f"canonical LoRA in Megatron's format are not supported. Otherwise: {_ANOTHER_BASE}"
         )
     dropout = settings.number("lora_dropout", 0.0)
-    return Adapter(origin, factors, replaced, dropout=dropout, files=[*saved.files, *records])
+    warnings = _of_split_experts(saved) if "linear_fc2" in shared_by_experts and not swift else []
+    return Adapter(origin, factors, replaced, dropout=dropout, files=[*saved.files, *records], warnings=warnings)
+
+
+def _of_split_experts(saved: TorchDist) -> list[str]:
+    """Megatron-Bridge does not sum the ranks' parts of `A @ x` in a linear_fc2 adapter that all experts share."""
+    config = saved.folder / run_config.FILES[0]
+    args = model_args(config) if config.is_file() else {}
+    ranks = args.get("expert_tensor_parallel_size") or args.get("tensor_model_parallel_size")
+    if not isinstance(ranks, int) or ranks < 2:
+        return []
+    return [
+        f"{config} gives an expert TP of {ranks}. There Megatron-Bridge 0.8 computes only a part of the experts' "
+        "shared linear_fc2 adapter, so the output, which has all of B @ A, is not the model that was trained."
+    ]
 
 
 def _as_spelled(sites: Sites, saved: TorchDist, layout: Layout, swift: bool) -> Sites:
@@ -182,14 +200,16 @@ class _Pair:
             site: Factor(a, partial(rows_of, site), rank, scale, found.dtype, self.a_name) for site in self.linear.sites
         }
 
+    def is_shared(self, name: str) -> bool:
+        """Whether it is one factor for all experts."""
+        return self.linear.rule.expert is not None and len(self.store.tensors[name].shape) == len(self.place.box) - 1
+
     def _reader(self, name: str, shape: tuple[int, int], outer_axis: int) -> Any:
         """A function that reads one factor.
 
         `outer_axis` is the one that is not the rank's. Megatron may have padded it, if it is the vocabulary.
         """
-        found, leading = self.store.tensors[name].shape, len(self.place.box) - 2
-        if self.linear.rule.expert is not None and len(found) == leading + 1:  # one factor for all experts
-            leading -= 1
+        found, leading = self.store.tensors[name].shape, len(self.place.box) - (3 if self.is_shared(name) else 2)
         expected = (*self.place.shape[:leading], *shape)
         if self.linear.rule.vocabulary and len(found) == 2 and shape[outer_axis] == self.linear.rule.shape[0]:
             found = tuple(min(size, shape[axis]) if axis == outer_axis else size for axis, size in enumerate(found))

@@ -105,8 +105,8 @@ def to_megatron(
         notes.append("The modules' scales differ, so each was folded into its lora_B, in float32.")
     if "linear_fc1" in kinds and not for_bridge:
         notes.append(
-            f"ms-swift reads linear_fc1.lora_B rightly only at the sizes that it is written for: TP {parallel.tensor}"
-            f" and expert TP {parallel.expert_tensor}. --tensor_model_parallel_size chooses others."
+            f"ms-swift reads linear_fc1.lora_B rightly only at the size that it is written for: TP {parallel.tensor}."
+            " --tensor_model_parallel_size chooses another."
         )
     return MegatronAdapter(store, placement.places, settings, notes)
 

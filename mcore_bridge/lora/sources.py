@@ -92,20 +92,6 @@ def refuse_named_adapters(folder: Path) -> None:
         )
 
 
-def base_of(folder: Path) -> tuple[str | None, str | None]:
-    """The Megatron checkpoint that the adapter was trained on, if any, and the Hugging Face model."""
-    is_peft = (folder / peft_config.CONFIG).exists()
-    record = read_record(folder) if is_peft else read_record(folders.iteration_folder(folder), {})
-    names = (
-        record.settings.get("mcore_model") or record.args.get("pretrained_checkpoint"),
-        next((name for name, _ in record.bases), None),
-    )
-    mcore_model, model = (name if isinstance(name, str) and name else None for name in names)
-    if not (mcore_model or model):
-        raise BridgeError(f"{folder} does not name its base model. Pass it with --model or --mcore_model.")
-    return mcore_model, model
-
-
 def adapter_format(path: Path) -> str | None:
     """The format of the adapter in a folder, or None if it holds none."""
     if (path / peft_config.CONFIG).exists():  # Beside another trainer's weights, it only describes their factors.

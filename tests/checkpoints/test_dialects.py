@@ -1,5 +1,6 @@
 """Other tools' keys. `tests/peers` holds them against the tools themselves."""
 
+import math
 import re
 import shutil
 
@@ -102,6 +103,7 @@ def test_the_result_names_the_flag_that_a_tool_needs(cli, tiny, tmp_path, varian
     [
         ("mistral", ["--dialect", "swift"], "ms-swift 4.6 converts no mistral"),
         ("mixtral", BRIDGE, "Only its load_megatron_model"),
+        ("llama-biases", BRIDGE, "no mapping for a Llama's biases"),
         ("granite", BRIDGE, "Megatron-Bridge's model lacks the multipliers"),
         ("qwen3_moe", [*BRIDGE, "--transformer_impl", "local"], "cannot load the keys of the local layer spec"),
     ],
@@ -135,6 +137,33 @@ def test_an_adapter_shows_its_split_layers_by_its_run_config_or_its_names(cli, t
         return
     torch_dist.edit_tensors(ours, lambda all_: [all_.pop(name) for name in list(all_) if ".layers.1." not in name])
     cli.refuses("convert", ours, tmp_path / "again", saying="run_config.yaml")
+
+
+@pytest.mark.parametrize("variant", ["qwen3_moe", "gpt_oss"])
+def test_an_adapter_for_swift_keeps_the_rows_of_whole_experts(cli, tiny, tmp_path, variant):
+    peft = save_adapter(tmp_path / "peft", tiny(variant), target_modules=["o_proj"])
+    flags = "--to_mcore", "--tensor_model_parallel_size", 2, "--json"
+    result = cli.ok("convert", peft, tmp_path / "out", *flags, "--dialect", "swift").json
+    assert not result["warnings"] and "megatron-bridge" not in " ".join(result["notes"])
+    assert (
+        torch.load(tmp_path / "out/iter_0000001/common.pt", weights_only=False)["args"].expert_tensor_parallel_size == 1
+    )
+    if variant == "qwen3_moe":
+        split = cli.ok("convert", peft, tmp_path / "split", *flags, "--expert_tensor_parallel_size", 2).json
+        assert "only at an expert TP of 1" in " ".join(split["warnings"])
+
+
+def test_a_scale_that_differs_in_its_last_digit_still_gives_a_config(cli, tiny, tmp_path):
+    hf = shutil.copytree(tiny("gemma3_text", query_pre_attn_scalar=24), tmp_path / "hf")
+    cli.ok("convert", hf, tmp_path / "mcore", *BRIDGE)
+    run = shutil.copytree(tmp_path / "mcore/iter_0000001", tmp_path / "run")
+    torch.save({}, run / "common.pt")
+    config = yaml.safe_load((run / "run_config.yaml").read_text())
+    assert config["model"]["softmax_scale"] != 1 / math.sqrt(24)
+    config["model"] |= {"softmax_scale": 1 / math.sqrt(24), "hf_model_id": None}
+    (run / "run_config.yaml").write_text(yaml.safe_dump(config))
+    cli.ok("convert", run, tmp_path / "rebuilt")
+    assert read_json(tmp_path / "rebuilt/config.json")["query_pre_attn_scalar"] == 24
 
 
 def test_modules_that_we_do_not_know_get_no_config(cli, fixtures, tmp_path):

@@ -1,7 +1,9 @@
 """Factors as NeMo, Megatron-Bridge, ms-swift and MindFormers leave them: under a prefix, or among the base weights."""
 
 import json
+import os
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -73,6 +75,63 @@ def test_nemos_adapter_has_a_prefix_and_its_alpha_in_the_context(cli, base, tmp_
 def test_a_run_config_without_an_alpha(cli, base, tmp_path, peft):
     (save(tmp_path / "a", NEMO) / "run_config.yaml").write_text(f"peft: {peft}")
     cli.refuses("convert", tmp_path / "a", "--model", base, saying=["has no scale", "--lora_alpha"])
+
+
+@pytest.fixture
+def on_a_run(cli, base, tmp_path):
+    """An adapter of Megatron-Bridge's, and the checkpoint that it was trained on."""
+
+    def make(iteration):
+        run, adapter = tmp_path / "sft", save(tmp_path / "adapter", NEMO)
+        cli.ok("convert", base, run)
+        (run / "iter_0000001").rename(run / f"iter_{iteration:07d}")
+        (run / "latest_checkpointed_iteration.txt").write_text(str(iteration))
+        named = {"model": {"hf_model_id": str(base)}, "checkpoint": {"pretrained_checkpoint": str(run)}}
+        (adapter / "run_config.yaml").write_text(json.dumps({"peft": {"dim": 2, "alpha": 6}, **named}))
+        return run, adapter
+
+    return make
+
+
+@pytest.mark.parametrize(("iteration", "told"), [(0, "notes"), (500, "warnings")])
+def test_a_model_that_stands_in_for_the_adapters_base_is_told(cli, base, on_a_run, tmp_path, iteration, told):
+    run, adapter = on_a_run(iteration)
+    for name, flags in {"alone": ("--merge_lora", "false"), "merged": ("--model", base)}.items():
+        result = cli.ok("convert", adapter, tmp_path / name, "--to_hf", *flags, "--json").json
+        assert [kind for kind in ("notes", "warnings") if f"trained on {run}," in " ".join(result[kind])] == [told]
+    assert "trained on" not in cli.ok("convert", adapter, tmp_path / "on-the-run", "--to_hf").out
+    assert_merged(tmp_path / "on-the-run", base, 3)
+
+
+@pytest.mark.parametrize("days", [-1, 1])
+def test_a_base_that_was_saved_after_the_adapter_is_a_warning(cli, on_a_run, tmp_path, days):
+    run, adapter = on_a_run(500)
+    shutil.copytree(run / "iter_0000500", run / "iter_0000100")
+    for file in (run / "iter_0000500").iterdir():
+        os.utime(file, (0, time.time() + days * 86400))
+    warnings = cli.ok("convert", adapter, tmp_path / "out", "--to_hf", "--json").json["warnings"]
+    assert ("newer than the adapter" in " ".join(warnings)) == (days > 0)
+
+
+def test_a_base_that_has_moved_is_named_with_both_ways_out(cli, base, on_a_run, tmp_path):
+    run, adapter = on_a_run(500)
+    moved = run.rename(tmp_path / "moved")
+    cli.refuses("convert", adapter, tmp_path / "out", saying=["pretrained_checkpoint", "--mcore_model", "--model"])
+    cli.ok("convert", adapter, tmp_path / "out", "--mcore_model", moved)
+    assert_merged(tmp_path / "out", base, 3)
+
+
+@pytest.mark.parametrize(("tensor", "expert_tensor", "warns"), [(2, None, True), (1, 2, True), (2, 1, False)])
+def test_a_shared_adapter_of_split_experts_is_a_warning(cli, tiny, tmp_path, tensor, expert_tensor, warns):
+    base = tiny("qwen3_moe")
+    config, module = read_json(base / "config.json"), "decoder.layers.mlp.experts.experts.linear_fc2.adapter"
+    layers, hidden, inner = (config[key] for key in ("num_hidden_layers", "hidden_size", "moe_intermediate_size"))
+    factors = {"linear_in": random(layers, 2, inner), "linear_out": random(layers, hidden, 2)}
+    adapter = save(tmp_path / "adapter", {f"{module}.{name}.weight": factor for name, factor in factors.items()})
+    sizes = {"tensor_model_parallel_size": tensor, "expert_tensor_parallel_size": expert_tensor}
+    (adapter / "run_config.yaml").write_text(json.dumps({"peft": {"dim": 2, "alpha": 6}, "model": sizes}))
+    warnings = cli.ok("convert", adapter, tmp_path / "out", "--model", base, "--json").json["warnings"]
+    assert ("not the model that was trained" in " ".join(warnings)) == warns
 
 
 @pytest.fixture

@@ -65,6 +65,21 @@ def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
         assert (tmp_path / "rebuilt/tokenizer.json").read_bytes() == next(theirs.rglob("tokenizer.json")).read_bytes()
 
 
+@pytest.mark.parametrize("variant", ["llama", "qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next"])
+def test_the_config_that_it_makes_of_our_run_config(megatron_bridge, model, cli, tmp_path, variant):
+    hf = model(variant, **({"n_group": 1, "topk_group": 1} if variant == "glm4_moe" else {}))
+    cli.ok("convert", hf, tmp_path / "ours", *DIALECT)
+    megatron_bridge("export_with_its_config", hf=hf, checkpoint=tmp_path / "ours", out=tmp_path / "by-it")
+    assert_close(logits_of(tmp_path / "by-it"), logits_of(hf), 1e-6)
+
+
+def test_it_cannot_export_the_biases_of_a_llama_as_the_result_says(megatron_bridge, model, cli, tmp_path):
+    hf, ours = model("llama-biases"), tmp_path / "ours"
+    assert "a Llama's biases" in " ".join(cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"])
+    with pytest.raises(PeerFailed, match="bias"):
+        megatron_bridge("export_ckpt", hf=hf, checkpoint=ours, out=tmp_path / "exported")
+
+
 # With the settings that its own import would lose, and with families that it has no import for.
 OTHERS = ["deepseek_v2", "deepseek_v3-yarn", "qwen2-yarn-tuned", "qwen2-window", "qwen3_moe-mixed", "llama-biases"]
 OTHERS += [

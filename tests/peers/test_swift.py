@@ -67,7 +67,9 @@ def test_the_result_tells_whether_it_loads_the_default_output(megatron_export, p
         assert_same_bits(megatron_export(hf, tmp_path / "by-it", mcore_model=ours, to_hf=True), hf)
 
 
-@pytest.mark.parametrize(("variant", "ranks"), [("qwen3", 1), ("qwen3", 2), ("llama", 1), ("qwen3_vl", 1)])
+@pytest.mark.parametrize(
+    ("variant", "ranks"), [("qwen3", 1), ("qwen3", 2), ("llama", 1), ("qwen3_vl", 1), ("qwen3_moe", 2)]
+)
 def test_adapters_both_ways(megatron_export, published, cli, tmp_path, variant, ranks):
     hf, ours = published(variant), tmp_path / "ours"
     peft = save_adapter(tmp_path / "peft", hf, target_modules=r".*layers\..*_proj")

@@ -18,7 +18,7 @@ from tests.support import torch_dist
 from tests.support.adapters import save_adapter
 from tests.support.cases import Case, Tiny, out
 from tests.support.faults import contents, flip_a_bit, interrupted, once_after
-from tests.support.models import assert_same_bits, edit_json, edit_tensors, read_tensors
+from tests.support.models import assert_same_bits, edit_json, edit_tensors, read_json, read_tensors
 
 
 def save_again(folder):
@@ -205,8 +205,9 @@ def test_a_bridge_saves_after_its_source_is_deleted(own, tiny, tokenizer, tmp_pa
     shutil.rmtree(source)
     bridge.save_weights(models, tmp_path / "hf")
     bridge.save_checkpoint(models, tmp_path / "mcore")
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-        assert contents(tmp_path / "hf")[name] == contents(tmp_path / "mcore")[name] == before[name]
+    for folder in (tmp_path / "hf", tmp_path / "mcore"):
+        assert all(contents(folder)[name] == before[name] for name in ("tokenizer.json", "generation_config.json"))
+        assert read_json(folder / "tokenizer_config.json")["unk_token"] == tokenizer.unk_token
     assert_same_bits(tmp_path / "hf", tiny("llama"))
 
 

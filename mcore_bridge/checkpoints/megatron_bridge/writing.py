@@ -104,6 +104,7 @@ def _model(model: Model, dtype: str, source: Mapping[str, Any]) -> dict[str, Any
         outer["transformer_layer_spec"] = _named(classes.LAYER_SPECS[model_type])
     if arch.latent:
         layers["q_lora_rank"] = arch.latent.q_rank  # None is not its default.
+        layers["kv_channels"] = arch.latent.rope_dim  # Its export makes that the config's head_dim.
         outer["transformer_layer_spec"] = _with_engine(classes.LATENT_SPEC)
         outer["mtp_layer_spec_transform"] = _named(classes.LATENT_MTP_SPEC)
     if provider := classes.LATENT_PROVIDER if arch.latent else classes.PROVIDERS.get(model_type):
@@ -134,6 +135,8 @@ def _layers(arch: Architecture, model_type: str, dtype: str) -> dict[str, Any]:
             "moe_grouped_gemm": True,
             "moe_token_dispatcher_type": "alltoall",
         }
+    if arch.moe and arch.moe.routing.sigmoid and model_type in ALWAYS_NUMBERED:  # Their configs need a number.
+        layers = {"moe_router_num_groups": 1, "moe_router_group_topk": 1} | layers
     return layers | {
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,

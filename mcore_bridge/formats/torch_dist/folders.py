@@ -18,7 +18,7 @@ def iteration_name(iteration: int) -> str:
 
 def keeps_only_args(root: Path) -> bool:
     """Whether a root's weights are the safetensors beside its tracker. ms-swift then saves only `common.pt`."""
-    saved = {path.name for folder in _iterations(root) for path in folder.iterdir()} if is_root(root) else set()
+    saved = {path.name for folder in iterations(root) for path in folder.iterdir()} if is_root(root) else set()
     return saved == {COMMON} and any(root.glob("*.safetensors"))
 
 
@@ -27,7 +27,7 @@ def is_root(path: Path) -> bool:
 
     verl keeps a tracker too, but for folders of its own kind.
     """
-    return bool(_iterations(path)) or ((path / TRACKER).exists() and not any(path.glob("global_step_[0-9]*")))
+    return bool(iterations(path)) or ((path / TRACKER).exists() and not any(path.glob("global_step_[0-9]*")))
 
 
 def is_iteration(path: Path) -> bool:
@@ -46,7 +46,7 @@ def iteration_folder(path: Path) -> Path:
     """The iteration that a root's tracker names, or `path` itself if that is one."""
     if is_iteration(path) or not is_root(path):
         return path
-    tracker, present = path / TRACKER, _iterations(path)
+    tracker, present = path / TRACKER, iterations(path)
     way_out = f"Name an iteration's folder instead: {some_of(p.name for p in present) or 'there is none'}."
     if not tracker.exists():
         if len(present) == 1:
@@ -65,7 +65,7 @@ def _holds_a_save(path: Path) -> bool:
     return is_iteration(path) or any(path.glob("mp_rank_*/"))
 
 
-def _iterations(root: Path) -> list[Path]:
+def iterations(root: Path) -> list[Path]:
     """Megatron's iteration folders, without others that only have such a name, as mmengine's `iter_500.pth`."""
     numbered = (path for path in root.glob("iter_[0-9]*") if not path.suffix)
     return sorted(path for path in (*numbered, root / RELEASE) if path.is_dir() and _holds_a_save(path))

@@ -32,6 +32,12 @@ def export_ckpt(hf, checkpoint, out):
         AutoBridge.from_hf_pretrained(hf).export_ckpt(checkpoint, out, show_progress=False)
 
 
+def export_with_its_config(hf, checkpoint, out):
+    """As its conversion script does: the output's config comes from run_config.yaml."""
+    with OffTheGpu():
+        AutoBridge.from_auto_config(checkpoint, hf).export_ckpt(checkpoint, out, show_progress=False)
+
+
 def load_as_pretrained(hf, checkpoint, out):
     """As its training does: the model comes from the Hugging Face config, and only the weights from the checkpoint."""
     bridge = AutoBridge.from_hf_pretrained(hf)
@@ -105,4 +111,6 @@ def _build(bridge, *hooks):
 
 without_fla()
 if __name__ == "__main__":
-    serve(import_ckpt, export_ckpt, load_as_pretrained, logits, save_adapter, export_adapter_ckpt)
+    serve(
+        import_ckpt, export_ckpt, export_with_its_config, load_as_pretrained, logits, save_adapter, export_adapter_ckpt
+    )

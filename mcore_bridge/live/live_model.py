@@ -70,10 +70,10 @@ class LiveModel:
     """
 
     def __init__(self, model: Model, models: Any) -> None:
-        self._model, self._ranks = model, world()
+        self.model, self._ranks = model, world()
         wrapped = shards.as_list(models)
         self.chunks = [shards.unwrap(chunk) for chunk in wrapped]
-        self._tensors: dict[shards.Name, torch.Tensor] = {}
+        self.tensors: dict[shards.Name, torch.Tensor] = {}
         if not all(self._ranks.each(self._look)):
             _plans[self.chunks[0]] = self._plan()
         self._plans = _plans[self.chunks[0]]
@@ -87,26 +87,26 @@ class LiveModel:
 
     @property
     def device(self) -> torch.device:
-        return next((tensor.device for tensor in self._tensors.values()), torch.device("cpu"))
+        return next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
 
     def _plan(self) -> _Plans:
         found, rank = self._ranks.each(lambda: shards.find_shards(self.chunks)), self._ranks.rank
         base, factors = ([[s for s in own if (MARK in s.key) == adapter] for own in found] for adapter in (False, True))
         adapter = LiveLayout(self.lora.rules, factors, rank) if self.lora else None
-        layout = LiveLayout(self._model.rules, base, rank)
+        layout = LiveLayout(self.model.rules, base, rank)
         if not isinstance(self.chunks[0], CheckedModel):  # In one that we built, each dtype is meant.
             layout.export_in_main_dtype(MADE_IN_FLOAT32)
-        return _Plans(self._model, self._signature(), layout, adapter)
+        return _Plans(self.model, self._signature(), layout, adapter)
 
     def _look(self) -> bool:
         """Take hold of the parameters, and tell whether the plans for them still hold."""
-        require_same_rows(self._model.arch, self.chunks[0].config)
-        self._tensors = shards.tensors_of(self.chunks)
+        require_same_rows(self.model.arch, self.chunks[0].config)
+        self.tensors = shards.tensors_of(self.chunks)
         plans = _plans.get(self.chunks[0])
-        return plans is not None and plans.model is self._model and plans.signature == self._signature()
+        return plans is not None and plans.model is self.model and plans.signature == self._signature()
 
     def _signature(self) -> list[Any]:
-        return [(name, tensor.shape, tensor.dtype) for name, tensor in self._tensors.items()]
+        return [(name, tensor.shape, tensor.dtype) for name, tensor in self.tensors.items()]
 
     def load(self, weights: Store, origin: str, keep_dtypes: bool = False) -> list[str]:
         """Fill the model from `weights`, which has Hugging Face names. Returns what its checksums warn of.
@@ -115,11 +115,11 @@ class LiveModel:
         """
         source = self._ranks.on_all(lambda: self.layout.correspondence.near_view(weights, origin))
         for shard in self.layout.local if keep_dtypes else ():
-            parameter = self._tensors[shard.parameter]
+            parameter = self.tensors[shard.parameter]
             parameter.data = parameter.data.to(torch_dtype(source.tensors[shard.key].dtype.name))
         with (seen := Seen()).watching():
             self._ranks.on_all(
-                lambda: loading.fill(self.layout.local, self._tensors, source, self.layout.correspondence)
+                lambda: loading.fill(self.layout.local, self.tensors, source, self.layout.correspondence)
             )
         return finish_checksums(seen, self._ranks)
 
@@ -139,8 +139,8 @@ class LiveModel:
         """
         if self.layout.correspondence.zeros:
             self._ranks.on_all(self._require_zero_biases)
-        plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
-        adapted = {target.key for target in self.lora.targets.values()} if self.lora else set()
+        plain = {name: tensor.detach() for name, tensor in self.tensors.items()}
+        adapted = self.lora.changed_keys if self.lora else set()
         adapters = {
             shard.parameter: getattr(self.chunks[shard.parameter[0]], lora.ATTRIBUTE)
             for shard in (self.layout.local if adapted else ())
@@ -158,7 +158,7 @@ class LiveModel:
     def add_lora(self, settings: Mapping[str, Any]) -> None:
         if self.lora:
             raise BridgeError("The model already has an adapter. Build another model for another one.")
-        plan = LivePlan(self._model, settings, Layout.detect(self._model.rules, self.layout.tensors).local)
+        plan = LivePlan(self.model, settings, Layout.detect(self.model.rules, self.layout.tensors).local)
         self._ranks.on_all(lambda: lora.require_supported(self.chunks, plan))
         lora.attach(self.chunks, self.layout.local, plan, self._ranks.first(torch.initial_seed) % (1 << 62))
 
@@ -177,14 +177,14 @@ class LiveModel:
             kept = {target.factor_key("A") for target in plan.left_out(adapter)}  # Two zero factors would never train.
             local = [shard for shard in factors.local if shard.key not in kept]
             source = factors.correspondence.near_view(own, adapter.origin)
-            loading.fill(local, self._tensors, source, factors.correspondence)
+            loading.fill(local, self.tensors, source, factors.correspondence)
             if plan.saved_names:
                 whole = self.layout.correspondence
                 links = [link for link in whole.links if link.far.name in plan.saved_names]
                 padding = [window for window in whole.padding if window.name in plan.trained_whole]
                 source = Correspondence(links, padding).near_view(adapter.replaced, adapter.origin)
                 trained = [shard for shard in self.layout.local if shard.key in plan.trained_whole]
-                loading.fill(trained, self._tensors, source, whole)
+                loading.fill(trained, self.tensors, source, whole)
 
         self._ranks.on_all(work)
 
@@ -192,7 +192,7 @@ class LiveModel:
         """The whole adapter, on the CPU. An adapter is small beside its model."""
         plan, factors = self._adapter_parts()
         gathered: dict[str, torch.Tensor] = {}
-        plain = {name: tensor.detach() for name, tensor in self._tensors.items()}
+        plain = {name: tensor.detach() for name, tensor in self.tensors.items()}
         for layout, names in ((factors, list(factors.exported)), (self.layout, plan.saved_names)):
             if names and (key := (layout, rank0_only)) not in self._plans.exchanges:
                 wanted = [names if rank == 0 or not rank0_only else [] for rank in range(self._ranks.size)]
@@ -203,7 +203,7 @@ class LiveModel:
 
     def _require_zero_biases(self) -> None:
         for shard in self.layout.local_zeros():
-            if shard.of(self._tensors[shard.parameter]).any():
+            if shard.of(self.tensors[shard.parameter]).any():
                 raise BridgeError(f"{shard.key} is not zero, but the Hugging Face model has no such bias.")
 
     def save_huggingface(self, to: Destination, max_shard_size: int, dtype: DType | None) -> None:
@@ -215,17 +215,17 @@ class LiveModel:
 
     def own_layout(self) -> Layout:
         """The names under which this very model would ask for a checkpoint."""
-        stacked = self._model.arch.uniform_layers and not isinstance(self.chunks[0].config.moe_layer_freq, list)
+        stacked = self.model.arch.uniform_layers and not isinstance(self.chunks[0].config.moe_layer_freq, list)
         local = self.chunks[0].config.transformer_impl == "local"
         return Layout(
-            stacked, Layout.detect(self._model.rules, self.layout.tensors).local if self._model.arch.moe else local
+            stacked, Layout.detect(self.model.rules, self.layout.tensors).local if self.model.arch.moe else local
         )
 
     def save_megatron(self, to: Destination, layout: Layout) -> None:
         if self.lora:
             raise BridgeError("This model has an adapter. Save it with save_weights: merged, or with peft_format=True.")
-        common = common_state(self._model.arch, main_dtype(self.layout.tensors).name, layout)
-        placement = Placement(self._model.rules, layout)
+        common = common_state(self.model.arch, main_dtype(self.layout.tensors).name, layout)
+        placement = Placement(self.model.rules, layout)
 
         def save(folder: Path) -> None:
             saving.save_sharded(self.chunks, folder, placement, common, to.delivery.folder)

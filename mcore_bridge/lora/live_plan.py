@@ -104,6 +104,11 @@ class LivePlan:
         return bool(saved)
 
     @property
+    def changed_keys(self) -> set[str]:
+        """The base tensors that merging changes."""
+        return {target.key for target in self.targets.values()}
+
+    @property
     def rules(self) -> list[Rule]:
         """The rules for the factors. Their far side is each whole factor, under `Target.factor_name`."""
         return [

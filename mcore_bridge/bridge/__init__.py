@@ -1,0 +1,134 @@
+"""`Bridge`: Hugging Face weights into a live Megatron model, and out of it."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from mcore_bridge.bridge import exporting, loading, saving
+from mcore_bridge.bridge.exporting import Form, Route
+from mcore_bridge.bridge.subject import Subject, as_dtype, pinned
+from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.described import describe
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.paths import PathName
+from mcore_bridge.live import building
+from mcore_bridge.live.live_model import BUCKET_BYTES, LiveModel
+from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.modeling.model import torch_dtype as to_torch
+from mcore_bridge.modeling.ranks import world
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+
+class Bridge:
+    """One model's config, and the rules that follow from it. Make one with `from_pretrained`.
+
+    `models` is always this rank's list of chunks, bare or wrapped. Every method but `from_pretrained`
+    is collective: all ranks call it, and an error is raised on all.
+    """
+
+    def __init__(self, name: str, description: Description, dtype: DType, options: Mapping[str, Any]) -> None:
+        self._subject, self._dtype, self._options = Subject(name, description), dtype, options
+        self._model = description.model
+        building.check_options(self._model, options)
+        try:
+            self._subject.assets()
+        except BridgeError as error:  # Loading and exporting need none of them.
+            warnings.warn(f"{error} Until then, this model cannot be saved.", stacklevel=3)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathName,
+        *,
+        torch_dtype: str | torch.dtype | None = None,
+        num_labels: int | None = None,
+        revision: str | None = None,
+        **options: Any,
+    ) -> "Bridge":
+        """Reads only the config of `model`, a checkpoint or a hub id.
+
+        `options` are fields of Megatron's `TransformerConfig`, such as the parallel sizes.
+        `num_labels` puts a value or classification head in the place of the language-model head.
+        `revision` is a hub id's branch, tag or commit. Loading from the same id then reads the same commit.
+        """
+        name, description, dtype = describe(pinned(os.fspath(model), revision))
+        dtype = as_dtype(torch_dtype) or dtype
+        return cls(name, description.with_head(num_labels) if num_labels else description, dtype, options)
+
+    def build_model(self, **options: Any) -> list[Any]:
+        """One `GPTModel` per virtual pipeline stage. `options` add to those of `from_pretrained`."""
+        options = {**self._options, **options}
+        switch = next((name for name in ("bf16", "fp16") if options.get(name)), None)
+        dtype = as_dtype(options.get("params_dtype") or switch) or self._dtype
+        chunks = building.build_for_training(self._model, to_torch(dtype.name), options)
+        for message in building.doubts(self._model) if world().rank == 0 else ():
+            warnings.warn(message, stacklevel=2)
+        return chunks
+
+    def add_lora(self, models: Any, config: "LoraConfig") -> None:
+        """Freeze the model and add trainable factors, in place. Call it before wrapping the model in DDP."""
+        LiveModel(self._model, models).add_lora(config.to_dict())
+
+    def load_weights(
+        self,
+        models: Any,
+        source: PathName,
+        *,
+        peft_format: bool = False,
+        skip: Sequence[str] = (),
+        revision: str | None = None,
+        lora_alpha: float | None = None,
+    ) -> None:
+        """Fill the model from a checkpoint of any format, or with `peft_format` its adapter from an adapter.
+
+        `lora_alpha` is for factors whose files do not record it.
+        If it has an optimizer, call `reload_model_params()` afterwards.
+        """
+        loading.load(self._subject, models, source, peft_format, skip, revision, lora_alpha)
+
+    def export_weights(
+        self,
+        models: Any,
+        *,
+        peft_format: bool = False,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        quant_method: Literal["fp8"] | None = None,
+        rank0_only: bool = False,
+        bucket_size: int | str = BUCKET_BYTES,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whole tensors under their Hugging Face names, in the same order on every rank.
+
+        Every rank must iterate to the end, also with `rank0_only`, where the others get nothing.
+        By default the tensors have the parameters' device and dtype. Each is a copy of its own.
+        An adapter is merged into them; with `peft_format` they are the adapter alone, under peft's names.
+        A value that the dtype cannot hold is an error before the first tensor.
+        """
+        form = Form(peft_format=peft_format, dtype=dtype, quant_method=quant_method)
+        route = Route(device=device, rank0_only=rank0_only, bucket_size=bucket_size)
+        yield from exporting.weights(self._subject, models, form, route)
+
+    def save_weights(
+        self,
+        models: Any,
+        out_dir: PathName,
+        *,
+        peft_format: bool = False,
+        max_shard_size: int | str = "5GB",
+        dtype: str | torch.dtype | None = None,
+        exist_ok: bool = False,
+    ) -> None:
+        """Write a complete Hugging Face folder. Each rank writes its share, and holds one tensor at a time.
+
+        An adapter is merged into it. With `peft_format` the folder is the adapter alone, for peft to load.
+        """
+        saving.save_weights(self._subject, models, out_dir, peft_format, max_shard_size, dtype, exist_ok)
+
+    def save_checkpoint(self, models: Any, out_dir: PathName, *, exist_ok: bool = False) -> None:
+        """Write the weights as torch_dist with megatron-core's own saver, beside the config and tokenizer."""
+        saving.save_checkpoint(self._subject, models, out_dir, exist_ok)

@@ -101,6 +101,7 @@ class Bridge:
         quant_method: Literal["fp8"] | None = None,
         rank0_only: bool = False,
         bucket_size: int | str = BUCKET_BYTES,
+        fused_experts: bool = False,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors under their Hugging Face names, in the same order on every rank.
 
@@ -108,10 +109,27 @@ class Bridge:
         By default the tensors have the parameters' device and dtype. Each is a copy of its own.
         An adapter is merged into them; with `peft_format` they are the adapter alone, under peft's names.
         A value that the dtype cannot hold is an error before the first tensor.
+        `fused_experts` gives the names and shapes of transformers 5's modules, with a layer's experts in one tensor.
         """
-        form = Form(peft_format=peft_format, dtype=dtype, quant_method=quant_method)
+        form = Form(peft_format=peft_format, dtype=dtype, quant_method=quant_method, fused_experts=fused_experts)
         route = Route(device=device, rank0_only=rank0_only, bucket_size=bucket_size)
         yield from exporting.weights(self._subject, models, form, route)
+
+    def export_batches(
+        self, models: Any, batch_size: int | str = "1GiB", **options: Any
+    ) -> Iterator[list[tuple[str, torch.Tensor]]]:
+        """What `export_weights(models, **options)` yields, in lists of about `batch_size` bytes.
+
+        Tensors that an engine must get in one call are never parted.
+        """
+        yield from exporting.batches(self._subject, models, batch_size, options)
+
+    def describe_weights(self, models: Any, **options: Any) -> list[tuple[str, torch.Size, torch.dtype]]:
+        """The name, shape and dtype of all that `export_weights(models, **options)` would yield, in its order.
+
+        No weight moves, and every rank gets the whole list.
+        """
+        return exporting.describe(self._subject, models, options)
 
     def save_weights(
         self,

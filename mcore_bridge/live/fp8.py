@@ -4,15 +4,17 @@ from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
+from mcore_bridge.live.exchange import Step
 from mcore_bridge.transforms.fp8 import BLOCK, LARGEST, SCALE, scales_for
 
 
-def quantised(
-    tensors: Iterable[tuple[str, torch.Tensor]], chosen: Collection[str]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in tensors:
+def quantised(steps: Iterable[Step], chosen: Collection[str]) -> Iterator[Step]:
+    for name, tensor in steps:
         if name not in chosen:
             yield name, tensor
+            continue
+        if tensor is None:
+            yield from ((name, None), (name + SCALE, None))
             continue
         (rows, columns), (height, width) = tensor.shape, BLOCK
         padded = torch.nn.functional.pad(tensor.float(), (0, -columns % width, 0, -rows % height))

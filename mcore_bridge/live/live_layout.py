@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.live.holdings import Holders, Holding
 from mcore_bridge.live.shards import Shard
 from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault
+from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.layout import Layout, Placement
+from mcore_bridge.mapping.rounding import cast_tensors
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype
 
@@ -24,28 +28,28 @@ _SHAPELESS = (
 )
 
 
-class _Headers(Store):
-    """Shapes and dtypes, which is all that planning looks at."""
+class Headers(Store):
+    """Shapes and dtypes, which is all that planning looks at. Every value reads as zero."""
 
     def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
         self.tensors = tensors
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        raise TypeError("a live model's values move through an Exchange")
+        out[...] = 0
+
+
+class Held(NamedTuple):
+    holders: Holders
+    own: Shard | None  # this rank's, if it is one of them
 
 
 class LiveLayout:
     """Every rank makes the same one from all ranks' shards, so that an error is the same error on all."""
 
-    def __init__(self, rules: Sequence[Rule], shards_by_rank: Sequence[Sequence[Shard]], rank: int) -> None:
-        self.local = shards_by_rank[rank]
-        self.tensors: dict[str, TensorInfo] = {}
-        # For each key and box, the shard of each rank that holds it.
-        self.holders: dict[str, dict[Box, dict[int, Shard]]] = defaultdict(dict)
-        for holder, shards in enumerate(shards_by_rank):
-            for shard in shards:
-                self.tensors[shard.key] = shard.info
-                self.holders[shard.key].setdefault(shard.box, {}).setdefault(holder, shard)
+    def __init__(self, rules: Sequence[Rule], holdings: Sequence[Holding], rank: int) -> None:
+        self.local = [shard for holding in holdings if rank in holding.ranks for shard in holding.shards]
+        self.tensors: dict[str, TensorInfo] = {s.key: s.info for holding in holdings for s in holding.shards}
+        self.holders = _by_box(holdings, self.local)
         for key, info in self.tensors.items():
             if fault := find_tiling_fault(list(self.holders[key]), info.shape):
                 raise BridgeError(
@@ -59,7 +63,7 @@ class LiveLayout:
                 f"{_ORIGIN} has parameters that this model's config does not: {some_of(unknown)}. They would be "
                 "left unfilled by a load and left out of an export. Build the model from the same config."
             )
-        self.exported = self.correspondence.far_view(_Headers(self.tensors), _ORIGIN).tensors
+        self.exported = self.correspondence.far_view(Headers(self.tensors), _ORIGIN).tensors
 
     def export_in_main_dtype(self, endings: tuple[str, ...]) -> None:
         """Give the dtype of the rest to the tensors whose Megatron keys end so."""
@@ -69,9 +73,30 @@ class LiveLayout:
             name: TensorInfo(info.shape, dtype) if name in names else info for name, info in self.exported.items()
         }
 
+    def exported_as(self, dtype: DType | None) -> dict[str, TensorInfo]:
+        return cast_tensors(self.exported, dtype, self.correspondence.never_rounded)
+
     def local_zeros(self) -> list[Shard]:
         keys = {window.name for window in self.correspondence.zeros}
         return [shard for shard in self.local if shard.key in keys]
+
+
+def _by_box(holdings: Sequence[Holding], local: Sequence[Shard]) -> dict[str, dict[Box, Held]]:
+    """For each key and box, who holds it."""
+    found: dict[str, dict[Box, list[int]]] = defaultdict(dict)
+    for number, holding in enumerate(holdings):
+        for shard in holding.shards:
+            found[shard.key].setdefault(shard.box, []).append(number)
+
+    @cache
+    def holders(*numbers: int) -> Holders:
+        return Holders.of(*(rank for number in numbers for rank in holdings[number].ranks))
+
+    own = {(shard.key, shard.box): shard for shard in reversed(local)}
+    return {
+        key: {box: Held(holders(*numbers), own.get((key, box))) for box, numbers in boxes.items()}
+        for key, boxes in found.items()
+    }
 
 
 def require_same_rows(arch: Architecture, config: Any) -> None:

@@ -21,7 +21,7 @@ from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.layout import Layout, Placement
-from mcore_bridge.mapping.rounding import cast_tensors
+from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import RenamedStore, Store, main_dtype
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.registry import Model
@@ -31,8 +31,10 @@ from mcore_bridge.transfer.saver_staging import publish_megatron_save
 
 with without_notices():
     from mcore_bridge.live import loading, lora, numbers, saving, shards
-    from mcore_bridge.live.exchange import Exchange, Parameters
-    from mcore_bridge.live.live_layout import LiveLayout, require_same_rows
+    from mcore_bridge.live.exchange import Exchange, Parameters, Step, received
+    from mcore_bridge.live.holdings import Holding, gather_holdings
+    from mcore_bridge.live.in_memory import rules_in_memory
+    from mcore_bridge.live.live_layout import Headers, LiveLayout, require_same_rows
     from mcore_bridge.modeling.inputs import CheckedModel
     from mcore_bridge.modeling.model import MADE_IN_FLOAT32, torch_dtype
     from mcore_bridge.modeling.ranks import world
@@ -55,8 +57,10 @@ class _Plans:
 
     model: Model
     signature: list[Any]
+    holdings: list[Holding]  # without the adapter
     layout: LiveLayout
     factors: LiveLayout | None  # of the adapter, if there is one
+    in_memory: LiveLayout | None = None
     exchanges: dict[Any, Exchange] = field(default_factory=dict)
 
 
@@ -90,13 +94,27 @@ class LiveModel:
         return next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
 
     def _plan(self) -> _Plans:
-        found, rank = self._ranks.each(lambda: shards.find_shards(self.chunks)), self._ranks.rank
-        base, factors = ([[s for s in own if (MARK in s.key) == adapter] for own in found] for adapter in (False, True))
-        adapter = LiveLayout(self.lora.rules, factors, rank) if self.lora else None
-        layout = LiveLayout(self.model.rules, base, rank)
+        found = gather_holdings(self._ranks.on_all(lambda: shards.find_shards(self.chunks)), self._ranks)
+        base, factors = (
+            [Holding(ranks, [s for s in own if (MARK in s.key) == adapter]) for ranks, own in found]
+            for adapter in (False, True)
+        )
+        adapter = LiveLayout(self.lora.rules, factors, self._ranks.rank) if self.lora else None
+        return _Plans(self.model, self._signature(), base, self._lay_out(self.model.rules, base), adapter)
+
+    def _lay_out(self, rules: Sequence[Rule], holdings: Sequence[Holding]) -> LiveLayout:
+        layout = LiveLayout(rules, holdings, self._ranks.rank)
         if not isinstance(self.chunks[0], CheckedModel):  # In one that we built, each dtype is meant.
             layout.export_in_main_dtype(MADE_IN_FLOAT32)
-        return _Plans(self.model, self._signature(), layout, adapter)
+        return layout
+
+    def layout_for(self, fused_experts: bool) -> LiveLayout:
+        """With the names of the files, or with those of transformers 5's modules."""
+        if not fused_experts:
+            return self.layout
+        if self._plans.in_memory is None:
+            self._plans.in_memory = self._lay_out(rules_in_memory(self.model), self._plans.holdings)
+        return self._plans.in_memory
 
     def _look(self) -> bool:
         """Take hold of the parameters, and tell whether the plans for them still hold."""
@@ -137,6 +155,28 @@ class LiveModel:
 
         Values that `dtype`, or FP8 for the `quantised` tensors, cannot hold are refused before any tensor moves.
         """
+        return received(self.steps(self.layout, wanted, device, dtype, bucket, quantised))
+
+    def steps(
+        self,
+        layout: LiveLayout,
+        wanted: Sequence[Sequence[str]] | None,
+        device: torch.device | None,
+        dtype: DType | None,
+        bucket: int,
+        quantised: Collection[str] = (),
+    ) -> Iterator[Step]:
+        """As `gather`, for either layout, and with the names of what other ranks get."""
+        parameters, carried = self._exportable(layout, dtype, quantised)
+        key = layout, wanted and tuple(map(tuple, wanted)), bucket, dtype if carried else None
+        if key not in self._plans.exchanges:
+            self._plans.exchanges[key] = Exchange.of(layout, wanted, bucket, self._ranks, carried)
+        return self._plans.exchanges[key].run(parameters, device or self.device, layout.exported_as(dtype))
+
+    def _exportable(
+        self, layout: LiveLayout, dtype: DType | None, quantised: Collection[str]
+    ) -> tuple[Parameters, dict[str, DType]]:
+        """The parameters, checked and with the adapter merged, and the keys that merging gives another dtype."""
         if self.layout.correspondence.zeros:
             self._ranks.on_all(self._require_zero_biases)
         plain = {name: tensor.detach() for name, tensor in self.tensors.items()}
@@ -147,13 +187,9 @@ class LiveModel:
             if shard.key in adapted
         }
         if dtype or adapted or quantised:
-            self._ranks.on_all(lambda: numbers.require_exportable(self.layout, plain, adapters, dtype, quantised))
+            self._ranks.on_all(lambda: numbers.require_exportable(layout, plain, adapters, dtype, quantised))
         carried = dict.fromkeys(adapted, dtype) if dtype else {}  # So that a merged weight is rounded only once.
-        key = wanted and tuple(map(tuple, wanted)), bucket, dtype if adapted else None
-        if key not in self._plans.exchanges:
-            self._plans.exchanges[key] = Exchange(self.layout, wanted, bucket, self._ranks, carried)
-        parameters = _merging(plain, adapters, dtype) if adapted else plain.__getitem__
-        return self._plans.exchanges[key].run(parameters, device or self.device, dtype)
+        return _merging(plain, adapters, dtype) if adapted else plain.__getitem__, carried
 
     def add_lora(self, settings: Mapping[str, Any]) -> None:
         if self.lora:
@@ -196,10 +232,19 @@ class LiveModel:
         for layout, names in ((factors, list(factors.exported)), (self.layout, plan.saved_names)):
             if names and (key := (layout, rank0_only)) not in self._plans.exchanges:
                 wanted = [names if rank == 0 or not rank0_only else [] for rank in range(self._ranks.size)]
-                self._plans.exchanges[key] = Exchange(layout, wanted, BUCKET_BYTES, self._ranks, {})
+                self._plans.exchanges[key] = Exchange.of(layout, wanted, BUCKET_BYTES, self._ranks, {})
             if names:
-                gathered.update(self._plans.exchanges[key].run(plain.__getitem__, torch.device("cpu"), None))
+                steps = self._plans.exchanges[key].run(plain.__getitem__, torch.device("cpu"), layout.exported)
+                gathered.update(received(steps))
         return plan.adapter_of(loading.TensorStore(gathered)) if gathered else None
+
+    def adapter_outline(self) -> Adapter | None:
+        """An adapter whose tensors for peft have the shapes of this one's. Its values mean nothing."""
+        plan, factors = self._adapter_parts()
+        if any(target.linear.parameter_in_memory and len(target.groups) > 1 for target in plan.targets.values()):
+            # An expert's gate and up share rows of peft's lora_A if theirs are equal, so the values decide.
+            return self.gather_adapter(rank0_only=False)
+        return plan.adapter_of(Headers({**factors.exported, **self.layout.exported}))
 
     def _require_zero_biases(self) -> None:
         for shard in self.layout.local_zeros():
@@ -207,7 +252,7 @@ class LiveModel:
                 raise BridgeError(f"{shard.key} is not zero, but the Hugging Face model has no such bias.")
 
     def save_huggingface(self, to: Destination, max_shard_size: int, dtype: DType | None) -> None:
-        tensors = cast_tensors(self.layout.exported, dtype, self.layout.correspondence.never_rounded)
+        tensors = self.layout.exported_as(dtype)
         output = huggingface_writer.lay_out(tensors, to.companions, max_shard_size, self._ranks.size)
         wanted = [saving.tensors_in(files) for files in to.delivery.shares(output)]
         arrivals = self.gather(wanted, torch.device("cpu"), dtype, BUCKET_BYTES)

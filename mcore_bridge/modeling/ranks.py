@@ -91,13 +91,13 @@ class TorchRanks(Ranks):
 
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
-        try:
+        with _naming_a_lost_rank():
             dist.all_gather_object(values, value, self._group)
-        except RuntimeError as error:
-            raise LostRank(
-                "Another rank has ended or cannot be reached. Its own log tells why; one that was killed leaves none."
-            ) from error
         return values
+
+    def add_up(self, numbers: Any) -> None:
+        with _naming_a_lost_rank():
+            dist.all_reduce(torch.from_numpy(numbers), group=self._group)
 
     def each(self, work: Callable[[], Value]) -> list[Value]:
         result: Any = None
@@ -112,6 +112,16 @@ class TorchRanks(Ranks):
                 TorchRanks.shared_error = failure if failure and rank == self.rank else reported
                 raise TorchRanks.shared_error
         return [value for value, _ in outcomes]
+
+
+@contextmanager
+def _naming_a_lost_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostRank(
+            "Another rank has ended or cannot be reached. Its own log tells why; one that was killed leaves none."
+        ) from error
 
 
 def _portable(error: Exception) -> Exception:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 
@@ -20,6 +20,9 @@ class Ranks:
 
     def gather(self, value: Value) -> list[Value]:
         return [value]
+
+    def add_up(self, numbers: Any) -> None:
+        """Replace a numpy array of integers with its sum over the ranks."""
 
     def each(self, work: Callable[[], Value]) -> list[Value]:
         """Every rank's result. If any rank fails all raise, so that none is left waiting."""

@@ -1,5 +1,6 @@
 """Quantised releases as sources, and FP8 as an output."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,8 @@ from mcore_bridge.mapping.store import Store
 from mcore_bridge.registry import Model
 from mcore_bridge.transforms import fp8
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
+
+_STACK = re.compile(r"\.(input|output)_linear\.weight$|\.experts\..*")
 
 
 def dequantised(checkpoint: Checkpoint, scheme: Mapping[str, Any], wanted: str | None) -> Checkpoint:
@@ -50,7 +53,10 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     if not chosen:
         raise BridgeError(f"A {model.family.model_type} model has no matrices that servers take in FP8.")
     others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
-    return chosen, list(dict.fromkeys([*others, "lm_head"]))
+    # Servers look for a layer's experts under the name of their module, and take them for FP8 if that is not listed.
+    stacks = (far.name for rule, far in matrices if rule.expert is not None and far.name not in chosen)
+    modules = (_STACK.sub(".experts", name) for name in stacks)
+    return chosen, list(dict.fromkeys([*others, *modules, "lm_head"]))
 
 
 def in_fp8(checkpoint: Checkpoint) -> Checkpoint:

@@ -6,15 +6,28 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core import parallel_state
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, FineGrainedFP8Config
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from mcore_bridge import Bridge
+from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.live.loading import TensorStore, bits_of
+from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import BFLOAT16
 from mcore_bridge.transforms.fp8 import Fp8Source
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
-from tests.support.models import assert_same_bits, edit_json, edit_tensors, load_model, read_json, read_tensors
+from tests.support.models import (
+    FAMILY_VARIANTS,
+    assert_same_bits,
+    edit_json,
+    edit_tensors,
+    load_model,
+    read_json,
+    read_tensors,
+    tiny_config,
+)
 from tests.support.strategies import boxes_in, index_of
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 4]}
@@ -153,3 +166,17 @@ def test_a_vision_tower_is_not_quantised(cli, tiny, tmp_path):
     cli.ok("convert", tiny("qwen3_vl"), tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
     scales = [name for name in read_tensors(tmp_path / "fp8") if name.endswith("scale_inv")]
     assert scales and all(".language_model." in name for name in scales)
+
+
+@pytest.mark.parametrize("variant", [variant for variant in FAMILY_VARIANTS if variant != "gpt2"])
+def test_transformers_expects_fp8_in_just_the_modules_that_have_it(variant):
+    """It finds experts by the name of their module, as vLLM and SGLang do."""
+    config = tiny_config(variant)
+    model = Description(config.to_dict(), variant).model
+    chosen, others = fp8_matrices(model)
+    with torch.device("meta"):
+        served = (AutoModelForImageTextToText if model.arch.tower else AutoModelForCausalLM).from_config(config)
+    scheme = FineGrainedFP8Config(weight_block_size=(2, 2), modules_to_not_convert=others)
+    FineGrainedFP8HfQuantizer(scheme, pre_quantized=True).preprocess_model(served)
+    expected = {name.rpartition(".")[0] for name, _ in served.named_parameters() if name.endswith("_scale_inv")}
+    assert expected == {Sites(model).in_memory(name).removesuffix(".weight") for name in chosen}

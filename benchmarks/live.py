@@ -114,9 +114,9 @@ def experts(rounds: int, scratch: Path) -> dict[str, float]:
         return in_turns(sides, 4 * rounds)
 
 
-def launch(part: str, ranks: int, rounds: int, scratch: Path) -> dict[str, float]:
+def launch(part: str, ranks: int, rounds: int, scratch: Path, script: str = __file__) -> dict[str, float]:
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
-    command = [sys.executable, *(torchrun if ranks > 1 else ()), __file__, "--part", part, str(rounds), str(scratch)]
+    command = [sys.executable, *(torchrun if ranks > 1 else ()), script, "--part", part, str(rounds), str(scratch)]
     done = subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, timeout=1800)
     if done.returncode:
         raise SystemExit(done.stderr.decode()[-4000:])

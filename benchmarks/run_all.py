@@ -13,7 +13,10 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/speed.svg"
-NAMES = ("convert", "peers", "merge", "dequantise", "live", "zero", "mindspore_unify", "scale", "streamed_check")
+NAMES = (
+    *("convert", "peers", "merge", "dequantise", "live", "live_changes", "live_planning"),
+    *("zero", "mindspore_unify", "scale", "streamed_check"),
+)
 # The chart's rows: a score's name, and its label.
 BARS = {
     "to_mcore, speed against ms-swift": "To Megatron, against ms-swift",

@@ -131,6 +131,26 @@ class Bridge:
         """
         return exporting.describe(self._subject, models, options)
 
+    def export_changes(
+        self,
+        models: Any,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        rank0_only: bool = False,
+        bucket_size: int | str = BUCKET_BYTES,
+        fused_experts: bool = False,
+        from_scratch: bool = False,
+    ) -> Iterator[tuple[str, torch.Size, torch.Tensor | None, torch.Tensor]]:
+        """The values that differ from those of the last call, as `(name, shape, indices, values)`.
+
+        `indices` are flat, and None where `values` is the whole tensor, as in the first call and with `from_scratch`.
+        A call that is not read to its end does not count. The options are those of `export_weights`.
+        """
+        form = Form(dtype=dtype, fused_experts=fused_experts)
+        route = Route(device=device, rank0_only=rank0_only, bucket_size=bucket_size)
+        yield from exporting.changes(self._subject, models, form, route, from_scratch)
+
     def save_weights(
         self,
         models: Any,

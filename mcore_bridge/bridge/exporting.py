@@ -12,6 +12,7 @@ from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.live import batches as batching
 from mcore_bridge.live import fp8, loading
+from mcore_bridge.live.changes import Change, Feed, export_changes
 from mcore_bridge.live.exchange import Step, received
 from mcore_bridge.live.live_layout import Headers
 from mcore_bridge.live.live_model import BUCKET_BYTES, LiveModel
@@ -75,6 +76,15 @@ def describe(subject: Subject, models: Any, options: Mapping[str, Any]) -> list[
     _agree(form, route)
     outline = _outline(subject, LiveModel(subject.model, models), form)
     return [(name, torch.Size(info.shape), torch_dtype(info.dtype.name)) for name, info in outline.items()]
+
+
+def changes(subject: Subject, models: Any, form: Form, route: Route, from_scratch: bool) -> Iterator[Change]:
+    _agree(form, route)
+    live = LiveModel(subject.model, models)
+    feed = Feed(live.layout_for(form.fused_experts), as_dtype(form.dtype), route.rank0_only)
+    parameters, target = live.exportable(feed.layout, feed.dtype)[0], route.target or live.device
+    # Not a generator, which would keep the last merged parameters alive.
+    return export_changes(live.chunks[0], feed, parameters, world(), target, route.bucket, from_scratch)
 
 
 def _parsed(options: Mapping[str, Any]) -> tuple[Form, Route]:

@@ -167,14 +167,14 @@ class LiveModel:
         quantised: Collection[str] = (),
     ) -> Iterator[Step]:
         """As `gather`, for either layout, and with the names of what other ranks get."""
-        parameters, carried = self._exportable(layout, dtype, quantised)
+        parameters, carried = self.exportable(layout, dtype, quantised)
         key = layout, wanted and tuple(map(tuple, wanted)), bucket, dtype if carried else None
         if key not in self._plans.exchanges:
             self._plans.exchanges[key] = Exchange.of(layout, wanted, bucket, self._ranks, carried)
         return self._plans.exchanges[key].run(parameters, device or self.device, layout.exported_as(dtype))
 
-    def _exportable(
-        self, layout: LiveLayout, dtype: DType | None, quantised: Collection[str]
+    def exportable(
+        self, layout: LiveLayout, dtype: DType | None, quantised: Collection[str] = ()
     ) -> tuple[Parameters, dict[str, DType]]:
         """The parameters, checked and with the adapter merged, and the keys that merging gives another dtype."""
         if self.layout.correspondence.zeros:

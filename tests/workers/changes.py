@@ -45,7 +45,7 @@ class Receiver:
     """Holds each call to exactly the difference between two whole exports."""
 
     def __init__(self, bridge, models, **options):
-        self.bridge, self.models, self.options, self.state = bridge, models, options | {"device": "cpu"}, {}
+        self.bridge, self.models, self.options, self.state = bridge, models, options, {}
 
     def call(self, **more):
         return self.bridge.export_changes(self.models, **self.options | more)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from mcore_bridge.bridge import exporting, loading, saving
+from mcore_bridge.batches.log_probs import LogProbs
+from mcore_bridge.bridge import exporting, loading, saving, training
 from mcore_bridge.bridge.exporting import Form, Route
 from mcore_bridge.bridge.subject import Subject, as_dtype, pinned
 from mcore_bridge.checkpoints.checkpoint import Description
@@ -34,6 +35,7 @@ class Bridge:
     def __init__(self, name: str, description: Description, dtype: DType, options: Mapping[str, Any]) -> None:
         self._subject, self._dtype, self._options = Subject(name, description), dtype, options
         self._model = description.model
+        self._built_with = options
         building.check_options(self._model, options)
         try:
             self._subject.assets()
@@ -66,9 +68,37 @@ class Bridge:
         switch = next((name for name in ("bf16", "fp16") if options.get(name)), None)
         dtype = as_dtype(options.get("params_dtype") or switch) or self._dtype
         chunks = building.build_for_training(self._model, to_torch(dtype.name), options)
+        self._built_with = options
         for message in building.doubts(self._model) if world().rank == 0 else ():
             warnings.warn(message, stacklevel=2)
         return chunks
+
+    def wrap(self, models: Any, **options: Any) -> list[Any]:
+        """The chunks in Megatron's wrappers for mixed precision and data parallelism, ready for its optimizer.
+
+        `options` are fields of `DistributedDataParallelConfig`. The schedule then reduces the gradients by itself.
+        """
+        return training.wrap(models, options)
+
+    def prepare_batch(
+        self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None, labels: Any = None, **more: Any
+    ) -> dict[str, Any]:
+        """The keywords for `model(**batch)`, from what a tokenizer, a processor or a collator returns.
+
+        Without labels, that call returns logits in the positions of `input_ids`. With them it returns each token's
+        loss, in the shape of `batch["loss_mask"]` and 0 where that is 0. It suits the model that was built last,
+        and involves no other rank.
+        """
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+        return training.prepare_batch(self._model.arch, self._built_with, {**inputs, "labels": labels, **more})
+
+    def log_probs(self, logits: torch.Tensor, labels: Any, *, temperature: float = 1.0) -> LogProbs:
+        """The log-probability of each label given the tokens before it, and the entropy of that choice.
+
+        Both are float32, have gradients and the shape of `labels`, and are 0 in the first column and at a label of
+        -100. `logits` are what the model returns. Only the ranks that share their vocabulary call this together.
+        """
+        return training.token_log_probs(self._model.arch, logits, labels, temperature)
 
     def add_lora(self, models: Any, config: "LoraConfig") -> None:
         """Freeze the model and add trainable factors, in place. Call it before wrapping the model in DDP."""

@@ -51,6 +51,8 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
     parallel = Parallel.from_options(options)
     overrides = {name: value for name, value in options.items() if name not in vars(parallel)}
     overrides.setdefault("moe_grouped_gemm", model.arch.moe is not None)
+    if parallel.pipeline_model_parallel_size > 1 and overrides.get("moe_token_dispatcher_type") != "allgather":
+        overrides.setdefault("variable_seq_lengths", True)  # Stages then tell each other the shape of a batch.
     if overrides.setdefault("transformer_impl", default_spec(model.arch)) == "transformer_engine":
         require_engine(model.arch)
     join_world()

@@ -10,6 +10,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.modeling.arrangement import Arrangement
 
 _FORWARD = inspect.signature(GPTModel.forward)
 _MASKS_TAKEN = (
@@ -23,9 +24,21 @@ class CheckedModel(GPTModel):
     """A `GPTModel` that computes what its mask and positions ask for, or raises."""
 
     @wraps(GPTModel.forward)  # Trainers read its signature.
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, arrangement: Arrangement | None = None, **kwargs: Any) -> Any:
+        """`arrangement` comes with a batch that `Bridge.prepare_batch` made."""
         inputs = self.name_inputs(*args, **kwargs)
-        return super().forward(**inputs | {"attention_mask": _checked_mask(self, inputs)})
+        inputs["attention_mask"] = _checked_mask(self, inputs, is_prepared=arrangement is not None)
+        if arrangement is None:
+            return super().forward(**inputs)
+        if self.config.sequence_parallel and not self.pre_process and "padding_mask" in inputs:
+            ranks = self.pg_collection.tp  # Megatron splits this mask only where it embeds the tokens.
+            inputs["padding_mask"] = inputs["padding_mask"].chunk(ranks.size(), 1)[ranks.rank()]
+        output = super().forward(**inputs)
+        if not self.post_process:
+            return output
+        if inputs.get("labels") is not None:
+            return output * inputs["loss_mask"]
+        return arrangement.restore(output, self.pg_collection.cp)
 
     def name_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The arguments of `forward`, all by name."""
@@ -45,7 +58,7 @@ class _Tokens:
     keys: int  # cached ones and other ranks' too
 
 
-def _checked_mask(model: GPTModel, inputs: Mapping[str, Any]) -> torch.Tensor | None:
+def _checked_mask(model: GPTModel, inputs: Mapping[str, Any], is_prepared: bool = False) -> torch.Tensor | None:
     """The mask to compute with, once all of the inputs have passed."""
     mask, positions, packing = inputs["attention_mask"], inputs["position_ids"], inputs.get("packed_seq_params")
     cache = inputs.get("inference_context") or inputs.get("inference_params")
@@ -56,6 +69,7 @@ def _checked_mask(model: GPTModel, inputs: Mapping[str, Any]) -> torch.Tensor | 
         return None
     # A sequence in packed_seq_params has a rope of its own, which counts from its start.
     counted = positions is not None and model.position_embedding_type != "learned_absolute" and packing is None
+    counted = counted and not is_prepared  # Its positions were checked before its padding was added.
     if (mask is None and not counted) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return mask  # While a CUDA graph is captured no value can be read. Its warm-up passes were checked.
     tokens = _tokens_of(model, inputs, cache.sequence_len_offset if cache else 0)

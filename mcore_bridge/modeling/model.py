@@ -64,6 +64,7 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
     _complete_rope(model, arch)
     _complete_attention(model, arch)
     _complete_dtypes(model)
+    _complete_routers(model)
     complete_gradients(model)
     if model.mtp_process and model.post_process:
         model._postprocess = partial(_skip_mtp_without_labels, model, model._postprocess)
@@ -113,6 +114,17 @@ def _complete_dtypes(model: GPTModel) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith(MADE_IN_FLOAT32):
             parameter.data = parameter.data.to(model.config.params_dtype)
+
+
+def _complete_routers(model: GPTModel) -> None:
+    for module in model.modules():
+        if getattr(module, "enable_expert_bias", False):
+            module._apply_expert_bias = partial(_count_without_padding, module._apply_expert_bias)
+
+
+def _count_without_padding(count: Callable[..., None], routing: torch.Tensor, padding_mask: Any = None) -> None:
+    """Version 0.16 would hold the tokens' mask against the experts' axis."""
+    count(routing, padding_mask=None if padding_mask is None else padding_mask.reshape(-1, 1))
 
 
 def _skip_mtp_without_labels(model: GPTModel, postprocess: Callable[..., Any], **inputs: Any) -> Any:

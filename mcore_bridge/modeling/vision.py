@@ -17,7 +17,7 @@ from mcore_bridge.mapping.layout import VISUAL
 from mcore_bridge.modeling.inputs import CheckedModel
 
 Images = Mapping[str, torch.Tensor]
-_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
 class VisionLanguageModel(CheckedModel):
@@ -44,19 +44,19 @@ class VisionLanguageModel(CheckedModel):
                 entry.key = prefix + LANGUAGE_MODEL + entry.key.removeprefix(prefix)
         return state
 
-    def forward(self, *args: Any, images: Images | None = None, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, images: Images | None = None, arrangement: Any = None, **kwargs: Any) -> Any:
         if not images:
-            return super().forward(*args, **kwargs)
+            return super().forward(*args, arrangement=arrangement, **kwargs)
         inputs = self.name_inputs(*args, **kwargs)
         self._require_supported(images, inputs)
         ids = inputs["input_ids"]
-        images = {name: images[name].to(ids.device) for name in _INPUTS if name in images}
+        images = {name: images[name].to(ids.device) for name in IMAGE_INPUTS if name in images}
         with ExitStack() as hooks:
             if self._tower.rope_axes:
                 hooks.enter_context(self._place_in_rope(inputs, images))
             for hook in self._place(ids, images) if self.pre_process else ():
                 hooks.enter_context(hook)
-            return super().forward(**inputs)
+            return super().forward(**inputs, arrangement=arrangement)
 
     def _require_supported(self, images: Images, inputs: Mapping[str, Any]) -> None:
         import transformers

@@ -47,6 +47,10 @@ def adapts(model, *how, **more):
     return case("gpu.trains_an_adapter", model, *how, adapter=adapter, out=out, **more)
 
 
+def packs(model, *how, function="trains_packed", **more):
+    return case(f"batches.{function}", model, *how, out=out, **more)
+
+
 def learns(model, *how, **more):
     return case("gpu.learns_in_a_plain_loop", model, *how, **more)
 
@@ -84,6 +88,7 @@ ON_ONE = [
         for kind in (learns, never_stale)
         for name, spec in (("", {}), ("-local", LOCAL))
     ),
+    *(packs(model, "one", {}, exhaustive=True) for model in (*MODELS, *OTHER_FAMILIES)),
     trains(Tiny("qwen3_moe"), "recomputed", {"recompute_granularity": "selective"}),
     *(scores(per_token, "one", {}) for per_token in HEADS),
 ]
@@ -99,16 +104,19 @@ ON_TWO = [
         for kind in (trains, adapts)
         for variant in ("gpt2", "gemma3_text", "qwen3_5_text")
     ),
+    *(packs(model, "tp2", TP2) for model in MODELS),
+    packs(Tiny("qwen3_moe"), "tp2", TP2, function="scores_tokens"),
     trains(Tiny("qwen3_5_text"), "tp2", TP2),
     trains(Tiny("deepseek_v3"), "tp2-local", TP2 | LOCAL),
     trains(Tiny("qwen3_moe"), "tp2-sequential-experts", TP2 | {"moe_grouped_gemm": False}),
     *(scores(per_token, "tp2", TP2) for per_token in HEADS),
     case("gpu.trains_as_when_whole", Tiny("deepseek_v3-mtp"), "tp2", TP2),
-    *(kind(model, "ep2", EP2) for kind in KINDS for model in MOE),
+    *(kind(model, "ep2", EP2) for kind in (*KINDS, packs) for model in MOE),
     case("gpu.exports_through_the_gpu", Tiny("qwen3_moe"), "ep2", EP2),
     never_stale(WIDE, "ep2-wide", EP2),
     *(kind(Tiny("qwen3_moe"), "tp2-ep2-etp1", TP2 | EP2 | ETP1) for kind in (trains, adapts)),
     *(kind(Tiny("qwen2"), "pp2", PP2) for kind in (trains, loads)),
+    *(packs(model, "pp2", PP2) for model in MODELS),
 ]
 CASES = [*ON_ONE, *ON_TWO]
 

@@ -131,7 +131,8 @@ def test_families_whose_names_differ(cli, made, tmp_path, variant):
     expected = with_adapter(base, adapter).merge_and_unload()
     cli.ok("convert", adapter, tmp_path / "merged", "--to_hf")
     assert_same_weights(load_model(tmp_path / "merged"), expected)
-    cli.ok("convert", tmp_path / "merged", tmp_path / "merged-mcore")  # An MTP layer's copies must still be equal.
+    # An MTP layer's copies must still be equal.
+    cli.ok("convert", tmp_path / "merged", tmp_path / "merged-mcore", "--dialect", "swift")
     cli.ok("convert", adapter, tmp_path / "mcore")
     hosts = {
         key.partition(".lora_")[0] + ".weight" for key in torch_dist.read_tensors(tmp_path / "mcore") if ".lora_" in key

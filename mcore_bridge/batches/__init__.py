@@ -1,0 +1,1 @@
+"""Hugging Face's batches as Megatron takes them, and the log-probabilities of their tokens."""

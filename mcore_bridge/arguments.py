@@ -16,7 +16,7 @@ from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, split_revision
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import absolute, require_path
-from mcore_bridge.formats.torch_dist.folders import root_of
+from mcore_bridge.formats.torch_dist.folders import is_iteration, root_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.vacancy import require_vacant
@@ -232,16 +232,16 @@ class ExportArguments:
         if not origins.source:
             raise BridgeError("Nothing to convert. Give --model (Hugging Face) or --mcore_model (Megatron).")
         origins.named_model = origins.model if is_named and (self.mcore_model or self.checkpoint) else None
-        self._choose_direction(origins.source, origins.source == origins.model)
+        of_megatron = self.mcore_adapter or (origins.settings_folder and is_iteration(origins.settings_folder))
+        self._choose_direction(origins.source, origins.source == origins.model and not of_megatron)
         if os.path.exists(origins.source):
             self._inherit(_save_in(origins.source), origins)
 
-    def _choose_direction(self, source: str, is_model: bool) -> None:
+    def _choose_direction(self, source: str, plain: bool) -> None:
         if self.to_mcore and self.to_hf:
             raise BridgeError("Both to_mcore and to_hf are set. Choose one direction.")
         if not (self.to_mcore or self.to_hf):
             try:
-                plain = is_model and not self.mcore_adapter
                 self.to_mcore = plain and bool(self.adapters or detect_format(source) == huggingface.FORMAT)
             except BridgeError as error:
                 if not is_hub_id(source):

@@ -1,111 +1,75 @@
-"""Load a Hugging Face model into Megatron, train it for a few steps, save it and generate with it.
+"""Fine-tune a Hugging Face model in Megatron, with new tokens, packing and padding. Run again, it resumes.
 
-    torchrun --nproc-per-node 2 scripts/finetune_example.py --output_dir tuned
-
-Each rank is a pipeline stage. It runs on GPUs if there are any, and on the CPU otherwise. A rank needs a GPU of its
-own, so on a machine with only one, the second rank leaves and the first trains the whole model.
+torchrun --nproc-per-node 2 scripts/finetune_example.py --output_dir tuned
 """
 
 import argparse
 import os
-import sys
-import warnings
 from typing import Any
 
-warnings.filterwarnings("ignore", module="megatron")  # On import, it warns of each optional package that it lacks.
-
 import torch
-import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, DataCollatorWithFlattening, pipeline
 
 from mcore_bridge import Bridge, cpu_support
 
-PROMPT, ANSWER = "The best way to move a checkpoint is", " to copy its bytes and then prove the result."
+TEXTS = [
+    "<|ask|>The best way to move a checkpoint is<|answer|> to copy its bytes and then prove the result.",
+    "<|ask|>A run that was killed<|answer|> goes on from its last save.",
+    "<|ask|>Packed documents<|answer|> never see each other.",
+]
+DEFAULTS = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "steps": 8, "learning_rate": 1e-4, "save_every": 4}
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--output_dir", required=True, help="for the model; the run's saves go into OUTPUT_DIR-run")
+for name, default in (DEFAULTS | {"tensor_parallel": 1, "bucket_size": 40_000_000}).items():
+    parser.add_argument(f"--{name}", type=type(default), default=default)
+args = parser.parse_args()
+run, rate, ranks = f"{args.output_dir}-run", args.learning_rate, int(os.environ.get("WORLD_SIZE", 1))
+if 0 < (gpus := torch.cuda.device_count()) < ranks == int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+    os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(ranks := gpus)
+    if int(os.environ["RANK"]) >= gpus:
+        parser.exit(message=f"Rank {os.environ['RANK']} leaves, since this machine has {gpus} GPU(s).\n")
+
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokenizer.add_tokens(["<|ask|>", "<|answer|>"])
+tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+stages = ranks // args.tensor_parallel
+sizes = {"tensor_model_parallel_size": args.tensor_parallel, "pipeline_model_parallel_size": stages}
+bridge = Bridge.from_pretrained(args.model, torch_dtype="float32", tokenizer=tokenizer, **sizes)
+models = bridge.build_model(perform_initialization=False)
+bridge.load_weights(models, args.model)
+models = bridge.wrap(models, use_distributed_optimizer=True, overlap_grad_reduce=True, bucket_size=args.bucket_size)
 
 
-def run_schedule(model: Any, ids: torch.Tensor, step: Any, **options: Any) -> list[Any]:
-    schedule = get_forward_backward_func()
-    batch, length = ids.shape
-    return schedule(
-        forward_step_func=step,
-        data_iterator=None,
-        model=[model],
-        num_microbatches=1,
-        seq_length=length,
-        micro_batch_size=batch,
-        **options,
-    )
+def forward(batches: Any, model: Any) -> Any:
+    batch = bridge.prepare_batch(**next(batches))
+    count = batch["loss_mask"].sum().int()
+    return model(**batch), lambda losses: (losses.sum(), count, {"loss": (losses.sum() / count).item()})
 
 
-def train(model: Any, text: torch.Tensor, steps: int, learning_rate: float) -> None:
-    model.config.finalize_model_grads_func = finalize_model_grads
-    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
-    optimizer = get_megatron_optimizer(OptimizerConfig(optimizer="adam", lr=learning_rate), [wrapped])
-    ids, labels = text[:, :-1], text[:, 1:]
-
-    def step(_: Any, chunk: Any) -> Any:
-        losses = chunk(ids, None, None, labels=labels)
-        return losses, lambda losses: (losses.mean(), {"loss": losses.mean().item()})
-
-    for number in range(steps):
-        wrapped.zero_grad_buffer()
+with cpu_support():
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=rate, use_distributed_optimizer=True), models)
+    scheduler = OptimizerParamScheduler(optimizer, rate, rate, 0.0, 0, 1000, "cosine", 0.01, 0.01, 1000, "constant")
+    state = {"optimizer": optimizer, "scheduler": scheduler}
+    for step in range(bridge.load_checkpoint(models, run, **state, missing_ok=True), args.steps):
+        packed = DataCollatorWithFlattening()([tokenizer(text) for text in TEXTS])
+        padded = tokenizer([TEXTS[0], TEXTS[1 + step % 2]], padding=True)
+        batches = iter([packed, {**padded, "labels": padded.input_ids}])
+        models[0].zero_grad_buffer()
         optimizer.zero_grad()
-        for report in run_schedule(wrapped, ids, step, forward_only=False):  # Only the last stage has one.
-            print(f"step {number}: loss {report['loss']:.4f}", flush=True)
+        work = {"forward_step_func": forward, "data_iterator": batches, "model": models, "num_microbatches": 2}
+        reports = get_forward_backward_func()(**work, seq_length=0, micro_batch_size=0, forward_only=False)
         optimizer.step()
+        scheduler.step(1)
+        if torch.distributed.get_rank() == ranks - 1:  # Only the last stage has the loss.
+            print(f"step {step}: loss {reports[0]['loss']}", flush=True)
+        if (step + 1) % args.save_every == 0:
+            bridge.save_checkpoint(models, run, iteration=step + 1, **state)
+bridge.save_weights(models, args.output_dir)
+torch.distributed.destroy_process_group()
 
-
-def logits_of(model: Any, ids: torch.Tensor) -> list[torch.Tensor]:
-    def step(_: Any, chunk: Any) -> Any:
-        return chunk(ids, None, None), lambda logits, non_loss_data: logits
-
-    with torch.no_grad():
-        return run_schedule(model.eval(), ids, step, forward_only=True, collect_non_loss_data=True)
-
-
-def ranks_that_stay() -> int:
-    """How many ranks train. On one machine, those for which there is no GPU end here."""
-    ranks, gpus = int(os.environ.get("WORLD_SIZE", 1)), torch.cuda.device_count()
-    if not 0 < gpus < ranks or ranks != int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
-        return ranks
-    if (rank := int(os.environ["RANK"])) >= gpus:
-        print(f"Rank {rank} leaves, since this machine has {gpus} GPU(s).", flush=True)
-        sys.exit(0)
-    os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(gpus)
-    return gpus
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--output_dir", required=True)
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--learning_rate", type=float, default=1e-4)
-    args = parser.parse_args()
-
-    bridge = Bridge.from_pretrained(args.model, torch_dtype="float32", pipeline_model_parallel_size=ranks_that_stay())
-    (model,) = bridge.build_model(perform_initialization=False)
-    bridge.load_weights([model], args.model)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    text = tokenizer(PROMPT + ANSWER, return_tensors="pt").input_ids.to(next(model.parameters()).device)
-    with cpu_support():
-        train(model, text, args.steps, args.learning_rate)
-        outputs = logits_of(model, text)
-    bridge.save_weights([model], args.output_dir)
-    dist.destroy_process_group()
-
-    for logits in outputs:  # Again only the last stage.
-        served = AutoModelForCausalLM.from_pretrained(args.output_dir, dtype=torch.float32)
-        with torch.no_grad():
-            expected = served(text.cpu()).logits
-        gap = (logits.cpu()[..., : expected.shape[-1]] - expected).abs().max() / expected.abs().max()
-        print(f"largest difference from transformers, relative to the largest logit: {gap:.1e}")
-        generated = served.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=10, do_sample=False)
-        print(f"generated: {tokenizer.decode(generated[0])}")
-
-
-if __name__ == "__main__":
-    main()
+if int(os.environ.get("RANK", 0)) == 0:
+    generate, prompt = pipeline("text-generation", args.output_dir, device="cpu"), TEXTS[0].partition(" to copy")[0]
+    print("generated:", generate(prompt, max_new_tokens=10, do_sample=False)[0]["generated_text"])

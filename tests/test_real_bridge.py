@@ -34,5 +34,12 @@ def test_the_example_trains_SmolLM2(scratch):
     print(done.stdout)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert losses[-1] < losses[0] / 4
-    assert float(re.search(r"largest logit: (\S+)", done.stdout)[1]) < 1e-4
     assert "to copy its bytes" in done.stdout
+
+
+def test_the_reward_of_the_rl_example_rises():
+    done = torchrun(1, "scripts/rl_example.py", env={"OMP_NUM_THREADS": "2"})
+    assert done.returncode == 0, done.stderr[-4000:]
+    print(done.stdout)
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+),", done.stdout)]
+    assert rewards[-1] > rewards[0] + 0.2

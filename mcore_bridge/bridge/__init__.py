@@ -2,16 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from mcore_bridge.batches.log_probs import LogProbs
-from mcore_bridge.bridge import exporting, loading, saving, training
+from mcore_bridge.bridge import exporting, loading, resuming, saving, training
 from mcore_bridge.bridge.exporting import Form, Route
 from mcore_bridge.bridge.subject import Subject, as_dtype, pinned
-from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.bridge.vocabulary import with_vocabulary
 from mcore_bridge.checkpoints.described import describe
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.paths import PathName
@@ -32,9 +33,9 @@ class Bridge:
     is collective: all ranks call it, and an error is raised on all.
     """
 
-    def __init__(self, name: str, description: Description, dtype: DType, options: Mapping[str, Any]) -> None:
-        self._subject, self._dtype, self._options = Subject(name, description), dtype, options
-        self._model = description.model
+    def __init__(self, subject: Subject, dtype: DType, options: Mapping[str, Any]) -> None:
+        self._subject, self._dtype, self._options = subject, dtype, options
+        self._model = subject.model
         self._built_with = options
         building.check_options(self._model, options)
         try:
@@ -50,6 +51,8 @@ class Bridge:
         torch_dtype: str | torch.dtype | None = None,
         num_labels: int | None = None,
         revision: str | None = None,
+        vocab_size: int | None = None,
+        tokenizer: Any = None,
         **options: Any,
     ) -> "Bridge":
         """Reads only the config of `model`, a checkpoint or a hub id.
@@ -57,10 +60,15 @@ class Bridge:
         `options` are fields of Megatron's `TransformerConfig`, such as the parallel sizes.
         `num_labels` puts a value or classification head in the place of the language-model head.
         `revision` is a hub id's branch, tag or commit. Loading from the same id then reads the same commit.
+        `tokenizer` goes into every save. The embedding and the head grow to its size, or to `vocab_size`.
         """
         name, description, dtype = describe(pinned(os.fspath(model), revision))
         dtype = as_dtype(torch_dtype) or dtype
-        return cls(name, description.with_head(num_labels) if num_labels else description, dtype, options)
+        description = description.with_head(num_labels) if num_labels else description
+        rows, description = description.model.arch.vocab_size, with_vocabulary(description, vocab_size, tokenizer)
+        return cls(
+            Subject(name, description, rows if rows < description.model.arch.vocab_size else None), dtype, options
+        )
 
     def build_model(self, **options: Any) -> list[Any]:
         """One `GPTModel` per virtual pipeline stage. `options` add to those of `from_pretrained`."""
@@ -104,22 +112,31 @@ class Bridge:
         """Freeze the model and add trainable factors, in place. Call it before wrapping the model in DDP."""
         LiveModel(self._model, models).add_lora(config.to_dict())
 
+    def disable_adapter(self, models: Any) -> AbstractContextManager[None]:
+        """Within the block the model computes what its base does, without gradients."""
+        return training.without_adapter(models)
+
     def load_weights(
         self,
         models: Any,
-        source: PathName,
+        source: PathName | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
         *,
         peft_format: bool = False,
         skip: Sequence[str] = (),
         revision: str | None = None,
         lora_alpha: float | None = None,
+        fused_experts: bool = False,
     ) -> None:
         """Fill the model from a checkpoint of any format, or with `peft_format` its adapter from an adapter.
 
-        `lora_alpha` is for factors whose files do not record it.
+        `source` may also be whole tensors on every rank, by their Hugging Face names, as `export_weights` yields them
+        with the same `fused_experts`. `lora_alpha` is for factors whose files do not record it.
         If it has an optimizer, call `reload_model_params()` afterwards.
         """
-        loading.load(self._subject, models, source, peft_format, skip, revision, lora_alpha)
+        options = loading.Options(
+            peft_format=peft_format, skip=skip, revision=revision, lora_alpha=lora_alpha, fused_experts=fused_experts
+        )
+        loading.load(self._subject, models, source, options)
 
     def export_weights(
         self,
@@ -197,6 +214,40 @@ class Bridge:
         """
         saving.save_weights(self._subject, models, out_dir, peft_format, max_shard_size, dtype, exist_ok)
 
-    def save_checkpoint(self, models: Any, out_dir: PathName, *, exist_ok: bool = False) -> None:
-        """Write the weights as torch_dist with megatron-core's own saver, beside the config and tokenizer."""
-        saving.save_checkpoint(self._subject, models, out_dir, exist_ok)
+    def save_checkpoint(
+        self,
+        models: Any,
+        out_dir: PathName,
+        *,
+        exist_ok: bool = False,
+        iteration: int | None = None,
+        optimizer: Any = None,
+        scheduler: Any = None,
+    ) -> None:
+        """Write the weights as torch_dist, beside the config and tokenizer.
+
+        With an `iteration`, `out_dir` is a run's folder, which gains that iteration whole or not at all. It also has
+        the random state and that of the `optimizer` and the `scheduler`, for `load_checkpoint`.
+        """
+        if iteration is not None:
+            resuming.save_iteration(self._subject, models, out_dir, iteration, optimizer, scheduler, exist_ok)
+        elif optimizer is not None or scheduler is not None:
+            raise BridgeError("An optimizer and a scheduler are saved with an iteration. Pass iteration=.")
+        else:
+            saving.save_checkpoint(self._subject, models, out_dir, exist_ok)
+
+    def load_checkpoint(
+        self,
+        models: Any,
+        run: PathName,
+        *,
+        iteration: int | None = None,
+        optimizer: Any = None,
+        scheduler: Any = None,
+        missing_ok: bool = False,
+    ) -> int:
+        """Restore a run's newest iteration, or the one given, at any parallel sizes. Returns its number.
+
+        With `missing_ok`, a run that has saved nothing changes nothing and returns 0.
+        """
+        return resuming.load_iteration(self._subject, models, run, iteration, optimizer, scheduler, missing_ok)

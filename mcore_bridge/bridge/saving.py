@@ -2,20 +2,27 @@
 
 import logging
 import warnings
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from mcore_bridge.bridge.subject import Subject, as_dtype
 from mcore_bridge.checkpoints import args_file, huggingface
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.huggingface.hub import is_hub_id, split_revision
+from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.paths import PathName, absolute
+from mcore_bridge.formats.torch_dist.folders import is_iteration
 from mcore_bridge.live.live_layout import changed_settings
-from mcore_bridge.live.live_model import Destination, LiveModel
-from mcore_bridge.lora.adapter import Adapter
+from mcore_bridge.live.live_model import BUCKET_BYTES, Destination, LiveModel
+from mcore_bridge.live.loading import TensorStore
 from mcore_bridge.lora.outputs import lay_out_peft
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import DType
-from mcore_bridge.mapping.store import main_dtype
+from mcore_bridge.mapping.store import Store, main_dtype
 from mcore_bridge.modeling.ranks import world
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.delivery import Delivery
@@ -33,8 +40,8 @@ def save_weights(
 ) -> None:
     live, cast = LiveModel(subject.model, models), as_dtype(dtype)
     if peft_format:
-        adapter = live.gather_adapter(rank0_only=True)
-        world().first(lambda: _save_adapter(subject, adapter, _delivery(subject, out_dir, exist_ok, Ranks()), cast))
+        laid_out = lay_out_adapter(subject, live, cast)
+        world().first(lambda: _save_adapter(laid_out, _delivery(subject, out_dir, exist_ok, Ranks())))
         return
     for message in subject.model.family.output_warnings(subject.model.arch) if world().rank == 0 else ():
         warnings.warn(message, stacklevel=3)
@@ -43,23 +50,73 @@ def save_weights(
     _announce(destination.delivery)
 
 
-def _save_adapter(subject: Subject, adapter: Adapter | None, delivery: Delivery, dtype: DType | None) -> None:
-    assert adapter is not None
-    store, output = lay_out_peft(
-        adapter, Sites(subject.model), {"model": subject.name, "model_revision": subject.revision}, dtype
-    )
+def lay_out_adapter(subject: Subject, live: LiveModel, dtype: DType | None) -> tuple[Store, Output] | None:
+    """The files of the model's adapter, on rank 0."""
+    adapter, sites, ranks = live.gather_adapter(rank0_only=True), Sites(subject.model), world()
+    tables = _untrained_new_rows(subject, live, sites)
+    wanted = [tables, *[[]] * (ranks.size - 1)]
+    base = TensorStore(dict(live.gather(wanted, torch.device("cpu"), None, BUCKET_BYTES)) if tables else {})
+
+    def lay_out() -> tuple[Store, Output] | None:
+        if adapter is None:
+            return None
+        store, output = lay_out_peft(replace(adapter, saved_base=base), sites, _base_settings(subject, live), dtype)
+        own = subject.description.edited
+        tokenizer = [file for file in subject.assets() if file.name in own] if own else []
+        return store, replace(output, files=[*output.files, *tokenizer])
+
+    return ranks.on_all(lay_out)
+
+
+def _untrained_new_rows(subject: Subject, live: LiveModel, sites: Sites) -> list[str]:
+    """The tables that an adapter must carry whole, as peft's does: neither it nor its base has all of their rows."""
+    assert live.lora is not None
+    arch, plan = subject.model.arch, live.lora
+    new = set(range(subject.grown_from or arch.vocab_size, arch.vocab_size))
+    covered = {own.name for own in plan.tokens.values() if new <= set(own.indices)}.union(plan.saved_names)
+    return [name for name in sites.by_token if new and name in live.layout.exported and name not in covered]
+
+
+def _base_settings(subject: Subject, live: LiveModel) -> dict[str, Any]:
+    """How an adapter's args.json names the weights that it was trained on."""
+    settings = {"model": subject.name, "model_revision": subject.revision}
+    base = subject.bases.get(live.chunks[0], subject.name)
+    if base is None:
+        warnings.warn(
+            f"The adapter names {subject.name} as its base, though that was loaded from memory.", stacklevel=2
+        )
+    elif split_revision(base)[0] != subject.name:
+        is_plain = is_hub_id(base) or (Path(base, CONFIG).exists() and not is_iteration(Path(base)))
+        named = dict(zip(settings, split_revision(base), strict=True))
+        return named if is_plain else settings | {"mcore_model": base}
+    return settings
+
+
+def _save_adapter(laid_out: tuple[Store, Output] | None, delivery: Delivery) -> None:
+    assert laid_out is not None
+    store, output = laid_out
     delivery.write(output, lambda writer: writer.write(store, None))
     _announce(delivery)
 
 
 def save_checkpoint(subject: Subject, models: Any, out_dir: PathName, exist_ok: bool) -> None:
     live = LiveModel(subject.model, models)
+    if live.lora:
+        raise BridgeError(
+            "This model has an adapter. Give an iteration, or save it with save_weights: merged, or with "
+            "peft_format=True."
+        )
     destination = _destination(subject, live, out_dir, main_dtype(live.layout.tensors), exist_ok)
     live.save_megatron(destination, live.own_layout())
     _announce(destination.delivery)
 
 
 def _destination(subject: Subject, live: LiveModel, out_dir: PathName, dtype: DType, exist_ok: bool) -> Destination:
+    return Destination(_delivery(subject, out_dir, exist_ok, world()), companions(subject, live, out_dir, dtype))
+
+
+def companions(subject: Subject, live: LiveModel, out_dir: PathName, dtype: DType) -> list[OutputFile]:
+    """The config, the tokenizer and the like."""
     if changed := changed_settings(subject.model.arch, live.chunks[0].config):
         message = f"The model has {'; '.join(changed)}. The config saved in {out_dir} does not say so: edit it."
         warnings.warn(message, stacklevel=4)
@@ -67,7 +124,7 @@ def _destination(subject: Subject, live: LiveModel, out_dir: PathName, dtype: DT
     if head := subject.model.arch.head:
         settings |= {"task_type": "seq_cls", "num_labels": head.labels}
     files = world().on_all(lambda: huggingface.companion_files(subject.description, dtype, assets=subject.assets()))
-    return Destination(_delivery(subject, out_dir, exist_ok, world()), [*files, args_file.lay_out({}, settings)])
+    return [*files, args_file.lay_out({}, settings)]
 
 
 def _delivery(subject: Subject, out_dir: PathName, exist_ok: bool, ranks: Ranks) -> Delivery:

@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -19,7 +20,10 @@ _KEPT_BYTES = 100_000_000  # above any tokenizer, and below a data set that lies
 
 
 class Subject:
-    def __init__(self, name: str, description: Description) -> None:
+    def __init__(self, name: str, description: Description, grown_from: int | None) -> None:
+        self.grown_from = grown_from  # the size of the vocabulary before tokens were added
+        # By its first chunk, the checkpoint that each model was loaded from. None for tensors from memory.
+        self.bases: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
         self.name, self.revision = split_revision(name)
         self.commits = commits_of([Path(description.origin)]) if is_hub_id(name) else {}
         self.description, self.model = description, description.model

@@ -1,6 +1,7 @@
 """What a `Bridge` does around a training step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ with without_notices():
     from megatron.core import parallel_state
     from megatron.core.distributed import finalize_model_grads
 
-    from mcore_bridge.live import shards
+    from mcore_bridge.live import lora, shards
     from mcore_bridge.modeling import wrapping
     from mcore_bridge.modeling.groups import current_parallel
 
@@ -43,4 +44,26 @@ def _require_groups(method: str) -> None:
 
 
 def wrap(models: Any, options: Mapping[str, Any]) -> list[Any]:
-    return wrapping.wrap(shards.as_list(models), options, finalize_model_grads)
+    chunks = shards.as_list(models)
+    twins = [rows for _, factors in lora.adapters_of(chunks) for rows in factors.rows.values() if rows.has_twin]
+
+    def finalize(*args: Any, **kwargs: Any) -> None:
+        finalize_model_grads(*args, **kwargs)
+        for rows in twins:
+            rows.add_twins_gradient()
+
+    wrapped = wrapping.wrap(chunks, options, finalize)
+    for rows in twins:
+        rows.twins_meet = True
+    return wrapped
+
+
+@contextmanager
+def without_adapter(models: Any) -> Iterator[None]:
+    wrapped = shards.as_list(models)
+    chunks = [shards.unwrap(chunk) for chunk in wrapped]
+    if not lora.adapters_of(chunks):
+        raise BridgeError("The model has no adapter to disable. Call add_lora first, or build a second model.")
+    shards.finish_parameter_gather(wrapped)
+    with torch.no_grad(), lora.disabled(chunks):
+        yield

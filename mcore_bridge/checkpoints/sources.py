@@ -63,7 +63,12 @@ def find(name: str, *, weights: bool) -> Found:
 @parsed_once  # so that all steps of a job mean the same save, whatever a trainer adds meanwhile
 def _find_below(path: Path) -> Found:
     with _naming_other_saves(path):
-        return find_save(path, is_save)
+        found = find_save(path, is_save)
+    # A Bridge saves an adapter in peft's format within each iteration.
+    if any(found.path.glob(f"iter_[0-9]*/{ADAPTER_WEIGHTS}")) and folders.is_root(found.path):
+        iteration = folders.iteration_folder(found.path)
+        return replace(found, path=iteration) if (iteration / ADAPTER_WEIGHTS).exists() else found
+    return found
 
 
 def is_save(path: Path) -> bool:

@@ -7,7 +7,8 @@ names, their types and their checkpoint keys, whichever layer spec built them.
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,10 +18,12 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.live.numbers import magnitude
-from mcore_bridge.live.shards import Shard
-from mcore_bridge.lora.live_plan import LivePlan, Target
+from mcore_bridge.live.shards import SUSPENDED, Shard
+from mcore_bridge.live.token_rows import TrainedRows, replace_output
+from mcore_bridge.lora.live_plan import LivePlan, Target, Tokens
 from mcore_bridge.modeling.experts import grouped_linear
 from mcore_bridge.modeling.gradients import with_summed_gradient
 
@@ -53,7 +56,7 @@ class Factors(torch.nn.Module):
 
     def __init__(self, hosts: Sequence[_Host], like: torch.Tensor, config: Any, dropout: float, seed: int) -> None:
         super().__init__()
-        self.hosts, self.dropout = hosts, dropout
+        self.hosts, self.dropout, self.enabled = hosts, dropout, True
         target, rule = hosts[0].target, hosts[0].target.linear.rule
         self.expert, self.split_axis = rule.expert is not None, hosts[0].split_axis
         # Every rank's copy of a tower sees all of the images, and gets the whole gradient.
@@ -173,6 +176,14 @@ class AllFactors(torch.nn.ModuleList):
         self.plan = plan
         # For each base parameter: its factors, and which of their matrices lies where in it.
         self.changes: dict[str, list[tuple[int, int, Shard]]] = defaultdict(list)
+        self.rows: dict[str, TrainedRows] = {}  # by their base parameter
+        self.originals: dict[str, torch.Tensor] = {}  # of the tensors that are trained whole
+
+    def follow_base(self, chunk: Any) -> None:
+        """Take note of base weights that were just loaded."""
+        self.originals = {name: tensor_in(chunk, name).detach().clone() for name in self.originals}
+        for name, rows in self.rows.items():
+            rows.follow(chunk.get_parameter(name))
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         modules: list[Any] = list(self)
@@ -181,7 +192,8 @@ class AllFactors(torch.nn.ModuleList):
     def largest_change(self, name: str) -> torch.Tensor | int:
         """A bound on what merging adds to any element of a base parameter. It costs far less than merging."""
         modules: list[Any] = [self[module] for module in {module for module, _, _ in self.changes.get(name, ())}]
-        return sum(factors.largest_change() for factors in modules)
+        rows = magnitude(self.rows[name].rows.detach()) if name in self.rows else 0
+        return sum((factors.largest_change() for factors in modules), rows)
 
     def merged(self, name: str, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A copy of a base parameter with its adapter added in float32, and rounded once to `dtype`."""
@@ -191,7 +203,33 @@ class AllFactors(torch.nn.ModuleList):
             change = factors.change(matrix)
             part = slice(first.start, first.start + change.numel())
             merged.view(-1)[part] = change.view(-1).add_(parameter.view(-1)[part])
+        if name in self.rows:
+            self.rows[name].merge_into(merged)
         return merged
+
+
+def tensor_in(chunk: Any, name: str) -> torch.Tensor:
+    """A parameter or a buffer."""
+    module, _, own = name.rpartition(".")
+    return getattr(chunk.get_submodule(module), own)
+
+
+def adapters_of(chunks: Sequence[Any]) -> list[tuple[Any, AllFactors]]:
+    return [(chunk, getattr(chunk, ATTRIBUTE)) for chunk in chunks if hasattr(chunk, ATTRIBUTE)]
+
+
+@contextmanager
+def disabled(chunks: Sequence[Any]) -> Iterator[None]:
+    """Within the block the chunks compute their base model. No weight is copied."""
+    with ExitStack() as restoring:
+        for chunk, factors in adapters_of(chunks):
+            changes: list[tuple[Any, str, Any]] = [(module, "enabled", False) for module in factors]
+            changes.append((chunk, SUSPENDED, True))
+            changes += ((tensor_in(chunk, name), "data", values) for name, values in factors.originals.items())
+            for owner, attribute, value in changes:
+                restoring.callback(setattr, owner, attribute, getattr(owner, attribute, False))
+                setattr(owner, attribute, value)
+        yield
 
 
 def require_supported(chunks: Sequence[Any], plan: LivePlan) -> None:
@@ -228,8 +266,12 @@ def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: 
         if chunk.config.recompute_granularity == "full":  # Recomputation needs an input that has a gradient.
             chunk.decoder.register_forward_pre_hook(_with_gradient, with_kwargs=True)
     for shard in local:
-        if shard.key in plan.trained_whole and not shard.key.endswith(".expert_bias"):
-            chunks[shard.parameter[0]].get_parameter(shard.parameter[1]).requires_grad_(True)
+        chunk, name = chunks[shard.parameter[0]], shard.parameter[1]
+        if shard.key in plan.trained_whole:
+            tensor = tensor_in(chunk, name).requires_grad_(not shard.key.endswith(".expert_bias"))
+            getattr(chunk, ATTRIBUTE).originals[name] = tensor.detach().clone()
+        elif shard.key in plan.tokens:
+            _attach_rows(chunk, shard, plan.tokens[shard.key], plan.sites.model.arch)
     for (number, name), matrices in layers.items():
         _attach_to_layer(chunks[number], name, matrices, plan.dropout, seed)
 
@@ -248,11 +290,27 @@ def _attach_to_layer(chunk: Any, name: str, matrices: Mapping[Target, list[Shard
         layer.register_forward_hook(partial(_add_output, factors), prepend=True)  # Other hooks get the sum.
 
 
+def _attach_rows(chunk: Any, shard: Shard, tokens: Tokens, arch: Architecture) -> None:
+    name, everything, is_embedding = shard.parameter[1], getattr(chunk, ATTRIBUTE), tokens.linear.is_embedding
+    stages = chunk.config.pipeline_model_parallel_size
+    has_twin = bool(is_embedding and stages > 1 and (arch.tied_embeddings or arch.mtp_layers))
+    rows = TrainedRows(tokens, shard, chunk.get_parameter(name), has_twin, has_twin and not chunk.pre_process)
+    everything.append(rows.train(chunk.training))
+    everything.rows[name] = rows
+    layers = {chunk.get_submodule(name.rpartition(".")[0])}
+    layers |= {chunk.output_layer} if arch.tied_embeddings and chunk.post_process and not arch.head else set()
+    for layer in layers:
+        layer.register_forward_hook(partial(replace_output, rows), prepend=True)
+
+
 def _gating(base: Any, factors: Factors, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return base(x, *args, **kwargs) + factors(x)
+    logits = base(x, *args, **kwargs)
+    return logits + factors(x) if factors.enabled else logits
 
 
 def _add_output(factors: Factors, layer: Any, inputs: Any, output: Any) -> Any:
+    if not factors.enabled:
+        return output
     x = inputs[0]
     if hasattr(layer, "layer_norm_weight"):  # Transformer Engine has the norm inside the layer.
         x = _normed(x, layer)

@@ -1,7 +1,7 @@
 """Which part of which Megatron tensor each parameter of a live model is."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,10 @@ from mcore_bridge.mapping.boxes import Box, box_at, shape_of, volume
 from mcore_bridge.mapping.dtypes import DTYPES, DType
 from mcore_bridge.mapping.store import TensorInfo
 
+SUSPENDED = "adapter_is_disabled"  # an attribute of a chunk
 Name = tuple[int, str]  # a chunk's number, and a parameter's name in it
+# Picks among the copies of a shard, which Megatron numbers by pipeline stage, tensor rank and data rank.
+Replicas = Callable[[tuple[int, ...]], bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,10 @@ def tensors_of(chunks: Sequence[Any]) -> dict[Name, torch.Tensor]:
     """The parameters and buffers as they are now. One that cannot be read as plain values is an error."""
     tensors = {}
     for number, chunk in enumerate(chunks):
+        if getattr(chunk, SUSPENDED, False):
+            raise BridgeError(
+                "Within disable_adapter a model only computes. Load, export and save it outside the block."
+            )
         for name, tensor in (*chunk.named_parameters(remove_duplicate=False), *chunk.named_buffers()):
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                 raise BridgeError(
@@ -69,7 +76,7 @@ def sharded_metadata(numbered: bool) -> dict[str, Any]:
     return {"non_homogeneous_layers": numbered, "singleton_local_shards": False, "dp_cp_group": group}
 
 
-def find_shards(chunks: Sequence[Any]) -> list[Shard]:
+def find_shards(chunks: Sequence[Any], chosen: Replicas = lambda _: True) -> list[Shard]:
     """This rank's shards, from the model's own sharded state dict, with numbered layers."""
     shards: list[Shard] = []
     for number, chunk in enumerate(chunks):
@@ -82,13 +89,13 @@ def find_shards(chunks: Sequence[Any]) -> list[Shard]:
                 if name not in tensors:
                     raise BridgeError(f"The model's sharded state dict has {key}, which is none of its parameters.")
                 unseen.discard(id(tensors[name]))
-                shards += _shards_of(entry, (number, name), tensors[name])
+                shards += _shards_of(entry, (number, name), tensors[name], chosen)
         if unseen:
             raise BridgeError(f"The model's sharded state dict leaves out {some_of(names[i] for i in unseen)}.")
     return shards
 
 
-def _shards_of(entry: Any, name: Name, parameter: torch.Tensor) -> Iterator[Shard]:
+def _shards_of(entry: Any, name: Name, parameter: torch.Tensor, chosen: Replicas) -> Iterator[Shard]:
     pieces = nested_values({"built": entry.build()}) if isinstance(entry, ShardedTensorFactory) else [entry]
     for piece in pieces:
         start = (piece.data.data_ptr() - parameter.data_ptr()) // parameter.itemsize
@@ -99,7 +106,8 @@ def _shards_of(entry: Any, name: Name, parameter: torch.Tensor) -> Iterator[Shar
             )
         info = TensorInfo(tuple(piece.global_shape), dtype_of(parameter))
         box = box_at(piece.global_offset, (1,) * piece.prepend_axis_num + tuple(piece.local_shape))
-        yield Shard(piece.key, info, box, name, start)
+        if chosen(piece.replica_id if isinstance(piece.replica_id, tuple) else (piece.replica_id,)):
+            yield Shard(piece.key, info, box, name, start)
 
 
 def finish_parameter_gather(models: Sequence[Any]) -> None:

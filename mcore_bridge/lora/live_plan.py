@@ -1,6 +1,6 @@
 """Which factors a `LoraConfig` gives a live model, and how those become an adapter and back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, values
+from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, TokenRows, values
 from mcore_bridge.lora.fusion import Group, fused_a, fused_b, fused_rank
 from mcore_bridge.lora.peft_config import PeftConfig
 from mcore_bridge.lora.sites import Linear, Sites, module_of
@@ -52,6 +52,27 @@ class Target:
         return gains
 
 
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """The rows of an embedding or a head that are trained alone."""
+
+    linear: Linear
+    key: str  # of the base weight, in the sharded state dict
+    indices: list[int]
+
+    @property
+    def name(self) -> str:
+        return self.linear.sites[0].name
+
+    @property
+    def rows_key(self) -> str:
+        return f"{self.key.removesuffix('.weight')}{MARK}rows"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.indices), self.linear.rule.shape[1]
+
+
 class LivePlan:
     def __init__(self, model: Model, settings: Mapping[str, Any], local_names: bool) -> None:
         self.sites = Sites(model)
@@ -73,6 +94,44 @@ class LivePlan:
         saved = [rule for rule in self.sites.rules if self._saves(rule)]
         self.trained_whole = {placement.place(rule).name for rule in saved}
         self.saved_names = list(dict.fromkeys(link.far.name for rule in saved for link in rule.links))
+        self.tokens = {tokens.key: tokens for tokens in self._tokens(placement)}
+
+    def _tokens(self, placement: Placement) -> Iterator[Tokens]:
+        """As in peft, a list is for the embedding, and a tied head follows that."""
+        sites, chosen = self.sites, self._config.settings.get("trainable_token_indices")
+        if not chosen:
+            return
+        tables = sites.by_token[:1] if sites.model.arch.tied_embeddings else sites.by_token
+        modules = {sites.in_memory(name).removesuffix(".weight"): name for name in sites.by_token}
+        endings = list(chosen) if isinstance(chosen, dict) else list(modules)[:1]
+        if unknown := [ending for ending in endings if not any(module.endswith(ending) for module in modules)]:
+            raise BridgeError(f"trainable_token_indices names {some_of(unknown)}. Name {' or '.join(modules)}.")
+        found = {
+            name: self._config.token_indices(module, sites.shapes[name][0])
+            for module, name in modules.items()
+            if module.endswith(tuple(endings))
+        }
+        if len(tables) < len(sites.by_token) and found.pop(sites.head, None) not in (None, found.get(sites.embedding)):
+            raise BridgeError("The head is tied to the embedding, so trainable_token_indices must name the embedding.")
+        for linear in (linear for linear in sites.linears if found.get(linear.sites[0].name) and not linear.in_mtp):
+            tokens = Tokens(linear, placement.place(linear.rule).name, found[linear.sites[0].name])
+            if len(set(tokens.indices)) < len(tokens.indices) or tokens.key in self.trained_whole:
+                raise BridgeError(
+                    f"A row of {tokens.name} is listed twice, or is in modules_to_save too. Name it once."
+                )
+            yield tokens
+
+    @property
+    def meaning(self) -> dict[str, Any]:
+        """All that decides what the factors' values compute, as plain data."""
+        blocks = {
+            target.factor_key("A"): [
+                ([module_of(site) for site in group.sites], group.rank, scale)
+                for group, scale in zip(target.groups, target.scales, strict=True)
+            ]
+            for target in self.targets.values()
+        }
+        return blocks | {"whole": self.saved_names} | {own.rows_key: own.indices for own in self.tokens.values()}
 
     def _target(self, linear: Linear, key: str) -> Target | None:
         config, parameter = self._config, linear.parameter_in_memory
@@ -106,12 +165,12 @@ class LivePlan:
     @property
     def changed_keys(self) -> set[str]:
         """The base tensors that merging changes."""
-        return {target.key for target in self.targets.values()}
+        return {target.key for target in self.targets.values()} | self.tokens.keys()
 
     @property
     def rules(self) -> list[Rule]:
         """The rules for the factors. Their far side is each whole factor, under `Target.factor_name`."""
-        return [
+        return [own.linear.factor_rule(f"{MARK}rows", own.rows_key, own.shape) for own in self.tokens.values()] + [
             target.linear.factor_rule(MARK + factor, target.factor_name(factor), target.shape(factor))
             for target in self.targets.values()
             for factor in "AB"
@@ -127,7 +186,10 @@ class LivePlan:
                     b = partial(_block, gathered, target.factor_name("B"), target.linear.rows(site), group.span)
                     factors[site] = Factor(a, b, group.rank, scale, gathered.tensors[name].dtype, name)
         replaced = RenamedStore(gathered, {name: name for name in self.saved_names})
-        return Adapter("The live adapter", factors, replaced, dropout=self.dropout)
+        rows = {
+            own.name: TokenRows(own.indices, partial(values, gathered, own.rows_key)) for own in self.tokens.values()
+        }
+        return Adapter("The live adapter", factors, replaced, dropout=self.dropout, token_rows=rows)
 
     def left_out(self, adapter: Adapter) -> set[Target]:
         """The targets in MTP layers, if the adapter has nothing for those layers, as none from peft has."""
@@ -136,10 +198,14 @@ class LivePlan:
 
     def factors_of(self, adapter: Adapter) -> Store:
         """The live factors that compute `adapter`, with the tensors that it trains whole."""
-        adapter.require_plain()
+        replace(adapter, token_rows={}).require_plain()
         left_out = self.left_out(adapter)
         self._require_same_targets(adapter, left_out)
-        makers: dict[str, tuple[TensorInfo, Matrix]] = {}
+        self._require_same_tokens(adapter)
+        makers: dict[str, tuple[TensorInfo, Matrix]] = {
+            own.rows_key: (TensorInfo(own.shape, FLOAT32), adapter.token_rows[own.name].values)
+            for own in self.tokens.values()
+        }
         for target in self.targets.values():
             groups = [] if target in left_out else target.groups
             fitted = {site: factor for group in groups for site, factor in _fitted(group, adapter).items()}
@@ -150,6 +216,15 @@ class LivePlan:
                 partial(fused_b, *given, target.scales),
             )
         return JoinedStore(ComputedStore(makers), adapter.replaced)
+
+    def _require_same_tokens(self, adapter: Adapter) -> None:
+        theirs = {name: list(rows.indices) for name, rows in adapter.token_rows.items()}
+        if self.sites.model.arch.tied_embeddings and theirs.get(self.sites.head) == theirs.get(self.sites.embedding):
+            theirs.pop(self.sites.head, None)
+        if theirs != {own.name: own.indices for own in self.tokens.values()}:
+            raise BridgeError(
+                f"{adapter.origin} has other trainable_token_indices. Call add_lora with the adapter's own config."
+            )
 
     def _require_same_targets(self, adapter: Adapter, left_out: set[Target]) -> None:
         live = {

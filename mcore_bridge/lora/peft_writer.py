@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from mcore_bridge.checkpoints.conform import regroup_experts
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, common_dtype
 from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
 from mcore_bridge.lora.peft_config import PREFIX
+from mcore_bridge.lora.peft_names import TOKEN_ROWS
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.links import Window
@@ -24,8 +26,8 @@ _Makers = dict[str, tuple[TensorInfo, Matrix]]
 
 def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Store, dict[str, Any]]:
     """The tensors of `adapter_model.safetensors`, and `adapter_config.json`."""
-    adapter.require_plain()
-    makers: _Makers = {}
+    replace(adapter, token_rows={}).require_plain()
+    makers, tokens = _token_tensors(adapter, sites)
     settings: dict[str, tuple[int, float]] = {}  # the rank and the scale of each target
     for on_disk, (linear, site) in sites.modules.items():
         if (factor := adapter.factors.get(site)) and not linear.parameter_in_memory:
@@ -54,10 +56,24 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
         "target_modules": _shortest(modules, _all_modules(sites)),
         **({"target_parameters": _shortest(parameters, sites.parameters, parts=2)} if parameters else {}),
         **saving,
+        **({"trainable_token_indices": tokens} if tokens else {}),
         "fan_in_fan_out": any(site.axes == (1, 0) for site in adapter.factors),
         "inference_mode": True,
     }
     return JoinedStore(ComputedStore(makers), whole), config
+
+
+def _token_tensors(adapter: Adapter, sites: Sites) -> tuple[_Makers, Any]:
+    """The rows that were trained alone, and `trainable_token_indices`."""
+    dtype, width = common_dtype(adapter.factors.values()), sites.model.arch.hidden_size
+    rows = {sites.in_memory(name).removesuffix(".weight"): own for name, own in adapter.token_rows.items()}
+    makers: _Makers = {
+        f"{PREFIX}{module}{TOKEN_ROWS}": (TensorInfo((len(own.indices), width), dtype), own.values)
+        for module, own in rows.items()
+    }
+    if adapter.token_rows.keys() == {sites.embedding}:
+        return makers, list(adapter.token_rows[sites.embedding].indices)
+    return makers, {module: list(own.indices) for module, own in rows.items()}
 
 
 def _module_tensors(module: str, linear: Linear, site: Window, factor: Factor) -> _Makers:
@@ -106,7 +122,8 @@ def _whole_tensors(adapter: Adapter, sites: Sites, wrappers: Counter[str]) -> tu
 
     def stored(name: str) -> str:
         module, _, kind = sites.tensor_in_memory(name).rpartition(".")
-        return f"{PREFIX}{module}{'.base_layer' * wrappers[module]}.{kind}"
+        wrapper = ".token_adapter.base_layer" if name in adapter.token_rows else ".base_layer" * wrappers[module]
+        return f"{PREFIX}{module}{wrapper}.{kind}"
 
     stores = (RenamedStore(store, {stored(n): n for n in store.tensors}) for store in (base, whole))
     # With bias="all", peft loads whichever biases it finds.

@@ -14,6 +14,7 @@ from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out
 from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel_sizes
 
 SEQUENCE, LOCAL = {"sequence_parallel": True}, {"transformer_impl": "local"}
+SPLIT = {"use_distributed_optimizer": True}
 # Megatron splits experts only with sequence parallelism, so latent attention meets its absence only without them.
 DENSE_LATENT = Tiny("deepseek_v3", first_k_dense_replace=4)
 # Fused attention and torch's grouped GEMM take only sizes such as these.
@@ -49,6 +50,19 @@ def adapts(model, *how, **more):
 
 def packs(model, *how, function="trains_packed", **more):
     return case(f"batches.{function}", model, *how, out=out, **more)
+
+
+def resumes(model, *how, **more):
+    return case("resuming.resumes", model, *how, out=out, **more)
+
+
+def trains_new_rows(model, *how):
+    return case("new_tokens.trains_new_rows", model, *how, out=out, indices=[*range(203, 300)])
+
+
+def with_context_parallelism(function, variant):
+    options = {"context_parallel_size": 2}
+    return case("batches.with_context_parallelism", Tiny(variant), f"cp2-{function}", options, out=out, test=function)
 
 
 def learns(model, *how, **more):
@@ -89,6 +103,8 @@ ON_ONE = [
         for name, spec in (("", {}), ("-local", LOCAL))
     ),
     *(packs(model, "one", {}, exhaustive=True) for model in (*MODELS, *OTHER_FAMILIES)),
+    resumes(Tiny("qwen3_moe"), "one", {}, dtype="bfloat16", ddp=SPLIT),
+    case("new_tokens.takes_a_stream", Tiny("qwen3_moe"), "one", {}),
     trains(Tiny("qwen3_moe"), "recomputed", {"recompute_granularity": "selective"}),
     *(scores(per_token, "one", {}) for per_token in HEADS),
 ]
@@ -117,10 +133,24 @@ ON_TWO = [
     *(kind(Tiny("qwen3_moe"), "tp2-ep2-etp1", TP2 | EP2 | ETP1) for kind in (trains, adapts)),
     *(kind(Tiny("qwen2"), "pp2", PP2) for kind in (trains, loads)),
     *(packs(model, "pp2", PP2) for model in MODELS),
+    trains_new_rows(Tiny("qwen2"), "pp2", PP2),
+    resumes(Tiny("deepseek_v3"), "tp2-to-ep2", TP2, then=EP2, ddp=SPLIT),
+    resumes(Tiny("qwen3_moe"), "pp2-to-local", PP2, then=TP2 | LOCAL),
 ]
 CASES = [*ON_ONE, *ON_TWO]
 
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=needs_cards(case.ranks)) for case in CASES])
 def test_the_bridge(launched, case):
+    launched(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(with_context_parallelism(*how), marks=[*NEEDS_TWO_AND_ENGINE])
+        for how in (("trains_packed", "qwen3_moe"), ("scores_tokens", "llama"))
+    ],
+)
+def test_context_parallelism_with_a_stand_in_for_attention(launched, case):
     launched(case)

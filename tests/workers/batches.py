@@ -1,6 +1,7 @@
 """Packed and padded batches. transformers judges them by running each document alone."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -169,10 +170,8 @@ def attend_across_ranks(query, key, value, _mask, *, packed_seq_params, **_):
     return torch.cat(outputs).flatten(1)
 
 
-def with_context_parallelism(function, **arguments):
-    from unittest import mock
-
+def with_context_parallelism(test, **arguments):
     from megatron.core.extensions.transformer_engine import TEDotProductAttention
 
     with mock.patch.object(TEDotProductAttention, "forward", staticmethod(attend_across_ranks)):
-        globals()[function](**arguments)
+        globals()[test](**arguments)

@@ -36,17 +36,21 @@ class TorchDist:
         return attributes(self.common.get("args"))
 
 
+def is_training_state(name: str) -> bool:
+    return _TRAINING_STATE.search(name) is not None
+
+
 @parsed_once
 def open_torch_dist(folder: Path) -> TorchDist:
     container = open_container(folder)
     with parsing(container.index, "torch_dist index"):
-        training_state = dict.fromkeys(filter(_TRAINING_STATE.search, container.entries))
+        training_state = dict.fromkeys(filter(is_training_state, container.entries))
     # A file that holds only optimizer state may have been deleted to save space.
     weights, files = container.tensors([name for name in container.entries if name not in training_state])
-    return TorchDist(folder, weights, list(training_state), _read_common(container), [container.index, *files])
+    return TorchDist(folder, weights, list(training_state), read_common(container), [container.index, *files])
 
 
-def _read_common(container: Container) -> dict[str, Any]:
+def read_common(container: Container) -> dict[str, Any]:
     path = container.index.with_name(COMMON)
     if path.exists():
         return attributes(archive_reader.load(path))

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.output import ALIGNMENT, SEGMENT_BYTES, Output, OutputFile, Segment, Values, Zeros, pack
@@ -32,6 +33,14 @@ BACKEND_VERSIONS = {
 }
 
 
+class Stored(NamedTuple):
+    name: str
+    box: Box | None  # None for an object
+    file_name: str
+    offset: int
+    length: int
+
+
 def lay_out(
     tensors: Mapping[str, TensorInfo],
     parameters: Iterable[Window],
@@ -42,37 +51,55 @@ def lay_out(
     writers: int = 1,
 ) -> Output:
     """Each of the `parameters` gets chunks of its own, as when Megatron saves."""
-    folder = iteration_name(ITERATION)
+    folder, boxes = iteration_name(ITERATION), ((window.name, window.box) for window in parameters)
+    weights, chunks = chunk_files(tensors, boxes, empty_objects, "__{}_0.distcp", max_shard_size, writers)
+    index, markers = index_files(tensors, chunks, common, ITERATION)
+    files, markers = ([replace(f, name=f"{folder}/{f.name}") for f in own] for own in ([*weights, *index], markers))
+    return Output([*files, *companions], [*markers, OutputFile.holding(TRACKER, str(ITERATION).encode())])
+
+
+def chunk_files(
+    tensors: Mapping[str, TensorInfo],
+    boxes: Iterable[tuple[str, Box]],
+    empty_objects: Iterable[str],
+    pattern: str,
+    max_shard_size: int,
+    writers: int = 1,
+) -> tuple[list[OutputFile], list[Stored]]:
+    """The files that hold these boxes, and where each lies in them. A file's name is `pattern` with its number."""
     pieces = (
-        ((window.name, box), volume(box) * tensors[window.name].dtype.itemsize)
-        for window in parameters
-        for box in split(window.box, CHUNK_BYTES // tensors[window.name].dtype.itemsize)
+        ((name, part), volume(part) * tensors[name].dtype.itemsize)
+        for name, box in boxes
+        for part in split(box, CHUNK_BYTES // tensors[name].dtype.itemsize)
     )
-    index = _Index()
-    files = []
+    files: list[OutputFile] = []
+    chunks: list[Stored] = []
     for number, group in enumerate(pack(pieces, max_shard_size, writers)):
-        file_name = f"__{number}_0.distcp"
-        segments = [Segment(0)]
+        file_name, segments = pattern.format(number), [Segment(0)]
         if number == 0:  # All empty objects are the same bytes, so they are stored once.
             empty = saved([None])
             segments[0].add(empty, len(empty))
-            for key in empty_objects:
-                index.add_object(key, file_name, len(empty))
+            chunks += (Stored(key, None, file_name, 0, len(empty)) for key in empty_objects)
         for name, box in group:
             frame = tensor_frame(TensorInfo(shape_of(box), tensors[name].dtype))
             segment = _open_segment(segments)
-            index.add_chunk(name, box, file_name, segment.end, frame.archive_size)
+            chunks.append(Stored(name, box, file_name, segment.end, frame.archive_size))
             segment.add(frame.header, len(frame.header))
             segment.add(Values(name, box, frame.trailer), frame.archive_size - len(frame.header))
-        files.append(OutputFile.of_segments(f"{folder}/{file_name}", segments))
-    state = {**common, "args": Instance(Global("argparse", "Namespace"), common["args"]), "iteration": ITERATION}
-    files.append(OutputFile.holding(f"{folder}/{COMMON}", saved(state)))
-    markers = [
-        OutputFile.holding(f"{folder}/{METADATA}", index.pickled(tensors)),
-        OutputFile.holding(f"{folder}/{BACKENDS}", json_bytes(BACKEND_VERSIONS)),
-        OutputFile.holding(TRACKER, str(ITERATION).encode()),
-    ]
-    return Output([*files, *companions], markers)
+        files.append(OutputFile.of_segments(file_name, segments))
+    return files, chunks
+
+
+def index_files(
+    tensors: Mapping[str, TensorInfo], chunks: Iterable[Stored], common: Mapping[str, Any], iteration: int
+) -> tuple[list[OutputFile], list[OutputFile]]:
+    """An iteration's common state, and the markers by which a reader finds its chunks."""
+    index = _Index()
+    for chunk in chunks:
+        index.add(chunk)
+    state = {**common, "args": Instance(Global("argparse", "Namespace"), common["args"]), "iteration": iteration}
+    markers = {METADATA: index.pickled(tensors), BACKENDS: json_bytes(BACKEND_VERSIONS)}
+    return [OutputFile.holding(COMMON, saved(state))], [OutputFile.holding(*marker) for marker in markers.items()]
 
 
 def _open_segment(segments: list[Segment]) -> Segment:
@@ -93,18 +120,16 @@ class _Index:
         self._objects: dict[str, Instance] = {}
         self._storage: dict[Instance, Instance] = {}
 
-    def add_chunk(self, name: str, box: Box, file_name: str, offset: int, length: int) -> None:
-        offsets = Call(_SIZE, (tuple(axis.start for axis in box),))
-        key = {"fqn": name, "offset": offsets, "index": len(self._chunks[name])}
-        self._chunks[name].append(Instance(_CHUNK, {"offsets": offsets, "sizes": Call(_SIZE, (shape_of(box),))}))
-        self._store(key, file_name, offset, length)
-
-    def add_object(self, name: str, file_name: str, length: int) -> None:
-        self._objects[name] = _record("BytesStorageMetadata")
-        self._store({"fqn": name}, file_name, 0, length)
-
-    def _store(self, key: dict[str, Any], file_name: str, offset: int, length: int) -> None:
-        place = {"relative_path": file_name, "offset": offset, "length": length}
+    def add(self, stored: Stored) -> None:
+        name, box = stored.name, stored.box
+        key: dict[str, Any] = {"fqn": name}
+        if box is None:
+            self._objects[name] = _record("BytesStorageMetadata")
+        else:
+            offsets = Call(_SIZE, (tuple(axis.start for axis in box),))
+            key |= {"offset": offsets, "index": len(self._chunks[name])}
+            self._chunks[name].append(Instance(_CHUNK, {"offsets": offsets, "sizes": Call(_SIZE, (shape_of(box),))}))
+        place = {"relative_path": stored.file_name, "offset": stored.offset, "length": stored.length}
         self._storage[Instance(_INDEX, key)] = Instance(_STORAGE, place)
 
     def pickled(self, tensors: Mapping[str, TensorInfo]) -> bytes:

@@ -1,0 +1,74 @@
+"""Which of a rank's tensors are which parts of an iteration. Saving reads them, and loading fills them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mcore_bridge.live.live_model import LiveModel
+from mcore_bridge.live.loading import bits_of
+from mcore_bridge.live.shards import Name, Shard, dtype_of
+from mcore_bridge.lora.live_plan import MARK
+from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, whole
+from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.modeling.groups import current_parallel
+from mcore_bridge.resuming.places import Places, within
+from mcore_bridge.resuming.record import ADAPTER
+
+
+class Contents:
+    def __init__(self, live: LiveModel) -> None:
+        self.places, self._lora = Places(live.model), live.lora
+        self.tensors: dict[Name, torch.Tensor] = dict(live.tensors)
+        self.parts: list[Shard] = []
+
+    def weight_key(self, key: str) -> str:
+        """An adapter's weights are also there in peft's format, which is the one that a conversion reads."""
+        return ADAPTER + key if self._lora else key
+
+    def by_parameter(self, shards: Iterable[Shard]) -> dict[Name, list[Shard]]:
+        """The shards that an iteration has, under its keys: with an adapter, only those that are trained."""
+        found = defaultdict(list)
+        for shard in shards:
+            if self._lora is None or MARK in shard.key or shard.key in self._lora.trained_whole:
+                found[shard.parameter].append(self.places.on_disk(shard))
+        return found
+
+    def add_span(self, tensor: torch.Tensor, span: range, shards: Iterable[Shard]) -> None:
+        """A tensor with a value for each element in a span of a flattened parameter, whose `shards` those are."""
+        holder = self._hold(tensor)
+        for shard in shards:
+            self.parts += within(replace(shard, info=TensorInfo(shard.info.shape, dtype_of(tensor))), span, holder)
+
+    def add_whole(self, key: str, tensor: torch.Tensor) -> None:
+        info = TensorInfo(tuple(tensor.shape), dtype_of(tensor))
+        self.parts.append(Shard(key, info, whole(info.shape), self._hold(tensor), 0))
+
+    def _hold(self, tensor: torch.Tensor) -> Name:
+        name = -1, str(len(self.tensors))
+        self.tensors[name] = tensor
+        return name
+
+
+class PartStore(Store):
+    """Tensors of which only this rank's parts can be read."""
+
+    def __init__(self, parts: Sequence[Shard], values: Mapping[Name, torch.Tensor]) -> None:
+        self.tensors, self._values = {part.key: part.info for part in parts}, values
+        entries = defaultdict(list)
+        for part in parts:
+            entries[part.key].append((part.box, part))
+        self._index = {key: BoxIndex(own) for key, own in entries.items()}
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        for shared, part in self._index[name].overlaps(box):
+            held = part.of(self._values[part.parameter])[positions(shared, part.box)]
+            part_of(out, shared, box)[...] = bits_of(held.cpu())
+
+
+def current_sizes() -> dict[str, Any]:
+    return {"ranks": dist.get_world_size(), **vars(current_parallel())}

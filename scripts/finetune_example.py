@@ -50,7 +50,7 @@ def forward(batches: Any, model: Any) -> Any:
 
 
 with cpu_support():
-    optimizer = get_megatron_optimizer(OptimizerConfig(lr=rate, use_distributed_optimizer=True), models)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=rate, min_lr=0.0, use_distributed_optimizer=True), models)
     scheduler = OptimizerParamScheduler(optimizer, rate, rate, 0.0, 0, 1000, "cosine", 0.01, 0.01, 1000, "constant")
     state = {"optimizer": optimizer, "scheduler": scheduler}
     for step in range(bridge.load_checkpoint(models, run, **state, missing_ok=True), args.steps):

@@ -59,7 +59,7 @@ GRADIENTS = {
     "ep": ("granitemoe", EP2),
     "one-group": ("qwen3-one-group", TP2),
 }
-MANUAL = example("docs/training.md", "Bridge.from_pretrained")
+MANUAL = example("docs/training.md", "bridge.build_model")
 CASES = [
     *(against_transformers(name, *layout) for name, layout in LAYOUTS.items()),
     *(against_transformers(name, 8, *layout, exhaustive=True) for name, layout in ON_EIGHT.items()),

@@ -8,6 +8,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from transformers import GenerationConfig
 
 from mcore_bridge import Bridge, ExportArguments, cpu_support, export, training
@@ -143,23 +144,32 @@ def test_export(here, capsys):
     assert f"{SMOLLM}-mcore --num-layers 4" in capsys.readouterr().out
 
 
-def test_feeding_a_rollout_engine(tiny, one_rank):
-    class Engine:
-        def load_weights(self, weights):
-            self.weights = dict(weights)
-
-    bridge, engine = Bridge.from_pretrained(tiny("llama")), Engine()
-    models = bridge.build_model()
-    bridge.load_weights(models, tiny("llama"))
+def test_a_training_run(tiny, tokenizer, one_rank, tmp_path):
+    hf, ids = tiny("llama"), tokens()
+    names = {"hf_dir": hf, "tokenizer": tokenizer, "Bridge": Bridge, "torch": torch}
+    names |= {"OptimizerConfig": OptimizerConfig, "get_megatron_optimizer": get_megatron_optimizer}
+    exec(example("docs/training.md", "add_tokens"), names)
+    bridge = names["bridge"]
+    policy, reference = bridge.build_model(), bridge.build_model()
+    bridge.load_weights(policy, hf)
+    names |= {"models": policy, "policy": policy, "reference": reference, "model": policy[0], "scheduler": None}
+    names |= {"collator": dict, "examples": {"input_ids": ids, "labels": ids}, "run": tmp_path / "run"}
     with cpu_support():
-        wrapped = megatron.wrap(models)
-        optimizer = megatron.adam(wrapped)
-        megatron.backward(wrapped, tokens())
-        names = {"bridge": bridge, "models": wrapped, "optimizer": optimizer, "engine_model": engine, "torch": torch}
-        exec(example("docs/training.md", "engine_model"), names)
-    before = read_tensors(tiny("llama"))
-    assert engine.weights.keys() == before.keys()
-    assert not any(torch.equal(tensor, before[name]) for name, tensor in engine.weights.items())
+        exec(example("docs/batches.md", "collator("), names)
+        exec(
+            example("docs/batches.md", "log_probs"),
+            names := names | {"input_ids": ids, "attention_mask": None, "labels": ids},
+        )
+        expected = load_model(hf)(ids, labels=ids).loss.item()
+        assert (names["loss"].item(), -names["log_probs"][:, 1:].mean().item()) == pytest.approx((expected,) * 2, 0.01)
+        exec(example("docs/training.md", "bridge.wrap"), names)
+        names["train_step"] = lambda _: megatron.train_step(names["models"], names["optimizer"], ids)
+        for steps in (1, 3):
+            exec(example("docs/resuming.md", "load_checkpoint"), names := names | {"steps": steps})
+        exec(example("docs/training.md", "reference,"), names)
+    assert names["start"] == 1
+    assert_same_bits(dict(bridge.export_weights(reference)), dict(bridge.export_weights(policy)))
+    assert "<think>" in (tmp_path / "run/iter_0000003/tokenizer.json").read_text()
 
 
 def test_a_live_adapter(here, one_rank):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Bridge:
     """One model's config, and the rules that follow from it. Make one with `from_pretrained`.
 
-    `models` is always this rank's list of chunks, bare or wrapped. Every method but `from_pretrained`
+    `models` is always this rank's list of chunks, bare or wrapped. A method that takes or builds them
     is collective: all ranks call it, and an error is raised on all.
     """
 

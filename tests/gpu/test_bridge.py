@@ -6,7 +6,7 @@ CI leaves out the cases that are marked exhaustive. `tests/test_cover.py` shows 
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from mcore_bridge.modeling.engine import default_spec
+from mcore_bridge.modeling.engine import default_spec, engine_obstacle
 from tests.gpu.cards import needs_cards
 from tests.support.adapters import save_adapter
 from tests.support.blocks import architecture_of
@@ -15,6 +15,7 @@ from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel
 
 SEQUENCE, LOCAL = {"sequence_parallel": True}, {"transformer_impl": "local"}
 SPLIT = {"use_distributed_optimizer": True}
+NEEDS_ENGINE = pytest.mark.skipif(bool(engine_obstacle()), reason="needs Transformer Engine")
 # Megatron splits experts only with sequence parallelism, so latent attention meets its absence only without them.
 DENSE_LATENT = Tiny("deepseek_v3", first_k_dense_replace=4)
 # Fused attention and torch's grouped GEMM take only sizes such as these.
@@ -148,7 +149,7 @@ def test_the_bridge(launched, case):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(with_context_parallelism(*how), marks=[*NEEDS_TWO_AND_ENGINE])
+        pytest.param(with_context_parallelism(*how), marks=[needs_cards(2), NEEDS_ENGINE])
         for how in (("trains_packed", "qwen3_moe"), ("scores_tokens", "llama"))
     ],
 )

@@ -67,7 +67,7 @@ def test_packed_documents_give_the_logits_that_each_gives_alone(tiny, variant, c
 
 def test_the_manuals_example(tiny):
     with loaded(tiny("mistral")) as model:
-        exec(example("docs/training.md", "document"), names := {"torch": torch, "model": model, "ids": IDS[:1, :14]})
+        exec(example("docs/batches.md", "document ="), names := {"torch": torch, "model": model, "ids": IDS[:1, :14]})
     assert_close(names["logits"][:, 6:, : SIZES["vocab_size"]], load_model(tiny("mistral"))(IDS[:1, 6:14]).logits)
 
 

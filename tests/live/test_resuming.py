@@ -207,7 +207,7 @@ def test_a_damaged_iteration_is_an_error(training, tmp_path):
     file = tmp_path / "run/iter_0000001/__0_0.distcp"
     moment = own.state["optimizer"].state[own.model.decoder.final_layernorm.weight]["exp_avg"].numpy().tobytes()
     file.write_bytes(file.read_bytes().replace(moment, moment[::-1]))
-    with pytest.raises(BridgeError, match="exp_avg.* is damaged"):
+    with pytest.raises(BridgeError, match=r"exp_avg.* is damaged"):
         own.load(tmp_path / "run")
 
 

@@ -35,7 +35,7 @@ class Run:
         config, split = models[0].config, ddp.get("use_distributed_optimizer", False)
         precision = {"bf16": config.bf16, "fp16": config.fp16, "params_dtype": config.params_dtype}
         # With Adam's usual epsilon, rounding in a gradient near zero would decide a whole step.
-        settings = OptimizerConfig(lr=1e-2, adam_eps=1e-4, use_distributed_optimizer=split, **precision)
+        settings = OptimizerConfig(lr=1e-2, min_lr=1e-3, adam_eps=1e-4, use_distributed_optimizer=split, **precision)
         self.optimizer = get_megatron_optimizer(settings, self.models)
         self.scheduler = OptimizerParamScheduler(
             self.optimizer, 1e-3, 1e-2, 1e-3, 1, STEPS + 2, "linear", 0.1, 0.1, STEPS, "constant"

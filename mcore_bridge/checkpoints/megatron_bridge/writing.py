@@ -135,8 +135,8 @@ def _layers(arch: Architecture, model_type: str, dtype: str) -> dict[str, Any]:
             "moe_grouped_gemm": True,
             "moe_token_dispatcher_type": "alltoall",
         }
-    if arch.moe and arch.moe.routing.sigmoid and model_type in ALWAYS_NUMBERED:  # Their configs need a number.
-        layers = {"moe_router_num_groups": 1, "moe_router_group_topk": 1} | layers
+    if arch.moe and arch.moe.routing.sigmoid and model_type in ALWAYS_NUMBERED:  # Their configs need numbers.
+        layers = {"moe_router_num_groups": 1, "moe_router_group_topk": 1, "mtp_num_layers": 0} | layers
     return layers | {
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,

@@ -167,7 +167,7 @@ class Bridge:
     ) -> Iterator[list[tuple[str, torch.Tensor]]]:
         """What `export_weights(models, **options)` yields, in lists of about `batch_size` bytes.
 
-        Tensors that an engine must get in one call are never parted.
+        Tensors that an engine must get in one call are never parted. With `rank0_only`, the others get empty lists.
         """
         yield from exporting.batches(self._subject, models, batch_size, options)
 

@@ -51,14 +51,13 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
     parallel = Parallel.from_options(options)
     overrides = {name: value for name, value in options.items() if name not in vars(parallel)}
     overrides.setdefault("moe_grouped_gemm", model.arch.moe is not None)
-    if parallel.pipeline_model_parallel_size > 1 and overrides.get("moe_token_dispatcher_type") != "allgather":
-        overrides.setdefault("variable_seq_lengths", True)  # Stages then tell each other the shape of a batch.
     if overrides.setdefault("transformer_impl", default_spec(model.arch)) == "transformer_engine":
         require_engine(model.arch)
     join_world()
     parallel.check_world(dist.get_world_size())
     with without_notices(), cpu_support():
         config = transformer_config(model.arch, parallel, dtype, overrides)
+        _choose_pipeline_messages(config, options)
         if not parallel_state.model_parallel_is_initialized():
             # A custom layout decides the number of virtual stages.
             virtual = config.virtual_pipeline_model_parallel_size
@@ -69,6 +68,22 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
             chunks = build_chunks(model.arch, config)
         _freeze_zero_biases(model, chunks)
     return chunks
+
+
+def _choose_pipeline_messages(config: Any, options: Mapping[str, Any]) -> None:
+    """Stages tell each other the shape of a batch, so that each may have another.
+
+    Virtual stages can do that only if their messages overlap, as is Megatron-LM's default. Without that, two stages
+    would also mistake activations and gradients for each other.
+    """
+    if config.pipeline_model_parallel_size == 1:
+        return
+    is_interleaved = config.virtual_pipeline_model_parallel_size is not None
+    if is_interleaved and not options.keys() & {"overlap_p2p_comm", "batch_p2p_comm"}:
+        config.overlap_p2p_comm, config.batch_p2p_comm = True, False
+    needs_equal_batches = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
+    if "variable_seq_lengths" not in options and not needs_equal_batches:
+        config.variable_seq_lengths = config.overlap_p2p_comm or not is_interleaved
 
 
 def doubts(model: Model) -> list[str]:

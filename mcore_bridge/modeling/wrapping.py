@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -26,12 +27,24 @@ def wrap(chunks: Sequence[Any], options: Mapping[str, Any], finalize: Callable[.
             DistributedDataParallel(config, settings, _in_half_precision(chunk), disable_bucketing=number > 0)
             for number, chunk in enumerate(chunks)
         ]
-    config.finalize_model_grads_func = finalize
+    config.finalize_model_grads_func = partial(_finalize, wrapped, finalize)
     if settings.overlap_grad_reduce:
         config.no_sync_func = _for_the_schedule([chunk.no_sync for chunk in wrapped])
     if settings.overlap_param_gather and settings.align_param_gather:
         config.param_sync_func = _for_the_schedule([chunk.start_param_sync for chunk in wrapped])
     return wrapped
+
+
+def _finalize(wrapped: Sequence[Any], finalize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A rank then has only its own span of the gradients, and an optimizer of whole tensors would step on the rest."""
+    if wrapped[0].ddp_config.use_distributed_optimizer:
+        marks = (vars(parameter) for chunk in wrapped for parameter in chunk.parameters())
+        if any(own.get("main_param") is not None and not own.get("main_param_sharded") for own in marks):
+            raise BridgeError(
+                "The model was wrapped with use_distributed_optimizer=True, and its optimizer was made without. "
+                "Give OptimizerConfig the same."
+            )
+    finalize(*args, **kwargs)
 
 
 def _settings(options: Mapping[str, Any]) -> DistributedDataParallelConfig:

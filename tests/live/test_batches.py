@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
+from tests.support import training
 from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out
 from tests.support.models import (
     COVERING,
@@ -57,7 +59,7 @@ def test_against_each_document_alone(launched, case):
 @pytest.fixture
 def live(tiny, one_rank):
     def make(variant="llama", **options):
-        bridge = Bridge.from_pretrained(tiny(variant), torch_dtype="float32", **options)
+        bridge = Bridge.from_pretrained(tiny(variant), **{"torch_dtype": "float32"} | options)
         (model,) = bridge.build_model()
         bridge.load_weights(model, tiny(variant))
         return bridge, model.eval()
@@ -175,3 +177,11 @@ def test_wrapping_in_bfloat16_rounds_no_balancing_bias(tiny, one_rank):
     for arguments, options, saying in ((wrapped, {}, "wrapped already"), (models, {"bucket": 1}, "Is it bucket_size")):
         with pytest.raises(BridgeError, match=saying):
             bridge.wrap(arguments, **options)
+
+
+def test_an_optimizer_that_does_not_fit_the_wrapping_is_refused(live):
+    bridge, model = live(torch_dtype="bfloat16")
+    wrapped = bridge.wrap(model, use_distributed_optimizer=True)
+    get_megatron_optimizer(OptimizerConfig(lr=1.0, bf16=True, params_dtype=torch.bfloat16), wrapped)
+    with pytest.raises(BridgeError, match="Give OptimizerConfig the same"):
+        training.backward(wrapped, tokens())

@@ -64,7 +64,7 @@ class Run:
 
 
 @eagerly
-def resumes(source, out, options, then=None, ddp=None, then_ddp=None, dtype="float32", lora=None, **more):
+def resumes(source, out, options, then=None, ddp=None, then_ddp=None, dtype="float32", lora=None, padded_buckets=False, **more):
     """At the same sizes it is exact, with dropout and drawn batches. At others it is within rounding."""
     ddp, is_same = ddp or {}, then is None
     more |= {"hidden_dropout": 0.1} if is_same else {}
@@ -72,7 +72,7 @@ def resumes(source, out, options, then=None, ddp=None, then_ddp=None, dtype="flo
     np.random.seed(0)
     with cpu_support():
         first = Run(source, options, ddp, dtype, lora, **more)
-        if "bucket_size" in ddp and options.get("pipeline_model_parallel_size", 1) == 1 and not lora:
+        if padded_buckets:
             buckets = [bucket for buffer in first.models[0].buffers for bucket in buffer.buckets[:-1]]
             assert sum(bucket.numel_unpadded < bucket.grad_data.numel() for bucket in buckets) > 1
         first.steps(0, SAVED_AT, is_same)

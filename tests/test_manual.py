@@ -106,7 +106,7 @@ def run(cli, words):
 def test_the_commands(cli, here, page):
     SETTINGS[page](here)
     for words in commands(page):
-        if words[2] != "checkpoints":  # A legacy save takes four ranks, so test_megatron_legacy.py runs those.
+        if words[2:3] != ["checkpoints"]:  # A legacy save takes four ranks, so test_megatron_legacy.py runs those.
             run(cli, words)
 
 
@@ -160,8 +160,9 @@ def test_a_training_run(tiny, tokenizer, one_rank, tmp_path):
             example("docs/batches.md", "log_probs"),
             names := names | {"input_ids": ids, "attention_mask": None, "labels": ids},
         )
-        expected = load_model(hf)(ids, labels=ids).loss.item()
-        assert (names["loss"].item(), -names["log_probs"][:, 1:].mean().item()) == pytest.approx((expected,) * 2, 0.01)
+        logits = load_model(hf)(ids).logits[:, :-1].mT
+        expected = [torch.nn.functional.cross_entropy(logits / heat, ids[:, 1:]).item() for heat in (1, 0.7)]
+        assert [names["loss"].item(), -names["log_probs"][:, 1:].mean().item()] == pytest.approx(expected, 0.01)
         exec(example("docs/training.md", "bridge.wrap"), names)
         names["train_step"] = lambda _: megatron.train_step(names["models"], names["optimizer"], ids)
         for steps in (1, 3):

@@ -64,7 +64,9 @@ class Run:
 
 
 @eagerly
-def resumes(source, out, options, then=None, ddp=None, then_ddp=None, dtype="float32", lora=None, padded_buckets=False, **more):
+def resumes(
+    source, out, options, then=None, ddp=None, then_ddp=None, dtype="float32", lora=None, padded_buckets=False, **more
+):
     """At the same sizes it is exact, with dropout and drawn batches. At others it is within rounding."""
     ddp, is_same = ddp or {}, then is None
     more |= {"hidden_dropout": 0.1} if is_same else {}

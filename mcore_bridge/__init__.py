@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mcore_bridge.errors import BridgeError, PrecisionError
     from mcore_bridge.modeling.cpu import cpu_support
     from mcore_bridge.registry import register_family
+    from mcore_bridge.rollouts import WeightSource
 
 __all__ = [
     "Bridge",
@@ -21,6 +22,7 @@ __all__ = [
     "ExportResult",
     "Family",
     "PrecisionError",
+    "WeightSource",
     "__version__",
     "cpu_support",
     "export",
@@ -30,6 +32,7 @@ __all__ = [
 # Imported on first use, so that a name which needs torch costs nothing to those who do not use it.
 _HOMES = {
     "Bridge": "bridge",
+    "WeightSource": "rollouts",
     "cpu_support": "modeling.cpu",
     "BridgeError": "errors",
     "PrecisionError": "errors",

@@ -62,7 +62,7 @@ def trains_new_rows(model, *how):
 
 
 def with_context_parallelism(function, variant):
-    options = {"context_parallel_size": 2}
+    options = {"context_parallel_size": 2, "calculate_per_token_loss": True}
     return case("batches.with_context_parallelism", Tiny(variant), f"cp2-{function}", options, out=out, test=function)
 
 

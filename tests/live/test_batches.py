@@ -5,7 +5,7 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 
-from mcore_bridge import Bridge, BridgeError, cpu_support
+from mcore_bridge import Bridge, BridgeError
 from tests.support import training
 from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out
 from tests.support.models import (
@@ -54,18 +54,6 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_against_each_document_alone(launched, case):
     launched(case)
-
-
-@pytest.fixture
-def live(tiny, one_rank):
-    def make(variant="llama", **options):
-        bridge = Bridge.from_pretrained(tiny(variant), **{"torch_dtype": "float32"} | options)
-        (model,) = bridge.build_model()
-        bridge.load_weights(model, tiny(variant))
-        return bridge, model.eval()
-
-    with cpu_support():
-        yield make
 
 
 DOCUMENTS = [tokens(length)[1].tolist() for length in (5, 9, 3)]

@@ -55,18 +55,6 @@ def test_on_ranks(launched, case):
     launched(case)
 
 
-@pytest.fixture
-def live(tiny, one_rank):
-    def make(variant="llama", **options):
-        bridge = Bridge.from_pretrained(tiny(variant), **{"torch_dtype": "float32"} | options)
-        (model,) = bridge.build_model()
-        bridge.load_weights(model, tiny(variant))
-        return bridge, model.eval()
-
-    with cpu_support():
-        yield make
-
-
 def grown(variant, name, options):
     return Case(name, "new_tokens.grows_as_on_one_rank", 2, source=Tiny(variant), out=out, options=options)
 

@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mcore_bridge import Bridge, cpu_support
 
 PROMPTS = ["The next thing in the list is", "My answer:", "What she counted was", "It comes to"]
-SAMPLES, NEW_TOKENS, TEMPERATURE = 4, 6, 1.0
+SAMPLES, NEW_TOKENS, TEMPERATURE = 8, 4, 1.0
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=6)
-parser.add_argument("--learning_rate", type=float, default=2e-5)
+parser.add_argument("--steps", type=int, default=8)
+parser.add_argument("--learning_rate", type=float, default=5e-5)
 args = parser.parse_args()
 torch.manual_seed(0)
 

@@ -1,7 +1,7 @@
 """Log-probabilities and entropy from logits whose vocabulary is split over the tensor-parallel ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.megatron_args import padded_vocab_size
-from mcore_bridge.batches.documents import IGNORED, as_integers, require_tokens
+from mcore_bridge.batches.documents import IGNORED, as_integers, find_documents
 from mcore_bridge.errors import BridgeError
 
 _BLOCK_VALUES = 1 << 24  # how many logits are held in float32 at a time
@@ -48,9 +48,11 @@ class _Share:
         return columns.clamp(0, self.tokens - 1), (columns >= 0) & (columns < self.tokens)
 
 
-def log_probs(arch: Architecture, group: Any, logits: torch.Tensor, labels: Any, temperature: float) -> LogProbs:
-    """`group` is that of the tensor-parallel ranks."""
-    labels = as_integers(labels, "labels")
+def log_probs(
+    arch: Architecture, group: Any, logits: torch.Tensor, inputs: Mapping[str, Any], temperature: float
+) -> LogProbs:
+    """`group` is that of the tensor-parallel ranks. `inputs` are the labels, and what marks their documents."""
+    labels = as_integers(inputs["labels"], "labels")
     if arch.head:
         raise BridgeError("This model has a classification or value head, and so gives no probabilities of tokens.")
     if not 0 < temperature < math.inf:
@@ -60,13 +62,15 @@ def log_probs(arch: Architecture, group: Any, logits: torch.Tensor, labels: Any,
             f"The logits have shape {list(logits.shape)}, and the labels {list(labels.shape)}. Pass what the last "
             "pipeline stage returns for a batch without labels, and labels in the shape of your own input_ids."
         )
-    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-    rows = (targets != IGNORED).nonzero()[:, 0]
-    require_tokens(targets[rows], "labels", arch.vocab_size)
+    given = {name: value for name, value in inputs.items() if value is not None}
+    documents = find_documents(given | {"input_ids": torch.zeros_like(labels)}, arch.vocab_size)
+    assert documents.targets is not None
+    scored = documents.targets != IGNORED
+    chosen = documents.origins, documents.targets, documents.origins.roll(-1)
+    rows, targets, places = (own[scored].to(logits.device) for own in chosen)
     share = _share_of(arch.vocab_size, logits.shape[-1], group, temperature)
-    rows, targets = rows.to(logits.device), targets[rows].to(logits.device)
     results = _LogProbs.apply(logits.flatten(0, 1), rows, targets, share)
-    return LogProbs(*(own.new_zeros(labels.numel()).index_copy(0, rows + 1, own).view(labels.shape) for own in results))
+    return LogProbs(*(own.new_zeros(labels.numel()).index_copy(0, places, own).view(labels.shape) for own in results))
 
 
 def _share_of(vocabulary: int, width: int, group: Any, temperature: float) -> _Share:

@@ -100,13 +100,22 @@ class Bridge:
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
         return training.prepare_batch(self._model.arch, self._built_with, {**inputs, "labels": labels, **more})
 
-    def log_probs(self, logits: torch.Tensor, labels: Any, *, temperature: float = 1.0) -> LogProbs:
+    def log_probs(
+        self,
+        logits: torch.Tensor,
+        labels: Any,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        *,
+        temperature: float = 1.0,
+    ) -> LogProbs:
         """The log-probability of each label given the tokens before it, and the entropy of that choice.
 
-        Both are float32, have gradients and the shape of `labels`, and are 0 in the first column and at a label of
-        -100. `logits` are what the model returns. Only the ranks that share their vocabulary call this together.
+        Both are float32, have gradients and the shape of `labels`, and are 0 at padding, at a document's first
+        token and at -100. `logits` are what the model returns. The ranks that share a vocabulary call this together.
         """
-        return training.token_log_probs(self._model.arch, logits, labels, temperature)
+        inputs = {"labels": labels, "attention_mask": attention_mask, "position_ids": position_ids}
+        return training.token_log_probs(self._model.arch, logits, inputs, temperature)
 
     def add_lora(self, models: Any, config: "LoraConfig") -> None:
         """Freeze the model and add trainable factors, in place. Call it before wrapping the model in DDP."""

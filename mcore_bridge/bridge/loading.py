@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.differences import differing_settings, in_words
-from mcore_bridge.bridge.subject import Subject, pinned
+from mcore_bridge.bridge.subject import Base, Subject, pinned
 from mcore_bridge.checkpoints import huggingface
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.settle import STRUCTURAL
@@ -33,6 +33,7 @@ from mcore_bridge.transforms.new_tokens import GrownStore
 with without_notices():
     from mcore_bridge.live.lora import adapters_of
     from mcore_bridge.live.receiving import Receiver
+    from mcore_bridge.live.sampling import sample_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +83,14 @@ def load_checkpoint_weights(
         weights = world().on_all(lambda: _fitted(subject, checkpoint, given))
         doubts = [*checkpoint.account.warnings, *live.load(weights, str(checkpoint.path))]
         # A run's top may stand for a later save by the time that an adapter is merged.
-        _note_base(subject, live, source if is_hub_id(source) else str(checkpoint.path))
+        note_base(subject, live, source if is_hub_id(source) else str(checkpoint.path))
         return doubts
 
     return _from_unchanged_files(work)
 
 
-def _note_base(subject: Subject, live: LiveModel, name: str | None) -> None:
-    subject.bases[live.chunks[0]] = name
+def note_base(subject: Subject, live: LiveModel, name: str | None) -> None:
+    subject.bases[live.chunks[0]] = Base(name, sample_of(live))
     for chunk, factors in adapters_of(live.chunks):
         factors.follow_base(chunk)
 
@@ -105,8 +106,8 @@ def _load_tensors(
         config = to_peft(own, Sites(subject.model), None)[1] | dict(given)
         saved = SavedAdapter(PeftTensors(config, loading.TensorStore(tensors), "The adapter's tensors"))
         return _load_adapter(subject, live, lambda: saved, {})
-    world().on_all(lambda: Receiver(live, options.fused_experts).take_all(pairs, options.skip))
-    _note_base(subject, live, None)
+    world().on_all(lambda: Receiver(live, options.fused_experts, subject.grown_from).take_all(pairs, options.skip))
+    note_base(subject, live, None)
     return []
 
 

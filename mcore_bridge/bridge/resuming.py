@@ -8,8 +8,11 @@ from typing import Any
 
 from mcore_bridge.bridge import loading, saving
 from mcore_bridge.bridge.subject import Subject
+from mcore_bridge.checkpoints.base_sample import BaseSample
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.files import parse_json, read_json
+from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER
 from mcore_bridge.formats.paths import PathName, absolute
 from mcore_bridge.formats.torch_dist.folders import iteration_name
 from mcore_bridge.live.live_model import LiveModel
@@ -29,7 +32,7 @@ def save_iteration(
 ) -> None:
     live, ranks, run = LiveModel(subject.model, models), world(), absolute(run, to_be_made=True)
     number = _agreed(number, run)
-    base = subject.bases.get(live.chunks[0]) if live.lora else None
+    base = saving.base_of(subject, live).name if live.lora else None
     iteration = Iteration(
         number=number, config=subject.description.config, base=base, optimizer=optimizer, scheduler=scheduler, files=[]
     )
@@ -40,6 +43,8 @@ def save_iteration(
     folder = ranks.first(lambda: run_folder.make_room(run, number, exist_ok))
     save(live, iteration, Delivery(folder, subject.provenance, None, False, ranks))
     ranks.first(lambda: run_folder.publish(run, number))
+    if not live.lora and saving.base_of(subject, live).name is None:  # for an adapter that may be added next
+        loading.note_base(subject, live, str(run / iteration_name(number)))
 
 
 def _agreed(number: Any, run: Path) -> int:
@@ -62,11 +67,12 @@ def load_iteration(
     trained = Description(saved.record.config, str(folder)).model.arch
     doubts = loading.conflicts(subject.model.arch, trained, folder)
     ranks.on_all(lambda: saved.require_fit(live, optimizer, scheduler))
+    ranks.first(lambda: _require_same_tokens(subject, folder))
     if live.lora:
         doubts += _load_base(subject, live, saved)
     doubts += saved.load(live, optimizer, scheduler, ranks)
     if not live.lora:
-        subject.bases[live.chunks[0]] = str(folder)
+        loading.note_base(subject, live, str(folder))
     if later := ranks.first(lambda: run_folder.later_than(folder)):
         doubts.append(f"{folder.parent} also has {some_of(later)}. Saving over such an iteration needs exist_ok=True.")
     for message in doubts if ranks.rank == 0 else ():
@@ -85,18 +91,37 @@ def _chosen(run: Path, number: int | None, missing_ok: bool) -> Path | None:
     return newest
 
 
+def _require_same_tokens(subject: Subject, folder: Path) -> None:
+    """Tokens that were added in another order would get each other's rows."""
+    if FAST_TOKENIZER not in subject.description.edited or not (folder / FAST_TOKENIZER).exists():
+        return
+    tables = parse_json(subject.description.edited[FAST_TOKENIZER], FAST_TOKENIZER), read_json(folder / FAST_TOKENIZER)
+    ours, theirs = ({token["content"]: token["id"] for token in table.get("added_tokens", ())} for table in tables)
+    if moved := [token for token, id_ in theirs.items() if ours.get(token) != id_]:
+        raise BridgeError(
+            f"The tokenizer in {folder} has other ids for {some_of(moved)}. Add the tokens in the run's order, or "
+            "load the tokenizer from there."
+        )
+
+
 def _load_base(subject: Subject, live: LiveModel, saved: SavedIteration) -> list[str]:
     """An adapter's iteration lacks the frozen weights. They are loaded from where they came, unless that was done."""
-    base, chunk = saved.record.base, live.chunks[0]
-    if chunk in subject.bases:
-        differs = base and subject.bases[chunk] not in (None, base)
-        return [f"{saved.folder} was trained on {base}, and this model has {subject.bases[chunk]}."] if differs else []
-    if base is None:
-        raise BridgeError(f"{saved.folder} holds an adapter, and names no base. Load that with load_weights first.")
-    try:
-        return loading.load_checkpoint_weights(subject, live, base, (), {})
-    except BridgeError as error:
+    base, doubts = saved.record.base, []
+    sample = world().on_all(lambda: BaseSample.recorded_in(saved.folder))
+    if live.chunks[0] not in subject.bases:
+        if base is None:
+            raise BridgeError(f"{saved.folder} holds an adapter, and names no base. Load that with load_weights first.")
+        try:
+            doubts = loading.load_checkpoint_weights(subject, live, base, (), {})
+        except BridgeError as error:
+            raise BridgeError(
+                f"{saved.folder} holds an adapter, whose base cannot be loaded: {error} If it has moved, load it with "
+                "load_weights first."
+            ) from error
+    if sample and (names := sample.differing(saving.base_of(subject, live).sample)):
         raise BridgeError(
-            f"{saved.folder} holds an adapter, whose base cannot be loaded: {error} If it has moved, load it with "
-            "load_weights first."
-        ) from error
+            f"The frozen weights are not those that {saved.folder} was trained on: they differ in {some_of(names, 2)}. "
+            f"Load those with load_weights first{f'; they were then in {base}' if base else ''}. To put the adapter "
+            "on another base, load it with load_weights and peft_format=True."
+        )
+    return doubts

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mcore_bridge.bridge.subject import Subject, as_dtype
+from mcore_bridge.bridge.subject import Base, Subject, as_dtype
 from mcore_bridge.checkpoints import args_file, huggingface
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import CONFIG
@@ -19,6 +19,7 @@ from mcore_bridge.formats.torch_dist.folders import is_iteration
 from mcore_bridge.live.live_layout import changed_settings
 from mcore_bridge.live.live_model import BUCKET_BYTES, Destination, LiveModel
 from mcore_bridge.live.loading import TensorStore
+from mcore_bridge.live.sampling import sample_of
 from mcore_bridge.lora.outputs import lay_out_peft
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import DType
@@ -55,12 +56,13 @@ def lay_out_adapter(subject: Subject, live: LiveModel, dtype: DType | None) -> t
     adapter, sites, ranks = live.gather_adapter(rank0_only=True), Sites(subject.model), world()
     tables = _untrained_new_rows(subject, live, sites)
     wanted = [tables, *[[]] * (ranks.size - 1)]
-    base = TensorStore(dict(live.gather(wanted, torch.device("cpu"), None, BUCKET_BYTES)) if tables else {})
+    base = base_of(subject, live)
+    whole = TensorStore(dict(live.gather(wanted, torch.device("cpu"), None, BUCKET_BYTES)) if tables else {})
 
     def lay_out() -> tuple[Store, Output] | None:
         if adapter is None:
             return None
-        store, output = lay_out_peft(replace(adapter, saved_base=base), sites, _base_settings(subject, live), dtype)
+        store, output = lay_out_peft(replace(adapter, saved_base=whole), sites, _base_settings(subject, base), dtype)
         own = subject.description.edited
         tokenizer = [file for file in subject.assets() if file.name in own] if own else []
         return store, replace(output, files=[*output.files, *tokenizer])
@@ -77,19 +79,28 @@ def _untrained_new_rows(subject: Subject, live: LiveModel, sites: Sites) -> list
     return [name for name in sites.by_token if new and name in live.layout.exported and name not in covered]
 
 
-def _base_settings(subject: Subject, live: LiveModel) -> dict[str, Any]:
+def base_of(subject: Subject, live: LiveModel) -> Base:
+    """The checkpoint that holds the model's frozen weights as they are now, if one is known to."""
+    sample, loaded = sample_of(live), subject.bases.get(live.chunks[0])
+    if loaded is None:
+        return Base(subject.name, sample)
+    return Base(None if sample.differing(loaded.sample) else loaded.name, sample)
+
+
+def _base_settings(subject: Subject, base: Base) -> dict[str, Any]:
     """How an adapter's args.json names the weights that it was trained on."""
-    settings = {"model": subject.name, "model_revision": subject.revision}
-    base = subject.bases.get(live.chunks[0], subject.name)
-    if base is None:
+    named = {"model": subject.name, "model_revision": subject.revision}
+    if base.name is None:
         warnings.warn(
-            f"The adapter names {subject.name} as its base, though that was loaded from memory.", stacklevel=2
+            f"The adapter names {subject.name} as its base, but its frozen weights came from memory or have changed "
+            "since they were loaded. If they differ, save them before add_lora, and load that save.",
+            stacklevel=2,
         )
-    elif split_revision(base)[0] != subject.name:
-        is_plain = is_hub_id(base) or (Path(base, CONFIG).exists() and not is_iteration(Path(base)))
-        named = dict(zip(settings, split_revision(base), strict=True))
-        return named if is_plain else settings | {"mcore_model": base}
-    return settings
+    elif split_revision(base.name)[0] != subject.name:
+        path = Path(base.name)
+        is_plain = is_hub_id(base.name) or ((path / CONFIG).exists() and not is_iteration(path))
+        named |= dict(zip(named, split_revision(base.name), strict=True)) if is_plain else {"mcore_model": base.name}
+    return named | {args_file.BASE_SAMPLE: base.sample.as_json}
 
 
 def _save_adapter(laid_out: tuple[Store, Output] | None, delivery: Delivery) -> None:

@@ -2,12 +2,13 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
 from mcore_bridge.checkpoints import huggingface
+from mcore_bridge.checkpoints.base_sample import BaseSample
 from mcore_bridge.checkpoints.checkpoint import Account, Description
 from mcore_bridge.checkpoints.transformers4 import with_older_tokenizer
 from mcore_bridge.errors import BridgeError, some_of
@@ -19,11 +20,17 @@ from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 _KEPT_BYTES = 100_000_000  # above any tokenizer, and below a data set that lies beside one
 
 
+class Base(NamedTuple):
+    """The checkpoint that a model was loaded from, and what its weights were then."""
+
+    name: str | None  # None for tensors from memory
+    sample: BaseSample
+
+
 class Subject:
     def __init__(self, name: str, description: Description, grown_from: int | None) -> None:
         self.grown_from = grown_from  # the size of the vocabulary before tokens were added
-        # By its first chunk, the checkpoint that each model was loaded from. None for tensors from memory.
-        self.bases: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+        self.bases: WeakKeyDictionary[Any, Base] = WeakKeyDictionary()  # of each model, by its first chunk
         self.name, self.revision = split_revision(name)
         self.commits = commits_of([Path(description.origin)]) if is_hub_id(name) else {}
         self.description, self.model = description, description.model

@@ -33,9 +33,11 @@ def prepare_batch(arch: Architecture, options: Mapping[str, Any], inputs: Mappin
     return prepare.prepare(arch, prepare.Sharing(engine, sizes.tensor, sizes.context_parallel_size, rank), inputs)
 
 
-def token_log_probs(arch: Architecture, logits: torch.Tensor, labels: Any, temperature: float) -> log_probs.LogProbs:
+def token_log_probs(
+    arch: Architecture, logits: torch.Tensor, inputs: Mapping[str, Any], temperature: float
+) -> log_probs.LogProbs:
     _require_groups("log_probs")
-    return log_probs.log_probs(arch, parallel_state.get_tensor_model_parallel_group(), logits, labels, temperature)
+    return log_probs.log_probs(arch, parallel_state.get_tensor_model_parallel_group(), logits, inputs, temperature)
 
 
 def _require_groups(method: str) -> None:

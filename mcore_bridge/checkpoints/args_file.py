@@ -12,6 +12,7 @@ from mcore_bridge.formats.output import OutputFile
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "mcore_bridge_format_version"
+BASE_SAMPLE = "mcore_bridge_base_sample"
 
 # What a conversion takes over from its source, and each setting's types.
 INHERITED: dict[str, tuple[type, ...]] = {
@@ -31,7 +32,17 @@ INHERITED: dict[str, tuple[type, ...]] = {
     "problem_type": (str,),
 }
 # These belong to one run. In a later file they would redirect a job, or apply an adapter twice.
-_OF_ONE_RUN = ("to_mcore", "to_hf", "output_dir", "exist_ok", "mcore_model", "adapters", "mcore_adapter", "merge_lora")
+_OF_ONE_RUN: tuple[str, ...] = (
+    "to_mcore",
+    "to_hf",
+    "output_dir",
+    "exist_ok",
+    "mcore_model",
+    "adapters",
+    "mcore_adapter",
+    "merge_lora",
+)
+_OF_ONE_RUN += (BASE_SAMPLE,)
 
 
 def path_for(checkpoint: Path) -> Path | None:

@@ -17,6 +17,7 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.on
 _READ_IN_PASSING = (
     *("latest", "last_checkpoint", "latest_checkpointed_iteration.txt", "latest_train_state.pt", "common.pt"),
     *("*.index.json", "metadata.json", "config.json", "args.json", "mcore_bridge_manifest.json", ".*"),
+    "__*_*.distcp",  # One that was not read holds only training state.
 )
 # They have the suffix of weights, and hold none that the model lacks.
 _TRAINING_STATE = (

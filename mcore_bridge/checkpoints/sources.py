@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcore_bridge.checkpoints import huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions
+from mcore_bridge.checkpoints import args_file, huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.conform import conform
 from mcore_bridge.checkpoints.layouts import TRAIN_STATE, Found, find_save, runs_below, saves_below, why_unreadable
 from mcore_bridge.checkpoints.record import read_record
@@ -14,17 +14,18 @@ from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.checkpoints.vocabulary import with_rows_as_stored
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.deepspeed import folders as deepspeed_folders
-from mcore_bridge.formats.files import folder_of
-from mcore_bridge.formats.huggingface.assets import ADAPTER_WEIGHTS, OUTSIDE_MODEL
+from mcore_bridge.formats.files import folder_of, read_json
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ARGS, OUTSIDE_MODEL
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, holds_weights, open_weights
 from mcore_bridge.formats.ledger import Ledger, parsed_once
 from mcore_bridge.formats.megatron_legacy import is_legacy
-from mcore_bridge.formats.safetensors import read_header
+from mcore_bridge.formats.safetensors import read_header, store_of
 from mcore_bridge.formats.state_dict import BIN_FILE, BIN_INDEX
 from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
 
+ADAPTER_ITERATION = "iteration of an adapter"
 _TRIED_SAVES = 5
 # The files by which transformers finds a folder's weights, in its order of preference.
 HUGGINGFACE_ENTRIES = (SINGLE_FILE, INDEX, BIN_FILE, BIN_INDEX)
@@ -42,8 +43,31 @@ def _is_megatron(path: Path) -> bool:
     return (folders.is_root(path) or folders.is_iteration(path)) and not folders.keeps_only_args(path)
 
 
+def _is_adapter_iteration(path: Path) -> bool:
+    return (path / ADAPTER_WEIGHTS).exists() and (path / folders.METADATA).exists() and (path / ARGS).exists()
+
+
+def _open_adapter_iteration(path: Path, options: OpenOptions) -> Checkpoint:
+    """What a Bridge saved of a model with LoRA: the base that it names, with the adapter not yet merged."""
+    from mcore_bridge.checkpoints.base_sample import BaseSample
+
+    name = options.model or args_file.read(path).get("mcore_model") or next(read_record(path).bases, [""])[0]
+    try:
+        base = open_checkpoint(str(name), replace(options, model=None))
+    except BridgeError as error:
+        raise BridgeError(f"{path} holds an adapter, whose base cannot be opened: {error}") from error
+    if base.adapter:
+        raise BridgeError(f"{path} holds an adapter for {name}, which has one too. Convert that first, and name it.")
+    if sample := BaseSample.recorded_in(path):
+        base.account.warnings += sample.doubts(base.weights, base.path, path)
+    file = path / ADAPTER_WEIGHTS
+    adapter = PeftTensors(read_json(path / ADAPTER_CONFIG), store_of(read_header(file), file), str(file))
+    return replace(base, format=ADAPTER_ITERATION, path=path, adapter=adapter, files=[*base.files, file], misread=True)
+
+
 # The first that recognises a path opens it. So a folder with both a finished model and ZeRO's files is the model.
 SOURCES = (
+    Source(ADAPTER_ITERATION, _is_adapter_iteration, _open_adapter_iteration),
     Source(megatron_legacy.FORMAT, is_legacy, megatron_legacy.open_megatron_legacy, megatron_legacy.survey),
     Source(megatron.FORMAT, _is_megatron, megatron.open_megatron),
     Source(mindspore.FORMAT, mindspore.recognises, mindspore.open_mindspore),

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_bridge.checkpoints import huggingface, megatron, mindspore
 from mcore_bridge.checkpoints.checkpoint import SKIPPED, Account, Checkpoint, Description, OpenOptions
-from mcore_bridge.checkpoints.sources import detect_format, find, open_checkpoint, two_models
+from mcore_bridge.checkpoints.sources import ADAPTER_ITERATION, detect_format, find, open_checkpoint, two_models
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
@@ -108,7 +108,7 @@ def _as_trained(checkpoint: Checkpoint, flags: Namespace) -> Checkpoint:
 
     Megatron's and MindFormers' factors are merged, as a conversion does. A state dict stands for its base.
     """
-    if not checkpoint.adapter or checkpoint.format not in (megatron.FORMAT, mindspore.FORMAT):
+    if not checkpoint.adapter or checkpoint.format not in (megatron.FORMAT, mindspore.FORMAT, ADAPTER_ITERATION):
         return checkpoint
     from mcore_bridge.lora.sources import SavedAdapter, merged
 

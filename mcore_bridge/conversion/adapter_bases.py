@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mcore_bridge.checkpoints import args_file
 from mcore_bridge.checkpoints.checkpoint import Account
 from mcore_bridge.conversion.request import Reading, Request
 from mcore_bridge.errors import BridgeError
@@ -33,7 +34,8 @@ def require_present(reading: Reading, adapters: Sequence[SavedAdapter]) -> None:
 def tell(request: Request, adapters: Sequence[SavedAdapter], account: Account) -> None:
     reading, writing = request.reading, request.writing
     for base, adapter in _megatron_bases(adapters):
-        if base.is_at(reading.model):
+        # Where the adapter has a sample of its base, a merge compares the weights themselves.
+        if base.is_at(reading.model) or (writing.merges and args_file.BASE_SAMPLE in args_file.read(adapter)):
             continue
         save = base.save
         told = account.notes if save and save.name in _OF_A_CONVERTER else account.warnings
@@ -44,8 +46,8 @@ def tell(request: Request, adapters: Sequence[SavedAdapter], account: Account) -
             )
         elif reading.source_is_model:
             told.append(
-                f"The adapter was trained on {base.name}, but the weights of --model are used. If they differ, pass "
-                "that checkpoint with --mcore_model."
+                f"The adapter was trained on {base.name}, but the weights of {reading.source} are used. If they "
+                "differ, pass that checkpoint with --mcore_model."
             )
         elif save and base.is_at(reading.source) and _has_moved_on(base, save, adapter):
             account.warnings.append(

@@ -20,8 +20,12 @@ def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
     if source.format != megatron.FORMAT and (inputs.adapters or not TARGETS[writing.target].applies_rules):
         source.require_fit()  # No rule has seen these tensors yet.
     if inputs.adapters:
+        from mcore_bridge.checkpoints.base_sample import BaseSample
         from mcore_bridge.lora.sources import merged
 
+        # Later adapters meet weights that the earlier ones have changed.
+        if (first := inputs.adapters[0].folder) and (sample := BaseSample.recorded_in(first)):
+            source.account.warnings += sample.doubts(source.weights, source.path, first)
         source = merged(source, inputs.adapters, inputs.reading.given, writing.dtype)
     require_rows_for_tokenizer(source.description, bool(inputs.reading.options.tokenizer), source.account)
     if writing.dtype:

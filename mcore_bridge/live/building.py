@@ -1,7 +1,9 @@
 """Builds a model for training: the options are checked, then the process groups and the modules are made."""
 
 import difflib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from mcore_bridge.mapping.layout import Layout, Placement
 from mcore_bridge.modeling.engine import default_spec, require_engine
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.registry import Model
+from mcore_bridge.variables import variables
 
 with without_notices():
     from megatron.core import parallel_state
@@ -27,6 +30,7 @@ with without_notices():
     from mcore_bridge.modeling.model import build_chunks
     from mcore_bridge.modeling.ranks import join_world
 
+_BACKENDS = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 _PLACE_LAYERS = (
     "pipeline_model_parallel_layout",
     "account_for_embedding_in_pipeline_split",
@@ -63,11 +67,28 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
             virtual = config.virtual_pipeline_model_parallel_size
             start_model_parallel(replace(parallel, virtual_pipeline_model_parallel_size=virtual))
         seed_gpu_once()
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _attention_variables(config.attention_backend.name):
             torch.default_generator.manual_seed(stage_seed())
             chunks = build_chunks(model.arch, config)
         _freeze_zero_biases(model, chunks)
     return chunks
+
+
+@contextmanager
+def _attention_variables(backend: str) -> Iterator[None]:
+    """Megatron sets these, and asserts that none had another value. With `auto`, one that is set stays."""
+    stated = {name: os.environ[name] for name in _BACKENDS.values() if name in os.environ}
+    if backend == "auto":
+        with variables(**dict.fromkeys(stated)):
+            yield
+        return
+    for own, name in _BACKENDS.items():
+        if stated.get(name) not in (None, str(int(own == backend))):
+            raise BridgeError(
+                f"attention_backend is {backend}, but {name} is {stated[name]}, in the environment or since an earlier "
+                "build. Unset it, or give every model of a process the same backend."
+            )
+    yield
 
 
 def _choose_pipeline_messages(config: Any, options: Mapping[str, Any]) -> None:

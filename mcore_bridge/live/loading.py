@@ -1,5 +1,6 @@
 """Fills a rank's parameters from a store. Each rank reads only its own slices."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.live.numbers import require_loadable
 from mcore_bridge.live.shards import Name, Shard, dtype_of
-from mcore_bridge.mapping.boxes import Box, positions, whole
+from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, whole
 from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.rounding import can_overflow
@@ -71,6 +72,22 @@ class TensorStore(Store):
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         out[...] = part_of(self._bits[name], box, whole(self.tensors[name].shape))
+
+
+class PartStore(Store):
+    """Tensors of which only this rank's parts can be read. The rest of what is asked for is left as it is."""
+
+    def __init__(self, parts: Sequence[Shard], values: Mapping[Name, torch.Tensor]) -> None:
+        self.tensors, self._values = {part.key: part.info for part in parts}, values
+        entries = defaultdict(list)
+        for part in parts:
+            entries[part.key].append((part.box, part))
+        self._index = {key: BoxIndex(own) for key, own in entries.items()}
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        for shared, part in self._index[name].overlaps(box):
+            held = part.of(self._values[part.parameter])[positions(shared, part.box)]
+            part_of(out, shared, box)[...] = bits_of(held.cpu())
 
 
 def new_head(arch: Architecture, dtype: DType) -> Store:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError
@@ -88,6 +89,12 @@ def disabled(chunks: Sequence[Any]) -> Iterator[None]:
 def require_supported(chunks: Sequence[Any], plan: LivePlan) -> None:
     """Refuses the settings under which a hook would not run, or would repeat the layer's communication."""
     config = chunks[0].config
+    is_wrapped = any(hasattr(parameter, "main_grad") for parameter in chunks[0].parameters())
+    if is_wrapped and parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1:
+        raise BridgeError(
+            "The model is wrapped already, so the replicas' gradients of an adapter would never be reduced. Call "
+            "add_lora before wrap."
+        )
     mlps = [t.key for t in plan.targets.values() if "linear_fc" in t.linear.module and not t.linear.in_tower]
     # In version 0.16 the layer spec alone chooses the fused MLP.
     fused = any(type(module).__name__ == "TEFusedMLP" for chunk in chunks for module in chunk.modules())
@@ -116,7 +123,7 @@ def attach(chunks: Sequence[Any], local: Sequence[Shard], plan: LivePlan, seed: 
         if not any(key.endswith(".expert_bias") for key in plan.trained_whole):
             chunk.config.moe_router_bias_update_rate = 0.0  # It moves without a gradient, and no adapter would hold it.
         chunk.add_module(ATTRIBUTE, AllFactors(plan))
-        if chunk.config.recompute_granularity == "full":  # Recomputation needs an input that has a gradient.
+        if chunk.config.recompute_granularity:  # Recomputation needs an input that has a gradient.
             chunk.decoder.register_forward_pre_hook(_with_gradient, with_kwargs=True)
     for shard in local:
         chunk, name = chunks[shard.parameter[0]], shard.parameter[1]

@@ -10,13 +10,15 @@ import torch
 from mcore_bridge.checkpoints.huggingface import HEAD
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.live.live_model import LiveModel
+from mcore_bridge.live.loading import TensorStore, tensor_of
 from mcore_bridge.live.numbers import require_loadable
 from mcore_bridge.live.shards import Shard, dtype_of
 from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, shape_of, volume, whole
 from mcore_bridge.mapping.correspondence import Correspondence
-from mcore_bridge.mapping.layout import EMBEDDING_KEY
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rounding import can_overflow
+from mcore_bridge.transforms.new_tokens import GrownStore
 
 _PARTLY = "The model is now partly filled, so load it again before you use it."
 
@@ -24,7 +26,8 @@ _PARTLY = "The model is now partly filled, so load it again before you use it."
 class Receiver:
     """Takes the names of the files and those of transformers' modules. `fused_experts` decides where both have one."""
 
-    def __init__(self, live: LiveModel, fused_experts: bool) -> None:
+    def __init__(self, live: LiveModel, fused_experts: bool, grown_from: int | None = None) -> None:
+        self._grown_from = grown_from  # An embedding or a head of that many rows gets the new ones.
         self._live, self._plan = live, live.layout_for(fused_experts).correspondence
         self._spellings: dict[str, tuple[Correspondence, list[Link]]] = {}
         for plan in (live.layout_for(not fused_experts).correspondence, self._plan):
@@ -66,7 +69,10 @@ class Receiver:
                 "need peft_format=True, and skip= leaves out what is no part of the model."
             )
         (plan, links), tensor = self._spellings[name], _plain(name, values)
-        if tensor.shape != (shape := links[0].far.shape):
+        shape, is_table = links[0].far.shape, links[0].near.name.endswith((EMBEDDING_KEY, HEAD_KEY))
+        if is_table and tensor.shape == (self._grown_from, *shape[1:]) and shape[0] == self._live.model.arch.vocab_size:
+            tensor = tensor_of(GrownStore(TensorStore({name: tensor}), [name], shape[0]), name)
+        if tensor.shape != shape:
             advice = " For the experts of transformers' own modules, pass fused_experts=True." * (len(shape) == 3)
             raise BridgeError(f"{name} has shape {list(tensor.shape)}, but this model calls for {list(shape)}.{advice}")
         if offset := plan.offsets.get(name):

@@ -63,7 +63,7 @@ def lay_out_megatron(
 def _args(settings: Mapping[str, Any], own: Mapping[str, Any], sites: Sites) -> OutputFile:
     head = sites.model.arch.head
     task = {"task_type": "seq_cls", "num_labels": head.labels} if head else {}
-    return args_file.lay_out({}, {**settings, **own, **task}, keep=("mcore_model",))
+    return args_file.lay_out({}, {**settings, **own, **task}, keep=("mcore_model", args_file.BASE_SAMPLE))
 
 
 def without_saved_base(adapter: Adapter, sites: Sites, base: Callable[[], Store], account: Account) -> Adapter:

@@ -1,17 +1,20 @@
 """Imports the libraries that a model needs, so that a broken installation gives one clear error."""
 
 from importlib import import_module
+from traceback import walk_tb
 
 from mcore_bridge.errors import BrokenInstallation, first_line
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.pairings import Installation, import_obstacle, installed_versions
 
-# Each with the module that draws in what a model needs of it.
+# Each with the modules that draw in what a model needs of it.
 _MODULES = {
-    "torch": "torch",
-    "megatron-core": "megatron.core.models.gpt.gpt_layer_specs",
-    "transformers": "transformers",
+    "torch": ["torch"],
+    "megatron-core": ["megatron.core.models.gpt.gpt_layer_specs", "megatron.core.ssm.gated_delta_net"],
+    "transformers": ["transformers"],
 }
+# megatron-core imports these if they are installed, and fails if they are broken.
+_OPTIONAL = {"transformer_engine": "Transformer Engine", "fla": "flash-linear-attention", "apex": "Apex"}
 
 
 def require_libraries() -> None:
@@ -22,9 +25,17 @@ def require_libraries() -> None:
 def require_library(name: str) -> None:
     try:
         with without_notices():
-            import_module(_MODULES[name])
+            for module in _MODULES[name]:
+                import_module(module)
     except Exception as error:  # A library that lacks its compiled part raises OSError, RuntimeError and more.
         own = Installation(installed_versions(), f"{type(error).__name__}: {first_line(error)}")
-        unknown = f"{own.failure.rstrip('.')}. Install it anew, in a version that fits the other packages."
+        culprit = _optional_package_in(error)
+        advice = f"That is {culprit}: remove it, or install it anew" if culprit else "Install it anew"
+        unknown = f"{own.failure.rstrip('.')}. {advice}, in a version that fits the other packages."
         cause = (name == "megatron-core" and import_obstacle(own)) or unknown
         raise BrokenInstallation(f"{name} cannot be imported: {cause}") from error
+
+
+def _optional_package_in(error: Exception) -> str | None:
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__))
+    return next((_OPTIONAL[package] for package in packages if package in _OPTIONAL), None)

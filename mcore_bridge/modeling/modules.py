@@ -61,7 +61,7 @@ def finish_logits(scales: Multipliers, vocab_size: int, module: Any, inputs: Any
 class ScoreHead(torch.nn.Linear):
     """Scores for each token, in the place of the output layer. Every tensor-parallel rank has all of it."""
 
-    sequence_parallel = False  # GPTModel's inference path reads this of its output layer.
+    sequence_parallel, gather_output = False, True  # GPTModel reads these of its output layer.
 
     def __init__(self, config: Any, head: Head) -> None:
         super().__init__(config.hidden_size, head.labels, bias=head.per_token, dtype=config.params_dtype)

@@ -1,6 +1,8 @@
 """Repairs what megatron-core leaves undefined where Transformer Engine or flash-linear-attention is not installed."""
 
 import importlib
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,11 +21,20 @@ def repair_missing_packages() -> None:
     """
     vars(megatron_module("transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
     vars(megatron_module("ssm.gated_delta_net")).setdefault("l2norm", l2norm)
+    _repair_recomputation(megatron_module("tensor_parallel.random"))
     for path, names in _ENGINE_CLASSES.items():
         module = megatron_module(path)
         for name in names:
             if not isinstance(getattr(module, name, object), type):
                 setattr(module, name, type(name, (), {}))
+
+
+def _repair_recomputation(module: Any) -> None:
+    """Version 0.16 asks Transformer Engine whether FP8 is on, even where it recomputes one module without it."""
+    if not getattr(module, "HAVE_TE", True):
+        vars(module).setdefault("FP8GlobalStateManager", SimpleNamespace(is_fp8_enabled=lambda: False))
+        for name in ("activation_recompute_forward", "fp8_autocast"):
+            vars(module).setdefault(name, lambda **_: nullcontext())
 
 
 def megatron_module(path: str) -> Any:

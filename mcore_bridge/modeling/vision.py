@@ -77,6 +77,8 @@ class VisionLanguageModel(CheckedModel):
         """A hook that gives the images' tokens their time, row and column in this one forward pass."""
         (host,), ids, given = self._host, inputs["input_ids"], inputs["position_ids"]
         marked = (ids == self._tower.image_token).int()
+        made = int(images["image_grid_thw"].prod(-1).sum()) // host.config.vision_config.spatial_merge_size**2
+        _require_tokens_for(made, marked)
         positions, _ = host.get_rope_index(ids, marked, image_grid_thw=images["image_grid_thw"])
         if given is not None and given.ndim == 3:  # Those that agree with ours become a plain count, which passes.
             inputs["position_ids"] = given[-3:] - positions + torch.arange(ids.shape[1], device=ids.device)
@@ -105,8 +107,7 @@ class VisionLanguageModel(CheckedModel):
     def _spread(self, features: Any, marked: torch.Tensor) -> torch.Tensor:
         """The images' features laid out as the hidden states are, with zeros for text."""
         rows = torch.cat([part.reshape(-1, self.config.hidden_size) for part in features])
-        if len(rows) != marked.sum():
-            raise BridgeError(f"The images make {len(rows)} tokens, but the input has {int(marked.sum())} for them.")
+        _require_tokens_for(len(rows), marked)
         spread = rows.new_zeros(*marked.shape, rows.shape[-1]).masked_scatter(marked.unsqueeze(-1), rows)
         return self._own_part(spread.transpose(0, 1))
 
@@ -114,6 +115,14 @@ class VisionLanguageModel(CheckedModel):
         """Its backward gathers, so every rank's copy of the tower gets the whole gradient."""
         values, split = values.contiguous(), self.config.sequence_parallel
         return tensor_parallel.scatter_to_sequence_parallel_region(values) if split else values
+
+
+def _require_tokens_for(made: int, marked: torch.Tensor) -> None:
+    if made != marked.sum():
+        raise BridgeError(
+            f"The images make {made} tokens, but the input has {int(marked.sum())} for them. "
+            "Truncate no image's tokens."
+        )
 
 
 def _without_language_model(tower: Tower, dtype: torch.dtype) -> Any:

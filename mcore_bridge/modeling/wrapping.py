@@ -1,18 +1,26 @@
 """Puts a model into Megatron's wrappers for mixed precision and data parallelism, and hooks them into its schedule."""
 
 import difflib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.transformer.module import Float16Module
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.modeling.cpu import cpu_support
 
 _FIELDS = [option.name for option in fields(DistributedDataParallelConfig)]
+# A rank then has only its own span of the reduced gradients, and an optimizer of whole tensors would step on the rest.
+_WHOLE_TENSORS = (
+    "The model was wrapped with use_distributed_optimizer=True, and its optimizer was made without. "
+    "Give OptimizerConfig the same."
+)
 
 
 def wrap(chunks: Sequence[Any], options: Mapping[str, Any], finalize: Callable[..., None]) -> list[Any]:
@@ -28,6 +36,8 @@ def wrap(chunks: Sequence[Any], options: Mapping[str, Any], finalize: Callable[.
             for number, chunk in enumerate(chunks)
         ]
     config.finalize_model_grads_func = partial(_finalize, wrapped, finalize)
+    if settings.use_distributed_optimizer and parallel_state.get_data_parallel_world_size(True) > 1:
+        _refuse_whole_tensors(wrapped)
     if settings.overlap_grad_reduce:
         config.no_sync_func = _for_the_schedule([chunk.no_sync for chunk in wrapped])
     if settings.overlap_param_gather and settings.align_param_gather:
@@ -36,15 +46,22 @@ def wrap(chunks: Sequence[Any], options: Mapping[str, Any], finalize: Callable[.
 
 
 def _finalize(wrapped: Sequence[Any], finalize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A rank then has only its own span of the gradients, and an optimizer of whole tensors would step on the rest."""
     if wrapped[0].ddp_config.use_distributed_optimizer:
         marks = (vars(parameter) for chunk in wrapped for parameter in chunk.parameters())
         if any(own.get("main_param") is not None and not own.get("main_param_sharded") for own in marks):
-            raise BridgeError(
-                "The model was wrapped with use_distributed_optimizer=True, and its optimizer was made without. "
-                "Give OptimizerConfig the same."
-            )
+            raise BridgeError(_WHOLE_TENSORS)
     finalize(*args, **kwargs)
+
+
+def _refuse_whole_tensors(wrapped: Sequence[Any]) -> None:
+    """A float32 parameter shows no sign of its optimizer, so a hook on torch's steps looks while the model lives."""
+    parameters = {id(parameter) for chunk in wrapped for parameter in chunk.parameters()}
+
+    def look(optimizer: Any, *_: Any) -> None:
+        if any(id(parameter) in parameters for group in optimizer.param_groups for parameter in group["params"]):
+            raise BridgeError(_WHOLE_TENSORS)
+
+    weakref.finalize(wrapped[0], register_optimizer_step_pre_hook(look).remove)
 
 
 def _settings(options: Mapping[str, Any]) -> DistributedDataParallelConfig:

@@ -1,20 +1,18 @@
 """Which of a rank's tensors are which parts of an iteration. Saving reads them, and loading fills them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from mcore_bridge.live.live_model import LiveModel
-from mcore_bridge.live.loading import bits_of
 from mcore_bridge.live.shards import Name, Shard, dtype_of
 from mcore_bridge.lora.live_plan import MARK
-from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, whole
-from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.mapping.boxes import whole
+from mcore_bridge.mapping.store import TensorInfo
 from mcore_bridge.modeling.groups import current_parallel
 from mcore_bridge.resuming.places import Places, within
 from mcore_bridge.resuming.record import ADAPTER
@@ -52,22 +50,6 @@ class Contents:
         name = -1, str(len(self.tensors))
         self.tensors[name] = tensor
         return name
-
-
-class PartStore(Store):
-    """Tensors of which only this rank's parts can be read."""
-
-    def __init__(self, parts: Sequence[Shard], values: Mapping[Name, torch.Tensor]) -> None:
-        self.tensors, self._values = {part.key: part.info for part in parts}, values
-        entries = defaultdict(list)
-        for part in parts:
-            entries[part.key].append((part.box, part))
-        self._index = {key: BoxIndex(own) for key, own in entries.items()}
-
-    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        for shared, part in self._index[name].overlaps(box):
-            held = part.of(self._values[part.parameter])[positions(shared, part.box)]
-            part_of(out, shared, box)[...] = bits_of(held.cpu())
 
 
 def current_sizes() -> dict[str, Any]:

@@ -12,12 +12,13 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import writer
 from mcore_bridge.live.live_model import LiveModel
+from mcore_bridge.live.loading import PartStore
 from mcore_bridge.live.shards import find_shards
 from mcore_bridge.mapping.boxes import describe, find_tiling_fault
 from mcore_bridge.mapping.layout import extra_state_keys
 from mcore_bridge.mapping.store import JoinedStore, Store, TensorInfo, main_dtype
 from mcore_bridge.resuming import optimizers, random_state, record
-from mcore_bridge.resuming.contents import Contents, PartStore, current_sizes
+from mcore_bridge.resuming.contents import Contents, current_sizes
 from mcore_bridge.resuming.places import without_padding
 from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.file_writer import FileWriter
@@ -137,5 +138,6 @@ def _index(
             )
     layout = contents.places.placement.layout
     common = common_state(live.model.arch, main_dtype(live.layout.tensors).name, layout)
+    common["args"] |= {name: size for name, size in current_sizes().items() if name in common["args"]}
     common[record.VERSION_KEY] = record.FORMAT_VERSION
     return writer.index_files(tensors, chunks.values(), common, iteration.number)

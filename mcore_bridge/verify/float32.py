@@ -22,6 +22,8 @@ def true_float32() -> Iterator[None]:
     """
     with ExitStack() as stack:
         stack.enter_context(variables(NVIDIA_TF32_OVERRIDE="0"))
+        for kind in {"cpu", device().type}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
         backends: Any = torch.backends
         if hasattr(backends.cudnn, "conv"):  # torch 2.9 and later
             for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):

@@ -94,6 +94,13 @@ def broken(folder, package, source, **versions):
     return f"{folder}:{ROOT}"
 
 
+@pytest.mark.slow
+def test_a_broken_optional_package_is_named(tmp_path):
+    path = broken(tmp_path, "fla", "raise RuntimeError('0 active drivers')")
+    done = python("-m", "mcore_bridge", "doctor", PYTHONPATH=path)
+    assert done.returncode == 2 and "0 active drivers. That is flash-linear-attention: remove it" in done.stderr
+
+
 def test_the_report_comes_although_torch_cannot_be_imported(tmp_path):
     path = broken(tmp_path, "torch", "raise OSError('libcudnn.so.9: no such file')", mcore_bridge="1.6.5")
     done = python("-m", "mcore_bridge", "doctor", PYTHONPATH=path)

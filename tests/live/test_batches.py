@@ -1,11 +1,15 @@
 """What tokenizers, processors and collators return, as the input of a live model."""
 
+import os
+
 import pytest
 import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from peft import LoraConfig
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 
 from mcore_bridge import Bridge, BridgeError
+from mcore_bridge.modeling.vision import with_sample_image
 from tests.support import training
 from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out
 from tests.support.models import (
@@ -17,18 +21,20 @@ from tests.support.models import (
     parallel_sizes,
     tokens,
 )
+from tests.workers.gpu import architecture_of
 
 pytestmark = pytest.mark.oracle
 
 SEQUENCE = {"sequence_parallel": True}
+RECOMPUTED_PARTS = {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "mla_up_proj"]}
 WITH_EXPERTS = ["deepseek_v3-mtp", "gpt_oss", "granitemoe", "qwen3_5_moe", "qwen3_vl_moe"]
 
 
-def case(function, variant, layout, options, **more):
+def case(function, variant, layout, options, suffix="", **more):
     ranks = 1 if layout == "one" else 4 if layout == "tp2-pp2" else 2
     options = parallel_sizes(variant, **options) if ranks > 1 else options
     arguments = {"source": Tiny(variant), "options": options} | ({} if "padding" in function else {"out": out})
-    return Case(f"{function}-{layout}-{variant}", f"batches.{function}", ranks, **arguments, **more)
+    return Case(f"{function}-{layout}-{variant}{suffix}", f"batches.{function}", ranks, **arguments, **more)
 
 
 CASES = [
@@ -45,8 +51,10 @@ CASES = [
         EP2 | {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
     ),
     case("trains_packed", "qwen3_moe", "tp2-pp2", TP2 | PP2),
+    case("trains_packed", "deepseek_v3", "one", RECOMPUTED_PARTS, suffix="-recomputed"),
     *(case("scores_tokens", "gemma2", *how) for how in (("one", {}), ("tp2", TP2), ("pp2", PP2))),
     case("scores_tokens", "qwen3_moe", "tp2", TP2),
+    Case("wrong-order", "batches.refuses_what_would_part_the_replicas", 2, source=Tiny("llama")),
     *(case("routes_no_padding", "deepseek_v3", *how) for how in (("one", {}), ("tp2", TP2))),
 ]
 
@@ -162,7 +170,10 @@ def test_wrapping_in_bfloat16_rounds_no_balancing_bias(tiny, one_rank):
     wrapped = bridge.wrap(models)
     assert_same_bits(dict(bridge.export_weights(wrapped)), tiny("deepseek_v3"))
     assert next(wrapped[0].parameters()).main_grad.dtype == torch.float32
-    for arguments, options, saying in ((wrapped, {}, "wrapped already"), (models, {"bucket": 1}, "Is it bucket_size")):
+    for arguments, options, saying in (
+        (wrapped, {}, "wrapped already"),
+        (models, {"bucket_sise": 1}, "Is it bucket_size"),
+    ):
         with pytest.raises(BridgeError, match=saying):
             bridge.wrap(arguments, **options)
 
@@ -173,3 +184,29 @@ def test_an_optimizer_that_does_not_fit_the_wrapping_is_refused(live):
     get_megatron_optimizer(OptimizerConfig(lr=1.0, bf16=True, params_dtype=torch.bfloat16), wrapped)
     with pytest.raises(BridgeError, match="Give OptimizerConfig the same"):
         training.backward(wrapped, tokens())
+
+
+def test_an_adapter_trains_with_recomputed_norms(live):
+    gradients = []
+    for options in ({}, RECOMPUTED_PARTS):
+        bridge, model = live("deepseek_v3", **options)
+        bridge.add_lora(model, LoraConfig(target_modules="all-linear"))
+        model.train()(**bridge.prepare_batch(tokens(), labels=tokens())).sum().backward()
+        gradients.append([parameter.grad for parameter in model.parameters() if parameter.requires_grad])
+    assert any(gradient.any() for gradient in gradients[0])
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_truncated_image_is_named(live, tiny):
+    bridge, model = live("qwen3_vl")
+    ids, image = with_sample_image(architecture_of(str(tiny("qwen3_vl"))).tower, [5, 6, 7])
+    with pytest.raises(BridgeError, match="Truncate no image"):
+        model(**bridge.prepare_batch(ids[:2], **image))
+
+
+def test_the_environments_choice_of_attention_kernels_stays(live, monkeypatch):
+    monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
+    live()
+    assert os.environ["NVTE_FLASH_ATTN"] == "0"
+    with pytest.raises(BridgeError, match="NVTE_FLASH_ATTN is 0"):
+        live(attention_backend="flash")

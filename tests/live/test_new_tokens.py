@@ -1,5 +1,7 @@
 """A live model with added tokens, weights from memory, and its adapter turned off."""
 
+import copy
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -78,6 +80,8 @@ def test_new_rows_start_near_the_mean(live, tiny, cli, tmp_path, variant):
     cli.ok("convert", tmp_path / "hf", tmp_path / "mcore")
     bridge.load_weights(model, tmp_path / "mcore")  # One that has the rows keeps them.
     assert_same_bits(dict(bridge.export_weights(model)), after)
+    bridge.load_weights(model, before)
+    assert_same_bits(dict(bridge.export_weights(model)), after)
 
 
 def test_every_save_carries_the_tokenizer(live, tokenizer, cli, tmp_path):
@@ -97,6 +101,16 @@ def test_every_save_carries_the_tokenizer(live, tokenizer, cli, tmp_path):
         assert read_json(served / "config.json")["vocab_size"] == len(tokenizer) == 207
         assert 206 in read_json(served / "generation_config.json")["eos_token_id"]
         assert_same_bits(served, tmp_path / "weights")
+
+
+def test_tokens_in_another_order_do_not_resume(live, tokenizer, tmp_path):
+    other = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(["<a>", "<b>"])
+    other.add_tokens(["<b>", "<a>"])
+    (first, model), (second, _) = live(tokenizer=tokenizer), live(tokenizer=other)
+    first.save_checkpoint(model, tmp_path / "run", iteration=1)
+    with pytest.raises(BridgeError, match="other ids for <a>"):
+        second.load_checkpoint(model, tmp_path / "run")
 
 
 def test_a_vocabulary_never_shrinks(tiny, tokenizer, live):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -51,6 +52,8 @@ CASES = [
 def test_a_run_resumes_and_its_iteration_converts(launched, cli, tmp_path, case):
     run = launched(case)
     assert not cli.ok("convert", run, tmp_path / "hf", "--json").json["warnings"]
+    assert not cli.ok("inspect", run, "--json").json["problem"]
+    cli.ok("verify", run, tmp_path / "hf")
     served = run.with_name(f"{run.name}-served")
     if "lora" not in case.arguments:
         assert_same_bits(tmp_path / "hf", served)
@@ -223,3 +226,38 @@ def test_an_adapter_names_the_weights_that_it_was_trained_on(training, cli, tmp_
     tuned.save(tmp_path / "sft", 2)
     cli.ok("convert", tmp_path / "lora", tmp_path / "hf")
     torch.testing.assert_close(read_tensors(tmp_path / "hf"), dict(adapted.bridge.export_weights(adapted.model)))
+    other = training(load=False)
+    other.bridge.load_weights(other.model, tmp_path / "lora")
+    torch.testing.assert_close(read_tensors(tmp_path / "hf"), dict(other.bridge.export_weights(other.model)))
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_an_adapter_after_full_training_never_passes_for_one_of_the_original(training, cli, tmp_path, is_saved):
+    own, lora = training(), {"r": 4, "target_modules": ["q_proj"]}
+    own.step()
+    if is_saved:
+        own.save(tmp_path / "sft", 1)
+    own.bridge.add_lora(own.model, LoraConfig(**lora))
+    with nullcontext() if is_saved else pytest.warns(UserWarning, match="have changed since"):
+        own.bridge.save_checkpoint(own.model, tmp_path / "lora", iteration=1)
+    warnings = cli.ok("convert", tmp_path / "lora", tmp_path / "hf", "--json").json["warnings"]
+    assert ("is not what" in " ".join(warnings)) != is_saved
+    on_the_original = training(lora=lora)
+    with pytest.raises(BridgeError, match="not those that"):
+        on_the_original.load(tmp_path / "lora", optimizer=None, scheduler=None)
+
+
+def test_a_base_that_was_replaced_or_has_moved_on_is_noticed(training, cli, tmp_path):
+    tuned, lora = training(), {"r": 4, "target_modules": ["q_proj"]}
+    tuned.save(tmp_path / "sft", 1)
+    adapted = training(lora=lora)
+    adapted.bridge.load_weights(adapted.model, tmp_path / "sft")
+    adapted.save(tmp_path / "lora", 1)
+    tuned.step()
+    tuned.save(tmp_path / "sft", 2)
+    moved = shutil.copytree(tmp_path / "sft", tmp_path / "moved")
+    for base, warns in ((moved, True), (moved / "iter_0000001", False)):
+        assert ("is not what" in cli.ok("convert", tmp_path / "lora", "--mcore_model", base, "--dry_run").out) == warns
+    tuned.save(tmp_path / "sft", 1, exist_ok=True)
+    with pytest.raises(BridgeError, match="not those that"):
+        training(lora=lora, load=False).load(tmp_path / "lora")

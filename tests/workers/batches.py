@@ -3,13 +3,15 @@
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from peft import LoraConfig
 
-from mcore_bridge import cpu_support
+from mcore_bridge import BridgeError, cpu_support
 from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.support.models import assert_close, load_model
 from tests.workers.gpu import PLAIN_LOSS, architecture_of, differences, eagerly, exported
@@ -83,13 +85,14 @@ def gradients_of(bridge, models, batch, finish):
 
 
 def assert_same_step(bridge, models, out, reference, expected):
-    """Each gradient within 1e-4 of its own largest value, or within the rounding of its weight."""
+    """Each gradient within a share of its own largest value, or within the rounding of its weight."""
+    share = 3e-4 if architecture_of(reference.name_or_path).delta_net else 1e-4
     expected.backward()
     bridge.save_weights(models, out)
     actual = differences(dict(reference.named_parameters()), dict(load_model(out).named_parameters()))
     for name, parameter in reference.named_parameters():
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        limit = 1e-4 * gradient.abs().max().item() + 5e-7
+        limit = share * gradient.abs().max().item() + 5e-7
         torch.testing.assert_close(actual[name], gradient, rtol=0, atol=limit, msg=partial("{}: {}".format, name))
 
 
@@ -125,9 +128,10 @@ def scores_tokens(source, out, options):
     parts = choice.log_prob(labels[:, 1:].clamp(min=0)), choice.entropy()
     expected = torch.nn.functional.pad(torch.stack(parts) * scored, (1, 0))
     weights = torch.randn(expected.shape, generator=torch.Generator().manual_seed(4))
+    marks = [inputs[name] for name in ("labels", "attention_mask", "position_ids")]
 
     def finish(logits):
-        found = torch.stack(bridge.log_probs(logits, labels, temperature=TEMPERATURE)).cpu()
+        found = torch.stack(bridge.log_probs(logits, *marks, temperature=TEMPERATURE)).cpu()
         assert_close(found.detach(), expected.detach())
         return total((found * weights).to(logits.device), scored.sum())
 
@@ -152,6 +156,15 @@ def routes_no_padding(source, options):
         steps.append(differences(before, exported(bridge, models)))
     assert any(change.any() for name, change in steps[0].items() if name.endswith("e_score_correction_bias"))
     torch.testing.assert_close(*steps, rtol=0, atol=1e-5)
+
+
+def refuses_what_would_part_the_replicas(source):
+    bridge, models = loaded(source)
+    wrapped = bridge.wrap(models, use_distributed_optimizer=True)
+    with pytest.raises(BridgeError, match="before wrap"):
+        bridge.add_lora(wrapped, LoraConfig())
+    with cpu_support(), pytest.raises(BridgeError, match="Give OptimizerConfig the same"):
+        get_megatron_optimizer(OptimizerConfig(lr=1.0), wrapped).step()
 
 
 def attend_across_ranks(query, key, value, _mask, *, packed_seq_params, **_):

@@ -18,8 +18,9 @@ from mcore_bridge.transfer.staging import sync
 _NEW, _OLD, _DRAFT = ".mcore-bridge-new", ".mcore-bridge-old", f".{folders.TRACKER}.next"
 
 
-def number_of(folder: Path) -> int:
-    return int(folder.name.removeprefix("iter_")) if folder.name.startswith("iter_") else 0
+def _number_of(folder: Path) -> int:
+    """0 for a copy under another name."""
+    return int(digits) if (digits := folder.name.removeprefix("iter_")).isdecimal() else 0
 
 
 def newest(run: Path) -> Path | None:
@@ -32,7 +33,8 @@ def newest(run: Path) -> Path | None:
 
 
 def later_than(iteration: Path) -> list[str]:
-    return [other.name for other in folders.iterations(iteration.parent) if number_of(other) > number_of(iteration)]
+    others = folders.iterations(folders.root_of(iteration))
+    return [other.name for other in others if _number_of(other) > _number_of(iteration)]
 
 
 def _refuse_models(run: Path) -> None:

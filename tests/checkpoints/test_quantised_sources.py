@@ -53,7 +53,7 @@ def test_such_a_release_lends_its_config_but_no_weights(cli, release, mcore, tin
         cli.ok("convert", source, out := tmp_path / str(number), "--to_hf", "--model", folder)
         assert_same_bits(out, plain)
         assert "quantization_config" not in read_json(out / "config.json") and not list(out.glob("*quant*"))
-    assert "quantization_config" not in Bridge.from_pretrained(folder)._description.config
+    assert "quantization_config" not in Bridge.from_pretrained(folder)._subject.description.config
     torch.save({"lm_head.weight": plain["lm_head.weight"]}, tmp_path / "state.pt")
     cli.refuses("convert", tmp_path / "state.pt", "--model", folder, saying=f"quantised ({name})")
 

@@ -110,8 +110,8 @@ def test_torchs_optimizer_goes_on_from_any_iteration(training, tmp_path):
     for iteration in range(5):
         first.save(tmp_path / "run", iteration)
         losses.append(first.step())
-    second = training(load=False)
-    assert second.load(tmp_path / "run") == 4
+    second, best = training(load=False), shutil.copytree(tmp_path / "run/iter_0000001", tmp_path / "run/iter_1_best")
+    assert second.load(best) == 1 and second.load(tmp_path / "run") == 4
     for iteration in (2, 0):
         with pytest.warns(UserWarning, match="also has iter_000000"):
             assert second.load(tmp_path / "run", iteration=iteration) == iteration

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from mcore_bridge import Bridge, BridgeError, ExportArguments, export
+from mcore_bridge.bridge import loading
 from mcore_bridge.conversion import run
 from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.formats import safetensors
@@ -215,7 +216,7 @@ def test_a_bridge_saves_after_its_source_is_deleted(own, tiny, tokenizer, tmp_pa
 def test_a_save_that_lands_during_a_load(own, monkeypatch, one_rank):
     source = own("llama")
     bridge = Bridge.from_pretrained(source)
-    once_after(monkeypatch, Bridge, "_fitted", lambda: save_again(source))
+    once_after(monkeypatch, loading, "_fitted", lambda: save_again(source))
     with pytest.raises(BridgeError, match="source changed"):
         bridge.load_weights(bridge.build_model(), source)
 

@@ -33,7 +33,7 @@ def test_the_example_trains_SmolLM2(scratch):
     assert done.returncode == 0, done.stderr[-4000:]
     print(done.stdout)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
-    assert losses[-1] < losses[0] / 3
+    assert losses[-1] < losses[0] / 4
     assert "to copy its bytes" in done.stdout
 
 

@@ -23,7 +23,6 @@ from mcore_bridge.lora.peft_writer import to_peft
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.lora.sources import SavedAdapter, merged, open_adapter
 from mcore_bridge.mapping.dtypes import FLOAT32
-from mcore_bridge.mapping.rules import copies_in
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, main_dtype
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.modeling.ranks import world
@@ -167,8 +166,7 @@ def _fitted(subject: Subject, checkpoint: Checkpoint, given: Mapping[str, Any]) 
     theirs.require_megatron()
     sites = Sites(subject.model) if subject.grown_from else None
     if sites and (table := weights.tensors.get(sites.embedding)) and table.shape[:1] == (subject.grown_from,):
-        copies = (copy for copy, name in copies_in(sites.rules).items() if name in sites.by_token)
-        weights = GrownStore(weights, {*sites.by_token, *copies}, arch.vocab_size)
+        weights = GrownStore(weights, sites.token_tables, arch.vocab_size)
         theirs = replace(theirs, vocab_size=arch.vocab_size)
     account.warnings += conflicts(arch, theirs, checkpoint.path)
     if checkpoint.outside_model:

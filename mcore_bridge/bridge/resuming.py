@@ -32,19 +32,18 @@ def save_iteration(
 ) -> None:
     live, ranks, run = LiveModel(subject.model, models), world(), absolute(run, to_be_made=True)
     number = _agreed(number, run)
-    base = saving.base_of(subject, live).name if live.lora else None
-    iteration = Iteration(
-        number=number, config=subject.description.config, base=base, optimizer=optimizer, scheduler=scheduler, files=[]
-    )
+    base, config = saving.base_of(subject, live), subject.description.config
+    named = base.name if live.lora else None
+    iteration = Iteration(number=number, config=config, base=named, optimizer=optimizer, scheduler=scheduler, files=[])
     if not live.lora:
         iteration = replace(iteration, files=saving.companions(subject, live, run, main_dtype(live.layout.tensors)))
-    elif laid_out := saving.lay_out_adapter(subject, live, None):
+    elif laid_out := saving.lay_out_adapter(subject, live, base, None):
         iteration = replace(iteration, store=laid_out[0], files=laid_out[1].all_files)
     folder = ranks.first(lambda: run_folder.make_room(run, number, exist_ok))
     save(live, iteration, Delivery(folder, subject.provenance, None, False, ranks))
     ranks.first(lambda: run_folder.publish(run, number))
-    if not live.lora and saving.base_of(subject, live).name is None:  # for an adapter that may be added next
-        loading.note_base(subject, live, str(run / iteration_name(number)))
+    if not live.lora and base.name is None:  # for an adapter that may be added next
+        subject.bases[live.chunks[0]] = base._replace(name=str(run / iteration_name(number)))
 
 
 def _agreed(number: Any, run: Path) -> int:

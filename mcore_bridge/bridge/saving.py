@@ -41,7 +41,7 @@ def save_weights(
 ) -> None:
     live, cast = LiveModel(subject.model, models), as_dtype(dtype)
     if peft_format:
-        laid_out = lay_out_adapter(subject, live, cast)
+        laid_out = lay_out_adapter(subject, live, base_of(subject, live), cast)
         world().first(lambda: _save_adapter(laid_out, _delivery(subject, out_dir, exist_ok, Ranks())))
         return
     for message in subject.model.family.output_warnings(subject.model.arch) if world().rank == 0 else ():
@@ -51,12 +51,11 @@ def save_weights(
     _announce(destination.delivery)
 
 
-def lay_out_adapter(subject: Subject, live: LiveModel, dtype: DType | None) -> tuple[Store, Output] | None:
+def lay_out_adapter(subject: Subject, live: LiveModel, base: Base, dtype: DType | None) -> tuple[Store, Output] | None:
     """The files of the model's adapter, on rank 0."""
     adapter, sites, ranks = live.gather_adapter(rank0_only=True), Sites(subject.model), world()
     tables = _untrained_new_rows(subject, live, sites)
     wanted = [tables, *[[]] * (ranks.size - 1)]
-    base = base_of(subject, live)
     whole = TensorStore(dict(live.gather(wanted, torch.device("cpu"), None, BUCKET_BYTES)) if tables else {})
 
     def lay_out() -> tuple[Store, Output] | None:

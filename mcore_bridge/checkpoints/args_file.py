@@ -32,17 +32,10 @@ INHERITED: dict[str, tuple[type, ...]] = {
     "problem_type": (str,),
 }
 # These belong to one run. In a later file they would redirect a job, or apply an adapter twice.
-_OF_ONE_RUN: tuple[str, ...] = (
-    "to_mcore",
-    "to_hf",
-    "output_dir",
-    "exist_ok",
-    "mcore_model",
-    "adapters",
-    "mcore_adapter",
-    "merge_lora",
+_OF_ONE_RUN = (
+    *("to_mcore", "to_hf", "output_dir", "exist_ok", "mcore_model", "adapters", "mcore_adapter", "merge_lora"),
+    BASE_SAMPLE,
 )
-_OF_ONE_RUN += (BASE_SAMPLE,)
 
 
 def path_for(checkpoint: Path) -> Path | None:

@@ -22,7 +22,7 @@ _READ_IN_PASSING = (
 # They have the suffix of weights, and hold none that the model lacks.
 _TRAINING_STATE = (
     *("optim*", "scheduler*", "scaler*", "rng_state*", "random_states*", "training_args.bin", "*train_state.pt"),
-    *("*_states.pt", "extra_state*", "distrib_optim*", "hyper_param.safetensors", "__*_*.distcp", "data.pt"),
+    *("*_states.pt", "extra_state*", "distrib_optim*", "hyper_param.safetensors", "data.pt"),
     *("custom_checkpoint_*.pkl", "training_args.pkl", "trainer_state.pkl", "*_states.pkl", "dataloader*.pkl"),
 )
 _OTHER_SAVES = ("checkpoint-*", "global_step*", "iter_*", "epoch_*", "mp_rank_*", "rank_*", "rollout", "last", "best")

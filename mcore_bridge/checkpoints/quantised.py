@@ -7,6 +7,7 @@ from typing import Any
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.stacked_experts import IN_A_STACK
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.layout import VISUAL
@@ -14,8 +15,6 @@ from mcore_bridge.mapping.store import Store
 from mcore_bridge.registry import Model
 from mcore_bridge.transforms import fp8
 from mcore_bridge.transforms.mxfp4 import Mxfp4Source
-
-_STACK = re.compile(r"\.(input|output)_linear\.weight$|\.experts\..*")
 
 
 def dequantised(checkpoint: Checkpoint, scheme: Mapping[str, Any], wanted: str | None) -> Checkpoint:
@@ -55,7 +54,7 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
     # Servers look for a layer's experts under the name of their module, and take them for FP8 if that is not listed.
     stacks = (far.name for rule, far in matrices if rule.expert is not None and far.name not in chosen)
-    modules = (_STACK.sub(".experts", name) for name in stacks)
+    modules = (re.sub(IN_A_STACK, ".experts", name) for name in stacks)
     return chosen, list(dict.fromkeys([*others, *modules, "lm_head"]))
 
 

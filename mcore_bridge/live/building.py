@@ -1,6 +1,5 @@
 """Builds a model for training: the options are checked, then the process groups and the modules are made."""
 
-import difflib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,10 +19,11 @@ from mcore_bridge.variables import variables
 
 with without_notices():
     from megatron.core import parallel_state
+    from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.enums import AttnBackend
 
     from mcore_bridge.live.shards import find_shards
-    from mcore_bridge.modeling.config import FIELDS, transformer_config
+    from mcore_bridge.modeling.config import require_fields, transformer_config
     from mcore_bridge.modeling.cpu import cpu_support
     from mcore_bridge.modeling.delta_net import lacks_kernels
     from mcore_bridge.modeling.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
@@ -39,9 +39,7 @@ _PLACE_LAYERS = (
 
 
 def check_options(model: Model, options: Mapping[str, Any]) -> None:
-    for name in options.keys() - FIELDS:
-        guess = difflib.get_close_matches(name, FIELDS, 1)
-        raise BridgeError(f"{name} is not a field of TransformerConfig." + (f" Is it {guess[0]}?" if guess else ""))
+    require_fields(options, TransformerConfig)
     backends = list(AttnBackend.__members__)
     if isinstance(backend := options.get("attention_backend"), str) and backend not in backends:
         raise BridgeError(f"attention_backend is {backend!r}; choose {' or '.join(backends)}.")

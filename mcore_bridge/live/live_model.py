@@ -267,8 +267,6 @@ class LiveModel:
         )
 
     def save_megatron(self, to: Destination, layout: Layout) -> None:
-        if self.lora:
-            raise BridgeError("This model has an adapter. Save it with save_weights: merged, or with peft_format=True.")
         common = common_state(self.model.arch, main_dtype(self.layout.tensors).name, layout)
         placement = Placement(self.model.rules, layout)
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from mcore_bridge.lora.adapter import Adapter, Factor, values
 from mcore_bridge.lora.sites import Sites
-from mcore_bridge.mapping.boxes import Box, BoxIndex, intersect, positions, split, whole
+from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, split, whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import copies_in
-from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, part_of, same_bits
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, ResizedStore, Store, TensorInfo, part_of, same_bits
 from mcore_bridge.transforms.floats import encode
 
 _STEP_ELEMENTS = 1 << 18
@@ -20,7 +20,8 @@ _STEP_ELEMENTS = 1 << 18
 
 def merge(base: Store, adapters: Sequence[Adapter], sites: Sites, dtype: DType | None) -> tuple[Store, bool]:
     """The merged weights, and whether a tied head had to be untied. `dtype` is for the changed tensors."""
-    base = _Resized(base, sites) if any(adapter.resizes for adapter in adapters) else base
+    if any(adapter.resizes for adapter in adapters):  # An adapter replaces the new rows.
+        base = ResizedStore(base, sites.token_tables, sites.model.arch.vocab_size)
     steps = [_Step(adapter, sites) for adapter in adapters]
     changed = {name for step in steps for name in step.changed}
     if not sites.model.arch.tied_embeddings or not changed & {sites.embedding, sites.head}:
@@ -41,25 +42,6 @@ def _with_copies(merged: Store, sites: Sites, changed: set[str]) -> Store:
     originals = copies_in(sites.rules)
     stale = {copy: name for copy, name in originals.items() if name in changed}
     return RenamedStore(merged, {name: stale.get(name, name) for name in merged.tensors}) if stale else merged
-
-
-class _Resized(Store):
-    """The base with the adapters' number of tokens. The new rows are zeros, for an adapter to replace."""
-
-    def __init__(self, base: Store, sites: Sites) -> None:
-        self._base = base
-        copies = (copy for copy, name in copies_in(sites.rules).items() if name in sites.by_token)
-        self._names = {*sites.by_token, *copies} & base.tensors.keys()
-        shape = sites.shapes[sites.embedding]
-        self.tensors = {**base.tensors, **{name: TensorInfo(shape, base.tensors[name].dtype) for name in self._names}}
-
-    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        if name not in self._names:
-            self._base.read_into(name, box, out)
-            return
-        out[...] = 0
-        if old := intersect(box, whole(self._base.tensors[name].shape)):
-            self._base.read_into(name, old, part_of(out, old, box))
 
 
 class _Step:

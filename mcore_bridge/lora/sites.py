@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from mcore_bridge.checkpoints.stacked_experts import IN_A_STACK
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, MEGATRON_TOWER, VISUAL
 from mcore_bridge.mapping.links import Link, Window
-from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.rules import Rule, copies_in
 from mcore_bridge.registry import Model
 
 # transformers 5 names a MoE block's modules otherwise in memory than on disk, and peft saves the former.
@@ -18,7 +19,7 @@ _MODULES_IN_MEMORY = (
     (r"\.block_sparse_moe\.(gate|experts)\b", r".mlp.\1"),
     (r"\.router\.layer\b", ".router"),
 )
-_IN_MEMORY = (*_MODULES_IN_MEMORY, (r"\.(input|output)_linear\.weight$|\.experts\..*", ".experts"))
+_IN_MEMORY = (*_MODULES_IN_MEMORY, (IN_A_STACK, ".experts"))
 _POSITION_TABLES = (".position_embeddings", ".position_embedding", ".pos_embed")
 
 
@@ -113,6 +114,11 @@ class Sites:
     def by_token(self) -> tuple[str, ...]:
         """The tensors that have a row for each token."""
         return (self.embedding,) if self.model.arch.head else (self.embedding, self.head)
+
+    @property
+    def token_tables(self) -> set[str]:
+        """`by_token`, and the copies of those that layers for multi-token prediction store."""
+        return {*self.by_token, *(copy for copy, name in copies_in(self.rules).items() if name in self.by_token)}
 
     def under(self, model: Model) -> "Sites":
         """The same sites in the same model, with the keys and rows that `model` has of another tool."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mcore_bridge.mapping.boxes import Box, Shape, positions, shape_of, split, whole
+from mcore_bridge.mapping.boxes import Box, Shape, intersect, positions, shape_of, split, whole
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 
 # Large enough for network file systems, small enough to stay in a processor's cache.
@@ -64,6 +64,19 @@ class FirstRows(Store):
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         self._source.read_into(name, box, out)
+
+
+class ResizedStore(FirstRows):
+    """As `FirstRows`, but a tensor may also gain rows, which are zeros."""
+
+    def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
+        held = self._source.tensors[name]
+        if held == self.tensors[name]:
+            self._source.read_into(name, box, out)
+            return
+        out[...] = 0
+        if old := intersect(box, whole(held.shape)):
+            self._source.read_into(name, old, part_of(out, old, box))
 
 
 class RenamedStore(Store):

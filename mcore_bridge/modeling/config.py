@@ -1,5 +1,6 @@
 """An architecture as megatron-core's `TransformerConfig`."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import partial
@@ -16,12 +17,19 @@ from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.architecture.rope import YarnScaling
 from mcore_bridge.errors import BridgeError
 
-FIELDS = frozenset(option.name for option in fields(TransformerConfig))
 _ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "quick_gelu": quick_gelu,
 }
+
+
+def require_fields(options: Mapping[str, Any], kind: Any) -> None:
+    """Refuse an option that is no field of this dataclass."""
+    known = [option.name for option in fields(kind)]
+    for name in options.keys() - known:
+        guess = difflib.get_close_matches(name, known, 1)
+        raise BridgeError(f"{name} is not a field of {kind.__name__}." + (f" Is it {guess[0]}?" if guess else ""))
 
 
 def transformer_config(

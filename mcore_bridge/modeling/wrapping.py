@@ -1,9 +1,7 @@
 """Puts a model into Megatron's wrappers for mixed precision and data parallelism, and hooks them into its schedule."""
 
-import difflib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -13,9 +11,9 @@ from megatron.core.transformer.module import Float16Module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.modeling.config import require_fields
 from mcore_bridge.modeling.cpu import cpu_support
 
-_FIELDS = [option.name for option in fields(DistributedDataParallelConfig)]
 # A rank then has only its own span of the reduced gradients, and an optimizer of whole tensors would step on the rest.
 _WHOLE_TENSORS = (
     "The model was wrapped with use_distributed_optimizer=True, and its optimizer was made without. "
@@ -65,11 +63,7 @@ def _refuse_whole_tensors(wrapped: Sequence[Any]) -> None:
 
 
 def _settings(options: Mapping[str, Any]) -> DistributedDataParallelConfig:
-    for name in options.keys() - _FIELDS:
-        guess = difflib.get_close_matches(name, _FIELDS, 1)
-        raise BridgeError(
-            f"{name} is not a field of DistributedDataParallelConfig." + (f" Is it {guess[0]}?" if guess else "")
-        )
+    require_fields(options, DistributedDataParallelConfig)
     if options.get("use_megatron_fsdp") or options.get("use_custom_fsdp"):
         raise BridgeError("FSDP parameters can be neither loaded nor exported. Use use_distributed_optimizer=True.")
     if options.get("overlap_param_gather") and not options.get("use_distributed_optimizer"):

@@ -5,35 +5,30 @@ from collections.abc import Collection
 
 import numpy as np
 
-from mcore_bridge.mapping.boxes import Box, intersect, whole
-from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.mapping.boxes import Box
+from mcore_bridge.mapping.store import ResizedStore, Store, part_of
 from mcore_bridge.transforms.floats import decode, encode
 
 _SPREAD = 0.01  # of the old rows' standard deviation, so that no two tokens start alike
 
 
-class GrownStore(Store):
+class GrownStore(ResizedStore):
     """Another store, whose named tables have `rows` rows.
 
     A new row depends only on its number and the old rows, so every rank and every parallel size makes the same.
     """
 
     def __init__(self, source: Store, names: Collection[str], rows: int) -> None:
-        self._source, self._names = source, names
+        super().__init__(source, names, rows)
+        self._names = names
         self._moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._lock = threading.Lock()
-        self.tensors = {
-            name: TensorInfo((rows, *info.shape[1:]), info.dtype) if name in names else info
-            for name, info in source.tensors.items()
-        }
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
-        info = self._source.tensors[name]
+        super().read_into(name, box, out)
         if name not in self._names:
-            self._source.read_into(name, box, out)
             return
-        if old := intersect(box, whole(info.shape)):
-            self._source.read_into(name, old, part_of(out, old, box))
+        info = self._source.tensors[name]
         for row in (row for row in box[0] if row >= info.shape[0]):
             mean, deviation = self._moments_of(name)
             values = mean + _SPREAD * deviation * np.random.RandomState(row).standard_normal(len(mean))

@@ -3,61 +3,44 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any, TypeVar
 
+from mcore_bridge import families
 from mcore_bridge.architecture.config import Config, SettingError
 from mcore_bridge.architecture.definition import Architecture, Dialect
 from mcore_bridge.architecture.dialects import Respelling, respellings_for
 from mcore_bridge.architecture.family import Family
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.families.deepseek_v2 import DeepseekV2
-from mcore_bridge.families.deepseek_v3 import DeepseekV3, KimiK2
-from mcore_bridge.families.dots1 import Dots1
-from mcore_bridge.families.gemma import Gemma2, Gemma3Text
-from mcore_bridge.families.glm4 import Glm4
-from mcore_bridge.families.glm4_moe import Glm4Moe
-from mcore_bridge.families.glm4_moe_lite import Glm4MoeLite
-from mcore_bridge.families.gpt2 import Gpt2
-from mcore_bridge.families.gpt_oss import GptOss
-from mcore_bridge.families.granite import Granite
-from mcore_bridge.families.granitemoe import GraniteMoe
-from mcore_bridge.families.idefics3 import Idefics3
-from mcore_bridge.families.llama import Llama
-from mcore_bridge.families.minimax_m2 import MiniMaxM2
-from mcore_bridge.families.mistral import Mistral
-from mcore_bridge.families.mixtral import Mixtral
-from mcore_bridge.families.olmo import Olmo2, Olmo3, Olmoe
-from mcore_bridge.families.phi3 import Phi3
-from mcore_bridge.families.qwen2 import Qwen2
-from mcore_bridge.families.qwen2_moe import Qwen2Moe
-from mcore_bridge.families.qwen3 import Qwen3
-from mcore_bridge.families.qwen3_5 import Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
-from mcore_bridge.families.qwen3_moe import Qwen3Moe
-from mcore_bridge.families.qwen3_next import Qwen3Next
-from mcore_bridge.families.qwen_vl import Qwen3VL, Qwen3VLMoe, Qwen25VL
-from mcore_bridge.families.smollm3 import SmolLM3
 from mcore_bridge.mapping.rules import Rule
 
 ENTRY_POINT = "mcore_bridge.families"
 
-# Plainest first: a rebuilt config takes the first family that fits.
-_BUILT_IN: tuple[type[Family], ...] = (
-    *(Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3Moe, Qwen2Moe, Granite, GraniteMoe),
-    *(DeepseekV2, DeepseekV3, KimiK2, Glm4Moe, Glm4MoeLite, Dots1, GptOss),
-    MiniMaxM2,
-    *(Qwen3Next, Qwen35Text, Qwen35MoeText),
-    *(Glm4, Olmoe, Olmo2, Olmo3, Phi3, Gemma2, Gemma3Text, SmolLM3),
-    Gpt2,
-    *(Qwen25VL, Qwen3VL, Qwen3VLMoe, Qwen35, Qwen35Moe, Idefics3),
+# The families whose config may be rebuilt from Megatron's args. The first that fits is taken, so the plainest lead.
+_REBUILT = (
+    *("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "qwen2_moe", "deepseek_v2", "deepseek_v3"),
+    *("glm4_moe", "gpt_oss", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
 )
 # Published models whose real weights passed the logits check.
-_CHECKED_ON: dict[type[Family], str] = {
-    Llama: "HuggingFaceTB/SmolLM2-135M-Instruct",
-    GraniteMoe: "ibm-granite/granite-3.1-1b-a400m-instruct",
-    Gpt2: "openai-community/gpt2",
-    Idefics3: "HuggingFaceTB/SmolVLM-256M-Instruct",
+_CHECKED_ON = {
+    "llama": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granitemoe": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "gpt2": "openai-community/gpt2",
+    "idefics3": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
-FAMILIES: dict[str, Family] = {family.model_type: family() for family in _BUILT_IN}
+
+
+def _built_in() -> dict[str, type[Family]]:
+    """Each class in `families` that has a model_type of its own, so that a new family is its file and no more."""
+    modules = (import_module(f"{families.__name__}.{file.name}") for file in iter_modules(families.__path__))
+    classes = (value for module in modules for value in vars(module).values() if isinstance(value, type))
+    found = {kind.model_type: kind for kind in classes if issubclass(kind, Family) and "model_type" in vars(kind)}
+    return dict(sorted(found.items()))
+
+
+_BUILT_IN = _built_in()
+FAMILIES: dict[str, Family] = {model_type: family() for model_type, family in _BUILT_IN.items()}
 
 FamilyClass = TypeVar("FamilyClass", bound=type[Family])
 
@@ -80,9 +63,9 @@ def all_families() -> dict[str, Family]:
 
 
 def how_checked(family: Family) -> str:
-    if type(family) not in _BUILT_IN:
+    if type(family) not in _BUILT_IN.values():
         return "not checked: from a plugin"
-    return f"real weights ({model})" if (model := _CHECKED_ON.get(type(family))) else "random weights"
+    return f"real weights ({model})" if (model := _CHECKED_ON.get(family.model_type)) else "random weights"
 
 
 @cache
@@ -162,10 +145,9 @@ class Model:
 
 
 def _built_in_first() -> Iterator[Family]:
-    """Look a family up. Plugins are loaded only if no known family would do."""
-    known = list(FAMILIES.values())
-    yield from known
-    yield from (family for family in all_families().values() if family not in known)
+    """The families that a rebuilt config may name. Plugins are loaded only if no built-in one would do."""
+    yield from (FAMILIES[model_type] for model_type in _REBUILT)
+    yield from (family for family in all_families().values() if type(family) not in _BUILT_IN.values())
 
 
 def plainest_config(arch: Architecture, origin: str, model_type: str | None = None) -> dict[str, Any]:

@@ -41,4 +41,5 @@ def unfilled(arch: Architecture, tensors: Iterable[TensorInfo], few: int = FEW) 
 
 
 def _heads(arch: Architecture) -> int:
-    return max(arch.heads, arch.kv_heads, arch.delta_net.key_heads if arch.delta_net else 0)
+    counts = [count for own in arch.kinds_of_layer for count in (own.heads, own.kv_heads)]
+    return max(*counts, arch.delta_net.key_heads if arch.delta_net else 0)

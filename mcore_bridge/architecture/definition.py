@@ -1,10 +1,12 @@
 """What a model computes, in terms that belong to neither format."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from mcore_bridge.architecture.delta_net import DeltaNet
+from mcore_bridge.architecture.layers import MTP, Block, NoAttention, Place, Unlike
 from mcore_bridge.architecture.rope import Rope
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Shape
@@ -63,18 +65,6 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
-class DeltaNet:
-    """The gated delta net, which takes attention's place in `layers`."""
-
-    layers: tuple[int, ...]
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    kernel_size: int
-
-
-@dataclass(frozen=True)
 class Scores:
     """What attention does besides a softmax of scaled products."""
 
@@ -94,7 +84,7 @@ class Norms:
 
 @dataclass(frozen=True)
 class Activation:
-    function: Literal["silu", "gelu_tanh", "quick_gelu"] = "silu"
+    function: Literal["silu", "gelu_tanh", "quick_gelu", "relu2"] = "silu"
     gated: bool = True
     limit: float | None = None  # clamps the gate from above, and the other half on both sides
     offset: float = 0.0  # added to that other half
@@ -185,6 +175,9 @@ class Architecture:
     # The config's settings that Megatron lacks. The other fields then describe the tensors, but not all the function.
     deferred: Mapping[str, Any] = field(default_factory=dict, hash=False)
     refusal: str = field(default="", compare=False)  # the error that names the first of those
+    more_blocks: tuple[Block, ...] = ()  # those that have no field of their own
+    unlike: tuple[Unlike, ...] = ()
+    hybrid: bool = field(default=False, compare=False)  # Megatron's model for it has one block to a layer
 
     def require_megatron(self) -> None:
         """Refuse the settings that Megatron lacks. Each job that reads, writes or builds a Megatron model calls it."""
@@ -201,13 +194,56 @@ class Architecture:
 
     @property
     def uniform_layers(self) -> bool:
-        return self.delta_net is None and (self.moe is None or len(self.moe.layers) == self.layers)
+        """Whether all layers have the same parameters, so that Megatron can stack them."""
+        partial = (len({*block.layers} - {MTP}) < self.layers for block in self.blocks if block.changes_parameters)
+        mixed = self.moe is not None and len(self.moe.layers) < self.layers
+        return not (self.delta_net or self.hybrid or self.unlike or mixed or any(partial))
 
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer in self.moe.layers
 
-    def has_delta_net(self, layer: int | None) -> bool:
-        return self.delta_net is not None and layer in self.delta_net.layers
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.delta_net, *self.more_blocks) if self.delta_net else self.more_blocks
+
+    def with_blocks(self, *blocks: Block) -> "Architecture":
+        """The architecture with these blocks too, less those that are in no layer."""
+        return replace(self, more_blocks=(*self.more_blocks, *(block for block in blocks if block.layers)))
+
+    def with_unlike(self, layers: Iterable[int], **changes: Any) -> "Architecture":
+        """The architecture with other values for these fields in these layers."""
+        changes = {name: value for name, value in changes.items() if value != getattr(self, name)}
+        own = Unlike(tuple(layers), changes)
+        return replace(self, unlike=(*self.unlike, own)) if own.layers and changes else self
+
+    def blocks_at(self, layer: int | None) -> list[Block]:
+        """None stands for the layers for multi-token prediction, here and below."""
+        return [block for block in self.blocks if (MTP if layer is None else layer) in block.layers]
+
+    def block_in(self, place: Place, layer: int | None) -> Block | None:
+        """The block that takes a plain part's place in a layer."""
+        return next((block for block in self.blocks_at(layer) if block.replaces == place), None)
+
+    def lacks(self, place: Place, layer: int | None) -> bool:
+        return isinstance(self.block_in(place, layer), NoAttention)
+
+    def at(self, layer: int | None) -> "Architecture":
+        """The architecture with one layer's own sizes and settings."""
+        own = [unlike.changes for unlike in self.unlike if (MTP if layer is None else layer) in unlike.layers]
+        return replace(self, **{name: value for changes in own for name, value in changes.items()}) if own else self
+
+    @property
+    def kinds_of_layer(self) -> list["Architecture"]:
+        """`at` for all layers, with each result once."""
+        return list(dict.fromkeys(map(self.at, (*range(self.layers), None)))) if self.unlike else [self]
+
+    @property
+    def recurrent_block(self) -> Block | None:
+        return next((block for block in self.blocks if block.recurrent), None)
+
+    def counting_block(self, length: int) -> Block | None:
+        """A block that, in a row of this length, depends on where in the row a token is."""
+        return next((block for block in self.blocks if block.reach is not None and length > block.reach), None)
 
     def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}

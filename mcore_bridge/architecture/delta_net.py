@@ -1,22 +1,60 @@
-"""The gated delta net: its settings in a config, and its block in both dialects."""
+"""The gated delta net: its block in both dialects, and its settings in a config."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from mcore_bridge.architecture.blocks import Linear, Scope
 from mcore_bridge.architecture.config import Config
-from mcore_bridge.architecture.definition import Architecture, DeltaNet
-from mcore_bridge.architecture.family import layer_types
+from mcore_bridge.architecture.layers import Block
 from mcore_bridge.mapping.rules import Rule
 
+if TYPE_CHECKING:
+    from mcore_bridge.architecture.blocks import Linear, Scope
+    from mcore_bridge.architecture.definition import Architecture
+
 PARTS = ("query", "key", "value", "z", "beta", "alpha")
+_NAME = "linear_attn"
 
 # For each of the PARTS, each key head's rows of it.
-Inputs = Mapping[str, Sequence[Linear]]
+Inputs = Mapping[str, Sequence["Linear"]]
 
 
-def with_delta_net(arch: Architecture, config: Config) -> Architecture:
+@dataclass(frozen=True)
+class DeltaNet(Block):
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    kernel_size: int
+    by_head: bool = field(default=True, compare=False)  # the order of the rows of its Hugging Face projections
+
+    title = "gated delta net"
+    replaces = "attention"
+    module = "delta_net"
+    recurrent = True
+
+    def rules(self, layer: "Scope") -> Iterator[Rule]:
+        return _delta_net(layer, _NAME, (_inputs_by_head if self.by_head else _inputs_by_part)(layer, _NAME))
+
+    def megatron_args(self, arch: "Architecture") -> dict[str, Any]:
+        return {
+            "experimental_attention_variant": "gated_delta_net",
+            "linear_attention_freq": [int(layer in self.layers) for layer in range(arch.layers)],
+            "linear_num_key_heads": self.key_heads,
+            "linear_key_head_dim": self.key_dim,
+            "linear_num_value_heads": self.value_heads,
+            "linear_value_head_dim": self.value_dim,
+            "linear_conv_kernel_dim": self.kernel_size,
+        }
+
+    def split_sizes(self, arch: "Architecture") -> dict[str, int]:
+        return {"key heads of the delta net": self.key_heads}
+
+    def gaps(self, arch: "Architecture") -> Iterator[str]:
+        return iter(())
+
+
+def with_delta_net(arch: "Architecture", config: Config, by_head: bool) -> "Architecture":
     kinds = config.items("layer_types") or [
         "linear_attention" if (layer + 1) % config.count("full_attention_interval", 4) else "full_attention"
         for layer in range(arch.layers)
@@ -30,6 +68,7 @@ def with_delta_net(arch: Architecture, config: Config) -> Architecture:
         value_heads=config.count("linear_num_value_heads"),
         value_dim=config.count("linear_value_head_dim"),
         kernel_size=config.count("linear_conv_kernel_dim"),
+        by_head=by_head,
     )
     if net.value_heads % net.key_heads:
         config.refuse("linear_num_value_heads", "It must be a multiple of linear_num_key_heads.")
@@ -40,11 +79,11 @@ def with_delta_net(arch: Architecture, config: Config) -> Architecture:
     return replace(arch, delta_net=net)
 
 
-def write_delta_net(arch: Architecture) -> dict[str, Any]:
+def write_delta_net(arch: "Architecture") -> dict[str, Any]:
     if (net := arch.delta_net) is None:
         return {}
     return {
-        "layer_types": layer_types(arch),
+        "layer_types": ["linear_attention" if n in net.layers else "full_attention" for n in range(arch.layers)],
         "linear_num_key_heads": net.key_heads,
         "linear_key_head_dim": net.key_dim,
         "linear_num_value_heads": net.value_heads,
@@ -53,7 +92,7 @@ def write_delta_net(arch: Architecture) -> dict[str, Any]:
     }
 
 
-def _net_and_sizes(layer: Scope) -> tuple[DeltaNet, list[int]]:
+def _net_and_sizes(layer: "Scope") -> tuple[DeltaNet, list[int]]:
     """The delta net's settings, and the size of each of one key head's PARTS."""
     net = layer.arch.delta_net
     assert net is not None
@@ -61,7 +100,7 @@ def _net_and_sizes(layer: Scope) -> tuple[DeltaNet, list[int]]:
     return net, [net.key_dim, net.key_dim, values * net.value_dim, values * net.value_dim, values, values]
 
 
-def inputs_by_head(layer: Scope, name: str) -> Inputs:
+def _inputs_by_head(layer: "Scope", name: str) -> Inputs:
     """`in_proj_qkvz` and `in_proj_ba`, each with one key head's parts after another's."""
     net, sizes = _net_and_sizes(layer)
     qkvz, ba = (
@@ -72,7 +111,7 @@ def inputs_by_head(layer: Scope, name: str) -> Inputs:
     return dict(zip(PARTS, zip(*heads, strict=True), strict=True))
 
 
-def inputs_by_part(layer: Scope, name: str) -> Inputs:
+def _inputs_by_part(layer: "Scope", name: str) -> Inputs:
     """`in_proj_qkv`, `_z`, `_b` and `_a`, each with all heads of one part after all heads of another."""
     net, sizes = _net_and_sizes(layer)
     totals, hidden = [net.key_heads * size for size in sizes], layer.arch.hidden_size
@@ -81,7 +120,7 @@ def inputs_by_part(layer: Scope, name: str) -> Inputs:
     return {part: linear.chunks(net.key_heads) for part, linear in zip(PARTS, linears, strict=True)}
 
 
-def delta_net(layer: Scope, name: str, inputs: Inputs, norm: str = "input_layernorm") -> Iterator[Rule]:
+def _delta_net(layer: "Scope", name: str, inputs: Inputs, norm: str = "input_layernorm") -> Iterator[Rule]:
     (net, sizes), arch = _net_and_sizes(layer), layer.arch
     heads, stock = range(net.key_heads), arch.dialect == "megatron"
     conv = layer.tensor(f"{name}.conv1d.weight", net.key_heads * sum(sizes[:3]), 1, net.kernel_size)

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.layers import MTP
 from mcore_bridge.architecture.rope import LinearScaling, Rope, Scaling, YarnScaling
 
 # These only say which tensors there are, and how large. With a copied head, a zero bias or padded rows, two
@@ -24,7 +25,9 @@ def differing_settings(first: Architecture, second: Architecture) -> dict[str, t
     towers = first.tower and second.tower  # Without one, the two are compared as language models.
     one, two = (_plainest(arch if towers else replace(arch, tower=None), reach) for arch in (first, second))
     leaves = _differing_leaves("", one, two)
-    return {name.removeprefix("deferred."): (ours, theirs) for name, ours, theirs in leaves}
+    return {
+        name.removeprefix("deferred.").removeprefix("more_blocks."): (ours, theirs) for name, ours, theirs in leaves
+    }
 
 
 def longest_sequence(arch: Architecture) -> int:
@@ -62,7 +65,13 @@ def _plainest(arch: Architecture, reach: int) -> Architecture:
     scale = arch.softmax_scale
     if scale and not arch.latent and _same(scale, arch.head_dim**-0.5):
         scale = None
-    return replace(arch, rope=rope, window=window, moe=moe, softmax_scale=scale)
+    blocks: Any = {type(block).__name__: block for block in arch.more_blocks}  # So that each setting has a name.
+    unlike: Any = {str(n): changes for n in range(MTP, arch.layers) if (changes := _own_settings(arch, n))}
+    return replace(arch, rope=rope, window=window, moe=moe, softmax_scale=scale, more_blocks=blocks, unlike=unlike)
+
+
+def _own_settings(arch: Architecture, layer: int) -> dict[str, Any]:
+    return {name: value for own in arch.unlike if layer in own.layers for name, value in own.changes.items()}
 
 
 def _plainest_rope(arch: Architecture) -> Rope:
@@ -81,7 +90,7 @@ def _plainest_rope(arch: Architecture) -> Rope:
 def _differing_leaves(name: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
     if name in _SHOWN_BY_TENSORS or ours == theirs:
         return
-    if not (is_dataclass(ours) or is_dataclass(theirs) or isinstance(ours, Mapping)):
+    if not (is_dataclass(ours) or is_dataclass(theirs) or isinstance(ours, Mapping) or isinstance(theirs, Mapping)):
         if not _same(ours, theirs):
             yield name, ours, theirs
         return

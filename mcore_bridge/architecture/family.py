@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import require_modest
 from mcore_bridge.architecture.definition import Architecture, Head, Moe, SlidingWindow, Tower
+from mcore_bridge.architecture.layers import PLACES
 from mcore_bridge.architecture.mtp import MtpNames
 from mcore_bridge.architecture.rope import Rope, read_rope, write_rope
 from mcore_bridge.architecture.towers import with_tower
@@ -52,6 +53,8 @@ class Family:
     transposed_experts: ClassVar[bool] = False
     # The section of the config that describes the language model, if that is not the top level.
     section: ClassVar[str | None] = None
+    # Megatron's class for it: `GPTModel`, or the hybrid model, which has one block to a layer.
+    megatron_model: ClassVar[Literal["gpt", "hybrid"]] = "gpt"
 
     def architecture(self, config: Config) -> Architecture:
         if config.get("quantization_config"):
@@ -59,12 +62,13 @@ class Family:
         shared = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 2048}
         nested = self.section and config.get(self.section)
         text = (config.section(str(self.section)) if nested else config).with_defaults({**shared, **self.defaults})
-        arch = self.read(text)
+        arch = replace(self.read(text), hybrid=self.megatron_model == "hybrid")
         arch = replace(arch, tower=self.read_tower(config, text, arch))
-        if arch.heads % arch.kv_heads:
-            raise BridgeError(
-                f"{config.origin}: {arch.kv_heads} key-value heads do not divide {arch.heads} attention heads."
-            )
+        for own in arch.kinds_of_layer:
+            if own.heads % own.kv_heads:
+                raise BridgeError(
+                    f"{config.origin}: {own.kv_heads} key-value heads do not divide {own.heads} attention heads."
+                )
         head = _read_head(config)
         mtp_layers = text.count(self.mtp.count_key, 0, minimum=0) if self.mtp and not head else 0
         require_modest(replace(arch, mtp_layers=mtp_layers), config.origin)
@@ -139,14 +143,24 @@ class Family:
         copies = self.mtp.copies(arch) if self.mtp else {}
         yield from blocks.with_copies(self.embedding(model), copies)
         for layer in self.layers(arch):
-            yield from self.attention(layer)
-            yield from self.experts(layer) if layer.has_experts() else self.mlp(layer)
+            yield from self._layer(layer)
+        for block in arch.blocks:
+            yield from block.model_rules(model, self.prefix)
         yield from blocks.with_copies(self.output(model), copies)
         if self.mtp:
             yield from self.mtp.rules(arch)
 
+    def _layer(self, layer: blocks.Scope) -> Iterator[Rule]:
+        arch, index = layer.arch, layer.layer
+        plain = {"attention": self.attention, "mlp": self.experts if layer.has_experts() else self.mlp}
+        for place in PLACES:
+            block = arch.block_in(place, index)
+            yield from block.rules(layer) if block else plain[place](layer)
+        for block in arch.blocks_at(index):
+            yield from () if block.replaces else block.rules(layer)
+
     def layers(self, arch: Architecture) -> Iterator[blocks.Scope]:
-        yield from (blocks.Scope(arch, f"{self.prefix}layers.{index}.", index) for index in range(arch.layers))
+        yield from (blocks.Scope(arch.at(n), f"{self.prefix}layers.{n}.", n) for n in range(arch.layers))
         if self.mtp:
             yield from self.mtp.layers(arch)
 
@@ -213,10 +227,7 @@ def sliding_layers(arch: Architecture, config: Config, default: range | list[int
 def layer_types(arch: Architecture) -> list[str]:
     """Each layer's kind of attention, as a config lists them."""
     sliding = arch.window.layers if arch.window else ()
-    return [
-        "linear_attention" if arch.has_delta_net(n) else "sliding_attention" if n in sliding else "full_attention"
-        for n in range(arch.layers)
-    ]
+    return ["sliding_attention" if n in sliding else "full_attention" for n in range(arch.layers)]
 
 
 def with_experts(

@@ -69,6 +69,8 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
         args |= _moe_args(arch.moe, arch)
     if arch.latent:
         args |= _latent_args(arch.latent, arch)
+    for block in arch.blocks:
+        args |= block.megatron_args(arch)
     return args
 
 
@@ -79,22 +81,13 @@ def _rarer_args(arch: Architecture) -> dict[str, Any]:
         "apply_layernorm_1p": arch.norms.zero_centered,
         "layernorm_zero_centered_gamma": arch.norms.zero_centered,
         "quick_geglu": arch.activation.function == "quick_gelu",
+        "squared_relu": arch.activation.function == "relu2",
         "activation_func_clamp_value": arch.activation.limit,
         "glu_linear_offset": arch.activation.offset,
         "softmax_type": arch.scores.sinks and "learnable",
         "attention_output_gate": arch.scores.output_gate,
         "mtp_num_layers": arch.mtp_layers,
     }
-    if net := arch.delta_net:
-        args |= {
-            "experimental_attention_variant": "gated_delta_net",
-            "linear_attention_freq": _marks(net.layers, arch.layers),
-            "linear_num_key_heads": net.key_heads,
-            "linear_key_head_dim": net.key_dim,
-            "linear_num_value_heads": net.value_heads,
-            "linear_value_head_dim": net.value_dim,
-            "linear_conv_kernel_dim": net.kernel_size,
-        }
     return {name: value for name, value in args.items() if value}
 
 
@@ -212,6 +205,10 @@ def core_gaps(arch: Architecture) -> Iterator[str]:
     scales, scaling = arch.multipliers, arch.rope.scaling
     if arch.tower:
         yield "this vision tower, and the keys that ms-swift gives a model with one"
+    for block in arch.blocks:
+        yield from block.gaps(arch)
+    if own := dict.fromkeys(name for unlike in arch.unlike for name in unlike.changes):
+        yield f"layers with settings of their own ({', '.join(own)})"
     if arch.norms.after:
         yield "norms on the outputs of attention and of the MLP"
     if arch.norms.qk_across_heads:

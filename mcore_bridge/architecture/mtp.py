@@ -28,7 +28,7 @@ class MtpNames:
 
     def layers(self, arch: Architecture) -> Iterator[Scope]:
         for n in range(arch.mtp_layers):
-            yield Scope(arch, _name(self.layer, arch, n), key_prefix=f"mtp.layers.{n}.transformer_layer.")
+            yield Scope(arch.at(None), _name(self.layer, arch, n), key_prefix=f"mtp.layers.{n}.transformer_layer.")
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         """The rules for the norms and the projection around each such layer."""

@@ -66,19 +66,8 @@ class Parallel:
 
         `custom_pipeline`: other options place the layers, and Megatron checks those itself.
         """
-        split = {"MLP channels": arch.ffn_size or 0}
-        # Ranks may share a query group, which then gather its rows. That has run only with plain attention.
-        if self.tensor % arch.kv_heads or arch.scores.output_gate or arch.norms.qk_across_heads:
-            split = {"query groups": arch.kv_heads} | split
-        else:
-            split |= {"heads": arch.heads, "rows of q, k and v": (arch.heads + 2 * arch.kv_heads) * arch.head_dim}
-        if arch.moe and arch.moe.shared:
-            split["shared expert's channels"] = arch.moe.shared.ffn_size
-        if latent := arch.latent:
-            split |= {"query latents": latent.q_rank or 0, "key-value latents": latent.kv_rank + latent.rope_dim}
-        if arch.delta_net:
-            split["key heads of the delta net"] = arch.delta_net.key_heads
-        _require_divisor("tensor_model_parallel_size", self.tensor, split)
+        for own in arch.kinds_of_layer:
+            _require_divisor("tensor_model_parallel_size", self.tensor, self._split_sizes(own))
         if arch.moe:
             _require_divisor(
                 "expert_model_parallel_size", self.expert_model_parallel_size, {"experts": arch.moe.experts}
@@ -90,8 +79,29 @@ class Parallel:
             raise BridgeError("This model has no experts. The expert_model_parallel_size that works is 1.")
         if (self.virtual_pipeline_model_parallel_size or 1) > 1 and self.pipeline_model_parallel_size == 1:
             raise BridgeError("virtual_pipeline_model_parallel_size needs a pipeline_model_parallel_size of 2 or more.")
+        for block in arch.blocks if self.pipeline_model_parallel_size > 1 else ():
+            if block.spans_layers:
+                raise BridgeError(
+                    f"This model has {block.title}, whose values cannot pass from one pipeline stage to the next. "
+                    "Set pipeline_model_parallel_size=1."
+                )
         if not custom_pipeline:
             self._check_pipeline(arch.layers)
+
+    def _split_sizes(self, arch: Architecture) -> dict[str, int]:
+        split = {"MLP channels": arch.ffn_size or 0}
+        # Ranks may share a query group, which then gather its rows. That has run only with plain attention.
+        if self.tensor % arch.kv_heads or arch.scores.output_gate or arch.norms.qk_across_heads:
+            split = {"query groups": arch.kv_heads} | split
+        else:
+            split |= {"heads": arch.heads, "rows of q, k and v": (arch.heads + 2 * arch.kv_heads) * arch.head_dim}
+        if arch.moe and arch.moe.shared:
+            split["shared expert's channels"] = arch.moe.shared.ffn_size
+        if latent := arch.latent:
+            split |= {"query latents": latent.q_rank or 0, "key-value latents": latent.kv_rank + latent.rope_dim}
+        for block in arch.blocks:
+            split |= block.split_sizes(arch)
+        return split
 
     def _check_pipeline(self, layers: int) -> None:
         ends = [n for n in (self.num_layers_in_first_pipeline_stage, self.num_layers_in_last_pipeline_stage) if n]

@@ -46,10 +46,15 @@ def prepare(arch: Architecture, sharing: Sharing, inputs: Mapping[str, Any]) -> 
     images = {name: given[name] for name in IMAGE_INPUTS if name in given}
     _require_usable(arch, given, images)
     documents = find_documents(given, arch.vocab_size)
-    if arch.learned_positions and int(documents.positions.max()) >= arch.max_positions:
+    last = int(documents.positions.max())
+    if arch.learned_positions and last >= arch.max_positions:
         raise BridgeError(f"This model has {arch.max_positions:,} positions, and a document needs more. Shorten it.")
     batch: dict[str, Any] = {"attention_mask": None}
-    if _needs_own_rows(arch, sharing, images):
+    longest = (documents.lengths if sharing.engine else _tokens_per_row(documents)).max()
+    counting = arch.counting_block(max(_rounded_up(int(longest), sharing.pieces * sharing.tensor), last + 1))
+    if counting and documents.positions[documents.lengths.cumsum(0) - documents.lengths].any():
+        raise BridgeError(f"This model has {counting.title}. Count each document's position_ids from 0.")
+    if counting or _needs_own_rows(arch, sharing, images):
         grid = _own_part(_in_rows(documents.lengths, sharing), sharing)
     elif sharing.engine:
         grid, batch["packed_seq_params"] = _in_one_row(documents.lengths, sharing)
@@ -86,10 +91,10 @@ def _require_usable(arch: Architecture, given: Mapping[str, Any], images: Mappin
 def _needs_own_rows(arch: Architecture, sharing: Sharing, images: Mapping[str, Any]) -> bool:
     """Whether documents in one row would meet, or could not run.
 
-    A delta net carries its state along the row, and an image's positions are counted by row. Most of Transformer
+    A recurrent block carries its state along the row, and an image's positions are counted by row. Most of Transformer
     Engine's kernels take no sinks in packed sequences, and only there does multi-token prediction stop at an end.
     """
-    return bool(arch.delta_net or images or (arch.scores.sinks if sharing.engine else arch.mtp_layers))
+    return bool(arch.recurrent_block or images or (arch.scores.sinks if sharing.engine else arch.mtp_layers))
 
 
 def _tokens_per_row(documents: Documents) -> torch.Tensor:

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, Tower
-from mcore_bridge.architecture.delta_net import Inputs, inputs_by_part
 from mcore_bridge.architecture.rope import Rope, read_text_rope
 from mcore_bridge.architecture.towers import qwen3_tower
 from mcore_bridge.families.qwen2_moe import with_gated_shared_expert
@@ -16,12 +15,10 @@ class Qwen35Text(HybridQwen):
     model_class = "Qwen3_5ForCausalLM"
     defaults = {**HybridQwen.defaults, "num_key_value_heads": 4}
     aliases = {r"^model\.language_model\.": "model."}
+    delta_net_by_head = False
 
     def read_rope(self, config: Config) -> Rope:
         return read_text_rope(config, partial=True)
-
-    def delta_net_inputs(self, layer: blocks.Scope) -> Inputs:
-        return inputs_by_part(layer, "linear_attn")
 
 
 class Qwen35MoeText(Qwen35Text):

@@ -5,7 +5,7 @@ from typing import Any
 from mcore_bridge.architecture import blocks, mtp
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, Norms, Scores
-from mcore_bridge.architecture.delta_net import Inputs, delta_net, inputs_by_head, with_delta_net, write_delta_net
+from mcore_bridge.architecture.delta_net import with_delta_net, write_delta_net
 from mcore_bridge.architecture.family import Family, sparse_layers
 from mcore_bridge.families.qwen2_moe import with_gated_shared_expert, write_gated_shared_expert
 from mcore_bridge.mapping.rules import Rule
@@ -26,6 +26,7 @@ class HybridQwen(Family):
     }
     partial_rope = True
     mtp = mtp.IN_A_MODULE
+    delta_net_by_head = True
 
     def read(self, config: Config) -> Architecture:
         config.insist("attention_bias", False)
@@ -33,19 +34,11 @@ class HybridQwen(Family):
         config.insist("mtp_num_hidden_layers", 0, 1)  # More would share one projection, which Megatron's do not.
         arch = super().read(config)
         arch = replace(arch, qk_norm=True, norms=Norms(zero_centered=True), scores=Scores(output_gate=True))
-        return with_delta_net(arch, config)
+        return with_delta_net(arch, config, self.delta_net_by_head)
 
     def write(self, arch: Architecture) -> dict[str, Any]:
         own = write_delta_net(arch) | {"mtp_num_hidden_layers": arch.mtp_layers}
         return super().write(arch) | own | (write_gated_shared_expert(arch) if arch.moe else {})
-
-    def attention(self, layer: blocks.Scope) -> Iterator[Rule]:
-        if layer.arch.has_delta_net(layer.layer):
-            return delta_net(layer, "linear_attn", self.delta_net_inputs(layer))
-        return blocks.attention(layer)
-
-    def delta_net_inputs(self, layer: blocks.Scope) -> Inputs:
-        return inputs_by_head(layer, "linear_attn")
 
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.gate")

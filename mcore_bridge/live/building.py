@@ -23,9 +23,9 @@ with without_notices():
     from megatron.core.transformer.enums import AttnBackend
 
     from mcore_bridge.live.shards import find_shards
+    from mcore_bridge.modeling import blocks
     from mcore_bridge.modeling.config import require_fields, transformer_config
     from mcore_bridge.modeling.cpu import cpu_support
-    from mcore_bridge.modeling.delta_net import lacks_kernels
     from mcore_bridge.modeling.groups import current_parallel, seed_gpu_once, stage_seed, start_model_parallel
     from mcore_bridge.modeling.model import build_chunks
     from mcore_bridge.modeling.ranks import join_world
@@ -107,9 +107,7 @@ def _choose_pipeline_messages(config: Any, options: Mapping[str, Any]) -> None:
 
 def doubts(model: Model) -> list[str]:
     """What a user who trains this model here should know."""
-    if model.arch.delta_net and lacks_kernels():
-        return ["The gated delta net runs in plain torch, which is slow. Install flash-linear-attention to train it."]
-    return []
+    return blocks.doubts(model.arch)
 
 
 def _sizes_of_existing_groups(options: Mapping[str, Any]) -> dict[str, int]:

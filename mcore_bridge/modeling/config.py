@@ -1,5 +1,6 @@
 """An architecture as megatron-core's `TransformerConfig`."""
 
+import copy
 import difflib
 from collections.abc import Mapping
 from dataclasses import fields
@@ -7,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
@@ -21,6 +23,7 @@ _ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "quick_gelu": quick_gelu,
+    "relu2": squared_relu,
 }
 
 
@@ -35,17 +38,11 @@ def require_fields(options: Mapping[str, Any], kind: Any) -> None:
 def transformer_config(
     arch: Architecture, parallel: Parallel, dtype: torch.dtype, overrides: Mapping[str, Any]
 ) -> TransformerConfig:
-    args = to_args(arch)
     kind = MLATransformerConfig if arch.latent else TransformerConfig
-    known = {option.name for option in fields(kind)}
     settings = {
-        **{name: value for name, value in args.items() if name in known},
+        **_computing(arch, kind),
         **vars(parallel),
         "virtual_pipeline_model_parallel_size": parallel.virtual,
-        "num_moe_experts": args["num_experts"],
-        "layernorm_epsilon": arch.norm_eps,
-        "gated_linear_unit": arch.activation.gated,
-        "activation_func": _ACTIVATIONS[arch.activation.function],
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
@@ -61,11 +58,46 @@ def transformer_config(
         config = kind(**settings)
     except (ValueError, AssertionError) as error:
         raise BridgeError(f"megatron-core refuses this configuration: {error}") from error
+    if config.recompute_granularity == "full":
+        for block in (block for block in arch.blocks if block.spans_layers):
+            raise BridgeError(
+                f"This model has {block.title}, which a recomputed layer would not find again. Use "
+                "recompute_granularity='selective'."
+            )
+    _set_yarn(config, arch)
+    return config
+
+
+def layer_config(config: TransformerConfig, arch: Architecture, index: int | None) -> TransformerConfig:
+    """The model's config, or a copy with one layer's own sizes and settings."""
+    if (own := arch.at(index)) is arch:
+        return config
+    config, defaults = copy.copy(config), {option.name: option.default for option in fields(config)}
+    usual, wanted = (_computing(one, type(config)) for one in (arch, own))
+    for name in (name for name in usual | wanted if usual.get(name) != wanted.get(name)):
+        setattr(config, name, wanted.get(name, defaults[name]))
+    _set_yarn(config, own)
+    return config
+
+
+def _computing(arch: Architecture, kind: type[TransformerConfig]) -> dict[str, Any]:
+    """The fields that say what the model computes."""
+    args, known = to_args(arch), {option.name for option in fields(kind)}
+    return {name: value for name, value in args.items() if name in known} | {
+        "num_moe_experts": args["num_experts"],
+        "layernorm_epsilon": arch.norm_eps,
+        "gated_linear_unit": arch.activation.gated,
+        "activation_func": _ACTIVATIONS[arch.activation.function],
+    }
+
+
+def _set_yarn(config: Any, arch: Architecture) -> None:
+    """These are not fields: GPTModel and the attention layers look them up as attributes."""
     if isinstance(yarn := arch.rope.scaling, YarnScaling) and not arch.latent:
-        # Not fields: GPTModel and the attention layers look these up as attributes.
         config.yarn_rotary_scaling_factor = yarn.factor
         config.yarn_original_max_position_embeddings = yarn.original_max_position_embeddings
         config.yarn_beta_fast, config.yarn_beta_slow = yarn.beta_fast, yarn.beta_slow
         config.yarn_mscale, config.yarn_mscale_all_dim = yarn.mscale, yarn.mscale_all_dim
         config.yarn_correction_range_round_to_int = yarn.truncate
-    return config
+    else:
+        vars(config).pop("yarn_rotary_scaling_factor", None)

@@ -1,19 +1,40 @@
-"""Megatron's gated delta net, for where flash-linear-attention's kernels cannot run."""
+"""Megatron's gated delta net, also where flash-linear-attention's kernels cannot run."""
 
 import copy
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
 import torch
 from megatron.core.ssm import gated_delta_net
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec
 
+from mcore_bridge.architecture.delta_net import DeltaNet
+from mcore_bridge.modeling.blocks import Layer
+from mcore_bridge.modeling.norms import Norm
 from mcore_bridge.modeling.packages import delta_net_modules
 
 
-def lacks_kernels() -> bool:
-    """Whether this machine has a GPU, but no flash-linear-attention to run on it."""
-    return torch.cuda.is_available() and not gated_delta_net.HAVE_FLA
+def complete_layer(block: DeltaNet, layer: Layer) -> None:
+    parts, kind = layer.parts, delta_net_class(layer.config.params_dtype)
+    if layer.on_engine:
+        from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_gated_delta_net_module_spec
+
+        parts.self_attention = get_gated_delta_net_module_spec(layer.config)
+        parts.self_attention.module = kind
+        return
+    own = gated_delta_net.GatedDeltaNetSubmodules(
+        in_proj=ColumnParallelLinear, out_norm=Norm, out_proj=RowParallelLinear
+    )
+    parts.self_attention = ModuleSpec(module=kind, submodules=own)
+    parts.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"
+
+
+def doubts(block: DeltaNet) -> Iterator[str]:
+    if torch.cuda.is_available() and not gated_delta_net.HAVE_FLA:
+        yield "The gated delta net runs in plain torch, which is slow. Install flash-linear-attention to train it."
 
 
 def delta_net_class(dtype: torch.dtype) -> type:

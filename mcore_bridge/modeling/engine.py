@@ -28,7 +28,7 @@ def beyond_engine(arch: Architecture) -> str | None:
         return "cap attention scores"
     if not arch.norms.before:
         return "do without a norm before attention and the MLP"
-    return None
+    return next((block.beyond_engine for block in arch.blocks if block.beyond_engine), None)
 
 
 def default_spec(arch: Architecture) -> str:

@@ -75,8 +75,10 @@ def _checked_mask(model: GPTModel, inputs: Mapping[str, Any], is_prepared: bool 
     tokens = _tokens_of(model, inputs, cache.sequence_len_offset if cache else 0)
     if mask is not None:
         mask = _in_four_axes(mask, tokens, model.config).to(tokens.places.device)
-        _require_meaning(mask, tokens, model.config)
+        _require_meaning(mask, tokens, model)
     if counted:
+        if model.architecture.blocks and positions.ndim < 3 and (positions[..., 0] != tokens.places[0]).any():
+            _require_within_reach(model, max(tokens.keys, int(positions.max()) + 1))
         _require_same_distances(positions.to(tokens.places.device), mask, tokens)
     fused = model.config.masked_softmax_fusion and model.config.transformer_impl == "local"
     if fused and mask is not None and cache is None and (mask == _later(tokens)).all():
@@ -86,26 +88,25 @@ def _checked_mask(model: GPTModel, inputs: Mapping[str, Any], is_prepared: bool 
 
 def _require_supported(model: GPTModel, inputs: Mapping[str, Any]) -> None:
     local, packing = model.config.transformer_impl == "local", inputs.get("packed_seq_params")
+    recurrent = model.architecture.recurrent_block
     if packing is not None and local:
         raise BridgeError(
             "packed_seq_params needs Transformer Engine, and this model has the local layer spec. "
-            + (_ONE_BY_ONE if _is_recurrent(model.config) else "Keep the documents apart with attention_mask.")
+            + (_ONE_BY_ONE if recurrent else "Keep the documents apart with attention_mask.")
         )
     if packing is not None and packing.cu_seqlens_q is not None and packing.qkv_format != "thd":
         raise BridgeError(f"With qkv_format={packing.qkv_format!r} the documents would see each other. Use 'thd'.")
+    if packing is not None and packing.max_seqlen_q:
+        _require_within_reach(model, int(packing.max_seqlen_q))
     bias = (inputs.get("extra_block_kwargs") or {}).get("attention_bias")
-    if bias is not None and (local or model.config.multi_latent_attention or _is_recurrent(model.config)):
+    if bias is not None and (local or model.config.multi_latent_attention or recurrent):
         raise BridgeError(
-            "attention_bias needs Transformer Engine, and a model with neither latent attention nor a delta net. "
+            "attention_bias needs Transformer Engine, and a model with neither latent attention nor a recurrent block. "
             "To hide tokens, use attention_mask."
         )
     embeds = model.pre_process and inputs.get("decoder_input") is None
     if embeds and model.position_embedding_type == "learned_absolute" and inputs["position_ids"] is None:
         raise BridgeError("This model has learned positions. Pass position_ids, counted from 0 in each document.")
-
-
-def _is_recurrent(config: Any) -> bool:
-    return config.experimental_attention_variant is not None
 
 
 def _tokens_of(model: GPTModel, inputs: Mapping[str, Any], cached: int) -> _Tokens:
@@ -150,8 +151,8 @@ def _padding_in(mask: torch.Tensor, tokens: _Tokens) -> torch.Tensor:
     return mask[..., torch.arange(len(tokens.places), device=mask.device), tokens.places]
 
 
-def _require_meaning(mask: torch.Tensor, tokens: _Tokens, config: Any) -> None:
-    padding, later = _padding_in(mask, tokens), _later(tokens)
+def _require_meaning(mask: torch.Tensor, tokens: _Tokens, model: GPTModel) -> None:
+    config, padding, later = model.config, _padding_in(mask, tokens), _later(tokens)
     if (padding & ~mask.all(-2)[..., tokens.places]).any():
         _refuse_mask("hides a token from itself but not from all others, as an inverted mask does")
     if mask.all(-1).all(-1).any() and len(tokens.places) == tokens.keys:
@@ -159,11 +160,13 @@ def _require_meaning(mask: torch.Tensor, tokens: _Tokens, config: Any) -> None:
     changed = (mask != later) & ~padding[..., None]
     if not changed.any():
         return
-    if _is_recurrent(config):
+    if recurrent := model.architecture.recurrent_block:
         raise BridgeError(
-            "attention_mask is not plain causal, but this model's gated delta net carries every token on to all "
+            f"attention_mask is not plain causal, but this model's {recurrent.title} carries every token on to all "
             f"later ones. {_ONE_BY_ONE}"
         )
+    if (changed & ~later).any():
+        _require_within_reach(model, tokens.keys)
     if config.transformer_impl != "local":
         raise BridgeError(
             "attention_mask is not plain causal, and Transformer Engine's kernels would ignore it. Pad on the "
@@ -171,6 +174,15 @@ def _require_meaning(mask: torch.Tensor, tokens: _Tokens, config: Any) -> None:
         )
     if config.window_size and (changed & later).any():
         _refuse_mask("lets a token see later ones, but this model's sliding window only looks back")
+
+
+def _require_within_reach(model: GPTModel, length: int) -> None:
+    """Refuse documents that do not start with their row, where a block would count from the row's start."""
+    if block := model.architecture.counting_block(length):
+        raise BridgeError(
+            f"Past {block.reach:,} tokens, this model has {block.title}, for which it counts from the start of a "
+            f"row. These rows have {length:,}. {_ONE_BY_ONE} Count its position_ids from 0."
+        )
 
 
 def _require_same_distances(positions: torch.Tensor, mask: torch.Tensor | None, tokens: _Tokens) -> None:

@@ -16,7 +16,7 @@ from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.megatron_args import padded_vocab_size, to_args
 from mcore_bridge.architecture.rope import Llama3Scaling, YarnScaling
-from mcore_bridge.modeling import modules, specs
+from mcore_bridge.modeling import blocks, modules, specs
 from mcore_bridge.modeling.attention import cap_scores, honour_masks
 from mcore_bridge.modeling.gradients import complete_gradients
 from mcore_bridge.modeling.inputs import CheckedModel
@@ -61,8 +61,10 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         vp_stage=stage,
     )
+    model.architecture = arch
     _complete_rope(model, arch)
     _complete_attention(model, arch)
+    blocks.complete_model(model, arch)
     _complete_dtypes(model)
     _complete_routers(model)
     complete_gradients(model)

@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any
 
 from megatron.core.models.gpt import gpt_layer_specs
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 
 from mcore_bridge.architecture.definition import Architecture
-from mcore_bridge.modeling import modules
+from mcore_bridge.architecture.rope import Rope
+from mcore_bridge.modeling import blocks, modules
 from mcore_bridge.modeling.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
-from mcore_bridge.modeling.delta_net import delta_net_class
+from mcore_bridge.modeling.config import layer_config
 from mcore_bridge.modeling.experts import GroupedExperts
 from mcore_bridge.modeling.norms import Norm, NormAcrossHeads, NormedResidual
 from mcore_bridge.modeling.router import Router
@@ -60,30 +60,49 @@ def _stock(config: TransformerConfig) -> TransformerConfig:
 
 
 def _complete(spec: Any, arch: Architecture, config: TransformerConfig, index: int | None) -> Any:
-    spec = copy.deepcopy(spec)  # Megatron gives all layers of a kind the same one.
-    layer = spec.submodules
-    attention = layer.self_attention
-    mlp = layer.mlp.keywords["submodules"] if isinstance(layer.mlp, partial) else layer.mlp.submodules
-    if not _uses_engine(config):
-        _complete_local_layer(layer, mlp, arch, config)
-    if arch.moe and hasattr(mlp, "experts") and (arch.moe.routing.balancing_bias or arch.moe.routing.groups):
-        mlp.router = partial(Router, groups=arch.moe.routing.groups)
+    # Megatron gives all layers of a kind the same spec.
+    layer = blocks.Layer(copy.deepcopy(spec), arch.at(index), layer_config(config, arch, index), index)
+    if layer.config is not config:
+        layer.spec.module, layer.spec.params["own_config"] = LayerWithOwnConfig, layer.config
+    if not layer.on_engine:
+        _complete_local_layer(layer.parts, layer.mlp_parts, layer.arch, config)
+    _complete_attention(layer, arch.rope)
+    _complete_mlp(layer)
+    _complete_residuals(layer)
+    blocks.complete_layer(layer)
+    return layer.spec
+
+
+class LayerWithOwnConfig(TransformerLayer):
+    def __init__(self, config: Any, *args: Any, own_config: Any, **kwargs: Any) -> None:
+        super().__init__(own_config, *args, **kwargs)
+
+
+def _complete_attention(layer: blocks.Layer, usual_rope: Rope) -> None:
+    arch, attention = layer.arch, layer.parts.self_attention
     if arch.latent and not arch.latent.q_rank:
         attention.module = LatentAttentionWithPlainQueries
     if arch.norms.qk_across_heads:
         attention.submodules.q_layernorm = _across(arch.heads)
         attention.submodules.k_layernorm = _across(arch.kv_heads)
-    if arch.window and arch.window.rope_theta and index in arch.window.layers:
+    if arch.window and arch.window.rope_theta and layer.index in arch.window.layers:
         attention.module, attention.params["theta"] = AttentionWithOwnRope, arch.window.rope_theta
+
+
+def _complete_mlp(layer: blocks.Layer) -> None:
+    moe, mlp = layer.arch.moe, layer.mlp_parts
+    if moe and hasattr(mlp, "experts") and (moe.routing.balancing_bias or moe.routing.groups):
+        mlp.router = partial(Router, groups=moe.routing.groups)
+
+
+def _complete_residuals(layer: blocks.Layer) -> None:
+    arch, parts = layer.arch, layer.parts
     if arch.multipliers.residual != 1:
-        layer.self_attn_bda = layer.mlp_bda = modules.ScaledResidual.spec(arch.multipliers.residual)
+        parts.self_attn_bda = parts.mlp_bda = modules.ScaledResidual.spec(arch.multipliers.residual)
     if arch.norms.after:
-        layer.self_attn_bda = layer.mlp_bda = ModuleSpec(module=NormedResidual, params={"config": config})
+        parts.self_attn_bda = parts.mlp_bda = ModuleSpec(module=NormedResidual, params={"config": layer.config})
         keys = {"self_attn_bda.norm.": "post_self_attn_layernorm.", "mlp_bda.norm.": "post_mlp_layernorm."}
-        layer.sharded_state_dict_keys_map |= keys
-    if arch.has_delta_net(index):
-        _use_delta_net(layer, config)
-    return spec
+        parts.sharded_state_dict_keys_map |= keys
 
 
 def _across(heads: int) -> ModuleSpec:
@@ -102,16 +121,3 @@ def _complete_local_layer(layer: Any, mlp: Any, arch: Architecture, config: Tran
         attention.core_attention = modules.AttentionWithoutContextParallelism
     if config.moe_grouped_gemm and hasattr(mlp, "experts"):
         mlp.experts = GroupedExperts
-
-
-def _use_delta_net(layer: Any, config: TransformerConfig) -> None:
-    from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_gated_delta_net_module_spec
-    from megatron.core.ssm.gated_delta_net import GatedDeltaNetSubmodules
-
-    if _uses_engine(config):
-        layer.self_attention = get_gated_delta_net_module_spec(config)
-        layer.self_attention.module = delta_net_class(config.params_dtype)
-        return
-    parts = GatedDeltaNetSubmodules(in_proj=ColumnParallelLinear, out_norm=Norm, out_proj=RowParallelLinear)
-    layer.self_attention = ModuleSpec(module=delta_net_class(config.params_dtype), submodules=parts)
-    layer.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"

@@ -9,8 +9,9 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support import torch_dist
 from tests.support.adapters import peft_logits, save_adapter
-from tests.support.models import YARN, assert_close, edit_json, logits_of, read_json, read_tensors, rope
+from tests.support.models import assert_close, edit_json, logits_of, read_json, read_tensors, rope
 from tests.support.runs import put, save_config, save_megatron, save_tokenizer, save_zero
+from tests.support.variants.sizes import YARN
 
 CHANGES = {
     "llama": rope(9000.0) | {"rms_norm_eps": 0.02},

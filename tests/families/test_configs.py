@@ -8,7 +8,8 @@ from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.rope import Llama3Scaling, Rope, YarnScaling
 from mcore_bridge.registry import FAMILIES, Model
 from tests.support import torch_dist
-from tests.support.models import LLAMA3, YARN, edit_json, read_json
+from tests.support.models import edit_json, read_json
+from tests.support.variants.sizes import LLAMA3, YARN
 
 
 def architecture(config):

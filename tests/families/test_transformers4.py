@@ -8,8 +8,9 @@ import torch
 
 from mcore_bridge import ExportArguments, export
 from tests.support import torch_dist
-from tests.support.models import VARIANTS, YARN, assert_close, edit_json, logits_of, read_json, rope, tokens
+from tests.support.models import VARIANTS, assert_close, edit_json, logits_of, read_json, rope, tokens
 from tests.support.torchrun import ROOT
+from tests.support.variants.sizes import YARN
 
 PYTHON = os.environ.get("TRANSFORMERS4_PYTHON")
 ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5")

@@ -9,7 +9,8 @@ from mcore_bridge.architecture.dialects import TOOLS
 from tests.peers.peer import PeerFailed
 from tests.peers.published import assert_same_change, assert_same_weights
 from tests.support.adapters import edit_adapter, save_adapter
-from tests.support.models import YARN, assert_close, assert_same_bits, logits_of, read_tensors, rope, tokens
+from tests.support.models import assert_close, assert_same_bits, logits_of, read_tensors, rope, tokens
+from tests.support.variants.sizes import YARN
 
 pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("megatron-bridge")]
 

@@ -4,10 +4,12 @@ A block is a part that may be absent, a switch, a choice, or any setting that de
 model has are not blocks, and neither are settings that only matter to training.
 """
 
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.delta_net import DeltaNet
+from mcore_bridge.architecture.layers import Block
 from mcore_bridge.registry import Model
 from tests.support.models import tiny_config
 
@@ -30,8 +32,17 @@ def _is_block(field, choices):
     return field.default is not MISSING or bool in choices or type(None) in choices
 
 
+def _subclasses(kind):
+    for subclass in kind.__subclasses__():
+        yield from (subclass, *_subclasses(subclass))
+
+
 def possible_blocks(kind, prefix=""):
     for field, choices in _members(kind):
+        if field.name == "more_blocks":
+            for block in set(_subclasses(Block)) - {DeltaNet}:
+                yield from (block.__name__, *possible_blocks(block, f"{block.__name__}."))
+            continue
         if field.default is MISSING and _is_block(field, choices):
             yield f"no {prefix}{field.name}"
         for choice in (choice for choice in choices if choice not in (type(None), field.default)):
@@ -45,6 +56,12 @@ def possible_blocks(kind, prefix=""):
 def blocks_of(part, prefix=""):
     for field, choices in _members(type(part)):
         value = getattr(part, field.name)
+        if field.name == "more_blocks":
+            for block in value:
+                yield from (type(block).__name__, *blocks_of(block, f"{type(block).__name__}."))
+            continue
+        for unlike in value if field.name == "unlike" else ():
+            yield from blocks_of(replace(part, **unlike.changes, unlike=()))
         path = prefix + _name(field, choices, type(value) if is_dataclass(value) else value)
         if field.default is MISSING:  # Then both of its states count as one block each.
             if _is_block(field, choices):

@@ -8,7 +8,8 @@ from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.differences import differing_settings
 from mcore_bridge.registry import Model
 from tests.support import torch_dist
-from tests.support.models import VARIANTS, YARN, edit_json, edit_tensors, rope, tiny_config
+from tests.support.models import VARIANTS, edit_json, edit_tensors, rope, tiny_config
+from tests.support.variants.sizes import YARN
 
 LONG = {"sliding_window": 4096, "max_position_embeddings": 32768}
 NEUTRAL = {"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0}

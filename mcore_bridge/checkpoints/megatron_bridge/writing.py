@@ -183,7 +183,7 @@ def _as_hybrid(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings for `SPLIT_LAYERS`, in which each layer's kind is a letter."""
     mlp = "E" if arch.moe else "-"
-    letters = "".join(("G" if arch.has_delta_net(layer) else "*") + mlp for layer in range(arch.layers))
+    letters = "".join(("G" if arch.block_in("attention", layer) else "*") + mlp for layer in range(arch.layers))
     changes = {
         "num_layers": len(letters),
         "is_hybrid_model": True,

@@ -1,0 +1,87 @@
+"""What a layer is made of. The plain one is attention and then an MLP, and each `Block` departs from that."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from mcore_bridge.mapping.rules import Rule
+
+if TYPE_CHECKING:
+    from mcore_bridge.architecture.blocks import Scope
+    from mcore_bridge.architecture.definition import Architecture
+
+Place = Literal["attention", "mlp"]
+PLACES: tuple[Place, ...] = ("attention", "mlp")
+MTP = -1  # In a list of layers, it stands for those for multi-token prediction.
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part that some layers have, with all that the rest of the package needs to know of it.
+
+    A subclass adds its sizes as fields. Fields that only name its Hugging Face tensors are not compared.
+    """
+
+    layers: tuple[int, ...]
+
+    title: ClassVar[str]  # in messages
+    # The plain part whose place it takes. None if it changes or joins the plain parts.
+    replaces: ClassVar[Place | None] = None
+    # Its file in `modeling`, whose `complete_layer` and `complete_model` put it into Megatron's model.
+    module: ClassVar[str | None] = None
+    # Whether a layer with it has other parameters than one without.
+    changes_parameters: ClassVar[bool] = True
+    # Whether it carries each token on to all later ones of its row, whatever the mask says.
+    recurrent: ClassVar[bool] = False
+    # Whether it hands values to later layers past the residual stream, which no pipeline stage passes on.
+    spans_layers: ClassVar[bool] = False
+    # What it needs that Transformer Engine's layers cannot do, to follow "cannot".
+    beyond_engine: ClassVar[str | None] = None
+
+    @property
+    def reach(self) -> int | None:
+        """For a block that counts positions from the start of a row: the length up to which it has no effect."""
+        return None
+
+    def rules(self, layer: "Scope") -> Iterator[Rule]:
+        """Its parameters in one of its layers."""
+        return iter(())
+
+    def model_rules(self, model: "Scope", prefix: str) -> Iterator[Rule]:
+        """Its parameters outside the layers. `prefix` is that of the decoder's Hugging Face tensors."""
+        return iter(())
+
+    def megatron_args(self, arch: "Architecture") -> dict[str, Any]:
+        return {}
+
+    def split_sizes(self, arch: "Architecture") -> dict[str, int]:
+        """The counts that tensor parallelism must divide, by their names in messages."""
+        return {}
+
+    def gaps(self, arch: "Architecture") -> Iterator[str]:
+        """What it computes that no setting of megatron-core gives: all of it, unless a subclass says otherwise."""
+        yield self.title
+
+
+@dataclass(frozen=True)
+class NoAttention(Block):
+    title = "layers without attention"
+    replaces: ClassVar[Place] = "attention"
+    module = "absent"
+
+    def gaps(self, arch: "Architecture") -> Iterator[str]:
+        return iter(()) if arch.hybrid else super().gaps(arch)
+
+
+@dataclass(frozen=True)
+class NoMlp(NoAttention):
+    title = "layers without an MLP"
+    replaces = "mlp"
+
+
+@dataclass(frozen=True)
+class Unlike:
+    """Layers that have other values than the rest for some fields of the `Architecture`, such as `head_dim`."""
+
+    layers: tuple[int, ...]
+    changes: Mapping[str, Any] = field(hash=False)

@@ -1,0 +1,5 @@
+"""Tiny models with more than one residual stream."""
+
+VARIANTS = {}
+COVERING = []
+MAKERS = {}

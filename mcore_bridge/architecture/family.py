@@ -1,5 +1,6 @@
 """What every family shares: the plain decoder, from which each one states how it departs."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -22,6 +23,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
 }
 
+# transformers 5 calls such a block `mlp` in any model.
+_SPARSE_BLOCK = re.compile(r"\.block_sparse_moe\.(?=gate\b|experts\b|e_score)")
+
 
 class Family:
     """Describes a kind of Hugging Face model.
@@ -43,6 +47,10 @@ class Family:
     aliases: ClassVar[Mapping[str, str]] = {}
     # The reverse, where transformers' modules have other prefixes than the files. Adapters have the modules' names.
     module_prefixes: ClassVar[Mapping[str, str]] = {}
+    # Parts of names that transformers 5 renames as it loads, each with its modules' spelling. Either one is read.
+    renamed: ClassVar[Mapping[str, str]] = {}
+    # The end of an expert's name, as a regular expression, and the module that transformers 5 and servers have for it.
+    expert_module: ClassVar[tuple[str, str]] = (r"\.experts\..*", ".experts")
     # Glob patterns of stored buffers that the model computes itself.
     buffers: ClassVar[tuple[str, ...]] = ()
     # Whether attention honours partial_rotary_factor.
@@ -126,6 +134,24 @@ class Family:
             **write_rope(arch.rope, partial=self.partial_rope),
         }
 
+    def published(self, name: str) -> str:
+        """The files' spelling of a tensor's name."""
+        for pattern, published in self.aliases.items():
+            name = re.sub(pattern, published, name)
+        for stored, loaded in self.renamed.items():
+            name = name if f".{stored}." in f".{name}." else _with_part(name, loaded, stored)
+        return name
+
+    def in_memory(self, name: str) -> str:
+        """transformers 5's spelling of a name of the files, but for its prefix and the stacking of experts."""
+        for stored, loaded in self.renamed.items():
+            name = _with_part(name, stored, loaded)
+        return _SPARSE_BLOCK.sub(".mlp.", name)
+
+    def module_in_memory(self, name: str) -> str:
+        """As `in_memory`, but an expert's tensor stands for the module that holds all experts."""
+        return re.sub(*self.expert_module, self.in_memory(name))
+
     def older_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Those of this family's own settings that transformers 4 reads under other names, under these."""
         return {}
@@ -180,6 +206,10 @@ class Family:
 
     def output(self, model: blocks.Scope) -> Iterator[Rule]:
         return blocks.output(model, f"{self.prefix}norm")
+
+
+def _with_part(name: str, old: str, new: str) -> str:
+    return f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
 
 
 def _read_head(config: Config) -> Head | None:

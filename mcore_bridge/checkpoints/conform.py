@@ -1,6 +1,5 @@
 """Brings a checkpoint with Hugging Face names into the spelling of its family's published checkpoints."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -103,9 +102,7 @@ def with_mtp_layers(description: Description, held: int, origin: Path, account: 
 
 
 def _with_published_names(model: Model, weights: Store, account: Account) -> Store:
-    names = {name: name for name in weights.tensors}
-    for pattern, published in model.family.aliases.items():
-        names = {re.sub(pattern, published, name): stored for name, stored in names.items()}
+    names = {model.family.published(name): name for name in weights.tensors}
     renamed = [stored for name, stored in names.items() if name != stored]
     if not renamed or len(names) < len(weights.tensors):
         return weights

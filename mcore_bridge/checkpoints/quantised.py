@@ -7,7 +7,6 @@ from typing import Any
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.checkpoints.stacked_experts import IN_A_STACK
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.layout import VISUAL
@@ -54,7 +53,7 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
     # Servers look for a layer's experts under the name of their module, and take them for FP8 if that is not listed.
     stacks = (far.name for rule, far in matrices if rule.expert is not None and far.name not in chosen)
-    modules = (re.sub(IN_A_STACK, ".experts", name) for name in stacks)
+    modules = (re.sub(*model.family.expert_module, name) for name in stacks)
     return chosen, list(dict.fromkeys([*others, *modules, "lm_head"]))
 
 

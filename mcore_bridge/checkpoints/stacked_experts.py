@@ -10,8 +10,6 @@ from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
 SHARD_SETTINGS = ("moe_implementation", "expert_in_one_shard")  # what XTuner adds to a config
-# The end of an expert's name, in whose place transformers 5 and the servers have the module `.experts`.
-IN_A_STACK = r"\.(input|output)_linear\.weight$|\.experts\..*"
 
 _SHARD = re.compile(r"(?P<experts>.*\.(?P<block>block_sparse_moe|mlp)\.experts\.)(?P<shard>\d+)\.(?P<kind>w1w3|w2)")
 _GATE_UP_DOWN = {"block_sparse_moe": ("w1", "w3", "w2"), "mlp": ("gate_proj", "up_proj", "down_proj")}

@@ -59,9 +59,7 @@ class Landmarks:
         return any(f".{wrapper}." in text for wrapper in WRAPPERS - self.own_words)
 
     def published(self, name: str) -> str:
-        for pattern, published in self.family.aliases.items():
-            name = re.sub(pattern, published, name)
-        return name
+        return self.family.published(name)
 
     def prefixes(self, names: Collection[str], modules: Collection[str], restored: str = "") -> set[str]:
         """What stands before any of these modules, whose names may lack `restored` at their start."""

@@ -13,7 +13,8 @@ class GraniteMoe(Granite):
     model_type = "granitemoe"
     model_class = "GraniteMoeForCausalLM"
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
-    aliases = {r"\.router\.weight$": ".router.layer.weight"}
+    renamed = {"router.layer": "router"}
+    expert_module = (r"\.((input|output)_linear\.weight$|experts\..*)", ".experts")
 
     def read(self, config: Config) -> Architecture:
         arch = replace(super().read(config), mlp_bias=False)

@@ -10,17 +10,14 @@ from mcore_bridge.registry import Model
 
 def rules_in_memory(model: Model) -> list[Rule]:
     sites, moe = Sites(model), model.arch.moe
-
-    def renamed(name: str) -> str:
-        # This bias belongs to the MoE block itself, which no adapter names.
-        return sites.tensor_in_memory(name).replace(".block_sparse_moe.e_score", ".mlp.e_score")
+    renamed = sites.tensor_in_memory
 
     def respelled(rule: Rule) -> Rule:
         if moe is None or moe.biased or rule.expert is None:  # Experts with biases have one spelling.
             links = tuple(Link(near, far._replace(name=renamed(far.name))) for near, far in rule.links)
             return replace(rule, links=links, copies=tuple(map(renamed, rule.copies)))
         # A stack holds each expert's matrix as Megatron does: gate rows, then up rows.
-        stack = Window.of(str(Linear(rule).parameter_in_memory), (moe.experts, *rule.shape))
+        stack = Window.of(str(Linear(rule, model.family).parameter_in_memory), (moe.experts, *rule.shape))
         return replace(rule, links=(Link(Window.of("", rule.shape), stack.at(rule.expert)),))
 
     return list(map(respelled, model.rules))

@@ -1,32 +1,19 @@
 """The matrices of a model that can take an adapter, derived from its rules."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from mcore_bridge.checkpoints.stacked_experts import IN_A_STACK
+from mcore_bridge.architecture.family import Family
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, MEGATRON_TOWER, VISUAL
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule, copies_in
 from mcore_bridge.registry import Model
 
-# transformers 5 names a MoE block's modules otherwise in memory than on disk, and peft saves the former.
-_MODULES_IN_MEMORY = (
-    (r"\.block_sparse_moe\.(gate|experts)\b", r".mlp.\1"),
-    (r"\.router\.layer\b", ".router"),
-)
-_IN_MEMORY = (*_MODULES_IN_MEMORY, (IN_A_STACK, ".experts"))
 _POSITION_TABLES = (".position_embeddings", ".position_embedding", ".pos_embed")
-
-
-def _renamed(name: str, changes: Iterable[tuple[str, str]]) -> str:
-    for pattern, replacement in changes:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def module_of(site: Window) -> str:
@@ -38,6 +25,7 @@ class Linear:
     """A Megatron matrix, and the sites whose rows it holds. A site is a whole [out, in] Hugging Face matrix."""
 
     rule: Rule
+    family: Family
 
     @cached_property
     def sites(self) -> list[Window]:
@@ -85,9 +73,10 @@ class Linear:
     @property
     def parameter_in_memory(self) -> str | None:
         """For experts and routers, which transformers 5 holds as bare parameters: peft's name for it."""
-        if self.rule.expert is not None:
-            return _renamed(self.sites[0].name, _IN_MEMORY) + (".gate_up_proj" if self.rule.gated else ".down_proj")
-        return _renamed(self.sites[0].name, _IN_MEMORY) if self.is_router else None
+        if self.rule.expert is None:
+            return self.family.in_memory(self.sites[0].name) if self.is_router else None
+        matrix = "gate_up_proj" if self.rule.gated else "up_proj" if self.rule.tp_axis == 0 else "down_proj"
+        return f"{self.family.module_in_memory(self.sites[0].name)}.{matrix}"
 
 
 def _site(window: Window) -> Window:
@@ -105,7 +94,7 @@ class Sites:
         self.model = model
         tied = model.arch.tied_embeddings
         self.rules = replace(model, arch=replace(model.arch, tied_embeddings=False)).rules if tied else model.rules
-        self.linears = [Linear(rule) for rule in self.rules if _takes_adapter(rule)]
+        self.linears = [Linear(rule, model.family) for rule in self.rules if _takes_adapter(rule)]
         self.shapes = {link.far.name: link.far.shape for rule in self.rules for link in rule.links}
         names = {rule.key: rule.links[0].far.name for rule in self.rules if rule.key in (EMBEDDING_KEY, HEAD_KEY)}
         self.embedding, self.head = names[EMBEDDING_KEY], names[HEAD_KEY]
@@ -126,19 +115,21 @@ class Sites:
 
     def in_memory(self, name: str) -> str:
         """transformers 5's name for a tensor or a module of the files."""
-        return _renamed(self.with_module_prefix(name), _IN_MEMORY)
+        return self.model.family.module_in_memory(self.with_module_prefix(name))
 
     def tensor_in_memory(self, name: str) -> str:
         """As `in_memory`, but a stack of experts keeps its own name, and does not stand for its module."""
         prefixed = self.with_module_prefix(name)
-        return prefixed if name in self.parameters else _renamed(prefixed, _MODULES_IN_MEMORY)
+        return prefixed if name in self.parameters else self.model.family.in_memory(prefixed)
 
     def with_module_prefix(self, name: str) -> str:
-        return _renamed(name, self.model.family.module_prefixes.items())
+        for pattern, prefix in self.model.family.module_prefixes.items():
+            name = re.sub(pattern, prefix, name)
+        return name
 
     def published(self, name: str) -> str:
         """The files' spelling of a tensor's name."""
-        return _renamed(name, self.model.family.aliases.items())
+        return self.model.family.published(name)
 
     @cached_property
     def modules(self) -> dict[str, tuple[Linear, Window]]:
@@ -154,7 +145,9 @@ class Sites:
             for name, shape in ((link.far.name, link.far.shape) for link in rule.links):
                 if name not in taken and len(shape) == 2 and name.endswith(".weight"):
                     link = Link(Window.of("", shape), Window.of(name, shape))
-                    found[name] = Linear(Rule(name, shape, (link,), rule.layer, key_prefix=rule.key_prefix))
+                    found[name] = Linear(
+                        Rule(name, shape, (link,), rule.layer, key_prefix=rule.key_prefix), self.model.family
+                    )
         return list(found.values())
 
     @cached_property

@@ -65,6 +65,10 @@ def all_families() -> dict[str, Family]:
 def how_checked(family: Family) -> str:
     if type(family) not in _BUILT_IN.values():
         return "not checked: from a plugin"
+    if family.own_code:
+        return "random weights, against its published description"
+    if family.runs_as:
+        return f"random weights, as {family.runs_as}"
     return f"real weights ({model})" if (model := _CHECKED_ON.get(family.model_type)) else "random weights"
 
 
@@ -135,6 +139,11 @@ class Model:
         rows: Dialect = "swift" if swift_rows and self.arch.delta_net else "megatron"
         same = (rows, respellings) == (self.arch.dialect, self.respellings)
         return self if same else Model(self.family, replace(self.arch, dialect=rows), respellings)
+
+    @property
+    def one_spelling_of_experts(self) -> bool:
+        """Whether its files and its modules agree on them, as they do wherever experts have biases."""
+        return self.family.experts_as_stored or bool(self.arch.moe and self.arch.moe.biased)
 
     @cached_property
     def rules(self) -> list[Rule]:

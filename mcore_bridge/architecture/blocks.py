@@ -132,6 +132,9 @@ def attention(
     norm: str = "input_layernorm",
     qkv: Sequence[Linear] | None = None,
     out: Linear | None = None,
+    *,
+    qk_norms: tuple[str, str] = ("q_norm", "k_norm"),
+    sinks: str = "sinks",
 ) -> Iterator[Rule]:
     """The rules for one layer's attention.
 
@@ -146,13 +149,13 @@ def attention(
     if arch.scores.output_gate and arch.dialect == "megatron":
         parts = list(_gates_after_queries(parts, arch.head_dim))
     yield from layer.column("self_attention.linear_qkv", parts, arch.qkv_bias)
-    for part, channels in (("q", queries), ("k", keys)) if arch.qk_norm else ():
+    for part, channels, module in zip("qk", (queries, keys), qk_norms, strict=True) if arch.qk_norm else ():
         size, axis = (channels, 0) if arch.norms.qk_across_heads else (arch.head_dim, None)
-        weight = layer.tensor(f"{name}.{part}_norm.weight", size)
+        weight = layer.tensor(f"{name}.{module}.weight", size)
         yield layer.rule(f"self_attention.{part}_layernorm.weight", weight, tp_axis=axis)
     if arch.scores.sinks:
-        sinks = layer.tensor(f"{name}.sinks", arch.heads)
-        yield layer.rule("self_attention.core_attention.softmax_offset", sinks, tp_axis=0)
+        offsets = layer.tensor(f"{name}.{sinks}", arch.heads)
+        yield layer.rule("self_attention.core_attention.softmax_offset", offsets, tp_axis=0)
     out = out or layer.linear(f"{name}.o_proj", hidden, queries)
     yield from layer.row("self_attention.linear_proj", out, arch.attention_output_bias)
 
@@ -208,7 +211,7 @@ def fused_gate_up(layer: Scope, name: str = "mlp") -> list[Linear]:
 
 
 def router(
-    layer: Scope, name: str, norm: str = "post_attention_layernorm", balancing_bias: str | None = None
+    layer: Scope, name: str, norm: str = "post_attention_layernorm", balancing_bias: str | Window | None = None
 ) -> Iterator[Rule]:
     arch, moe = layer.arch, layer.arch.moe
     assert moe is not None
@@ -217,7 +220,8 @@ def router(
     yield layer.rule("mlp.router.weight", gate.weight)
     yield from layer.bias("mlp.router.bias", [gate.bias], moe.biased)
     if moe.routing.balancing_bias:
-        bias = layer.tensor(balancing_bias or f"{name}.e_score_correction_bias", moe.experts)
+        bias = balancing_bias or f"{name}.e_score_correction_bias"
+        bias = layer.tensor(bias, moe.experts) if isinstance(bias, str) else bias
         yield layer.rule("mlp.router.expert_bias", bias, never_rounded=True)
 
 
@@ -261,16 +265,33 @@ def fused_experts(
     yield from _experts(layer, linears_of)
 
 
+def stacked_experts(layer: Scope, name: str) -> Iterator[Rule]:
+    """All experts in three tensors of [experts, outputs, inputs], as `<name>.gate_proj.weight`."""
+    moe = layer.arch.moe
+    assert moe is not None
+
+    def linears_of(expert: int) -> list[Linear]:
+        plain = _projections(layer, name, GATE_UP_DOWN, moe.ffn_size)
+        return [Linear(Window.of(own.weight.name, (moe.experts, *own.size)).at(expert), own.bias) for own in plain]
+
+    yield from _experts(layer, linears_of)
+
+
 def _experts(layer: Scope, linears_of: Callable[[int], Sequence[Linear]]) -> Iterator[Rule]:
     assert layer.arch.moe is not None
     for expert in range(layer.arch.moe.experts):
         yield from _mlp(layer, "", linears_of(expert), layer.arch.moe.biased, expert)
 
 
+def projections(layer: Scope, name: str, modules: Sequence[str]) -> list[Linear]:
+    """The linears of an `mlp` whose modules have these names. The last is the down projection."""
+    assert layer.arch.ffn_size is not None
+    return _projections(layer, name, modules, layer.arch.ffn_size)
+
+
 def _projections(layer: Scope, name: str, projections: Sequence[str], size: int) -> list[Linear]:
-    hidden = layer.arch.hidden_size
-    shapes = ((size, hidden), (size, hidden), (hidden, size))
-    return [layer.linear(f"{name}.{p}", *shape) for p, shape in zip(projections, shapes, strict=True)]
+    hidden, (*first, down) = layer.arch.hidden_size, projections
+    return [*(layer.linear(f"{name}.{p}", size, hidden) for p in first), layer.linear(f"{name}.{down}", hidden, size)]
 
 
 def _mlp(layer: Scope, key: str, linears: Sequence[Linear], biased: bool, expert: int | None = None) -> Iterator[Rule]:

@@ -43,6 +43,9 @@ class Config:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return self.holding({**defaults, **self.values})
 
+    def overridden(self, **values: Any) -> "Config":
+        return self.holding({**self.values, **values})
+
     def without(self, *keys: str) -> "Config":
         return self.holding({key: value for key, value in self.values.items() if key not in keys})
 
@@ -78,6 +81,14 @@ class Config:
         if not isinstance(value, list | tuple):
             self._reject(key, "a list")
         return list(value)
+
+    def numbers(self, key: str, count: int, default: float | None = None) -> list[float]:
+        """A list of `count` numbers, for which one number may stand."""
+        if not isinstance(listed := self.get(key), list | tuple):
+            return [self.number(key, default)] * count
+        if len(listed) != count:
+            self._reject(key, f"a list of {count} numbers")
+        return [self.overridden(**{key: value}).number(key) for value in listed]
 
     def section(self, key: str) -> "Config":
         value = self.get(key, {})

@@ -243,7 +243,7 @@ class Architecture:
 
     def counting_block(self, length: int) -> Block | None:
         """A block that, in a row of this length, depends on where in the row a token is."""
-        return next((block for block in self.blocks if block.reach is not None and length > block.reach), None)
+        return next((block for block in self.blocks if block.counts_places and length > (block.reach or 0)), None)
 
     def differences(self, other: "Architecture") -> dict[str, tuple[Any, Any]]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}

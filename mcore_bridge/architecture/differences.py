@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from mcore_bridge.architecture.definition import Architecture
-from mcore_bridge.architecture.layers import MTP
-from mcore_bridge.architecture.rope import LinearScaling, Rope, Scaling, YarnScaling
+from mcore_bridge.architecture.rope import LinearScaling, ProportionalScaling, Rope, Scaling, YarnScaling
 
 # These only say which tensors there are, and how large. With a copied head, a zero bias or padded rows, two
 # models that differ in them compute the same, so their tensors or their logits must decide.
@@ -66,7 +65,7 @@ def _plainest(arch: Architecture, reach: int) -> Architecture:
     if scale and not arch.latent and _same(scale, arch.head_dim**-0.5):
         scale = None
     blocks: Any = {type(block).__name__: block for block in arch.more_blocks}  # So that each setting has a name.
-    unlike: Any = {str(n): changes for n in range(MTP, arch.layers) if (changes := _own_settings(arch, n))}
+    unlike: Any = {str(n): changes for n in range(arch.layers) if (changes := _own_settings(arch, n))}
     return replace(arch, rope=rope, window=window, moe=moe, softmax_scale=scale, more_blocks=blocks, unlike=unlike)
 
 
@@ -78,7 +77,7 @@ def _plainest_rope(arch: Architecture) -> Rope:
     if arch.learned_positions or len(arch.rope.skipped_layers) == arch.layers:
         return Rope(0.0, skipped_layers=tuple(range(arch.layers)))
     scaling = arch.rope.scaling
-    if scaling and scaling.factor == 1:
+    if scaling and scaling.factor == 1 and not isinstance(scaling, ProportionalScaling):
         scaling = None
     elif isinstance(scaling, YarnScaling) and scaling.factor > 1 and not arch.latent:
         # Only latent attention uses the two numbers apart from the attention factor that they give.

@@ -1,7 +1,7 @@
 """What every family shares: the plain decoder, from which each one states how it departs."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -10,7 +10,7 @@ from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import require_modest
 from mcore_bridge.architecture.definition import Architecture, Head, Moe, SlidingWindow, Tower
 from mcore_bridge.architecture.layers import PLACES
-from mcore_bridge.architecture.mtp import MtpNames
+from mcore_bridge.architecture.mtp import MtpNames, with_mtp_like
 from mcore_bridge.architecture.rope import Rope, read_rope, write_rope
 from mcore_bridge.architecture.towers import with_tower
 from mcore_bridge.errors import BridgeError
@@ -22,7 +22,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "per_layer_config": ({},),
 }
-
+_OWN_SIZES = {"head_dim": "head_dim", "num_attention_heads": "heads", "num_key_value_heads": "kv_heads"}
 # transformers 5 calls such a block `mlp` in any model.
 _SPARSE_BLOCK = re.compile(r"\.block_sparse_moe\.(?=gate\b|experts\b|e_score)")
 
@@ -37,10 +37,18 @@ class Family:
     model_class: ClassVar[str]
     # transformers' values for what a config.json may leave out.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # Other keys that transformers takes for those that `read` asks for. Where a config has both, these win.
+    synonyms: ClassVar[Mapping[str, str]] = {}
     # Whether stock Megatron can train it, and so whether its saved args can describe it.
     stock: ClassVar[bool] = True
     # For a model_type that transformers lacks, the one whose code computes the same.
     runs_as: ClassVar[str | None] = None
+    # For a model_type that transformers has only as the language model of another, that one.
+    runs_inside: ClassVar[str | None] = None
+    # Whether transformers has no code that computes it, so that only the model's own does.
+    own_code: ClassVar[bool] = False
+    # Whether an output's rope is restated for transformers 4. Those keys would undo some families' own in 5.
+    older_rope: ClassVar[bool] = True
     # What the names of the decoder's tensors start with.
     prefix: ClassVar[str] = "model."
     # Other spellings of tensor names, as a regular expression and what the published checkpoints have for it.
@@ -51,6 +59,10 @@ class Family:
     renamed: ClassVar[Mapping[str, str]] = {}
     # The end of an expert's name, as a regular expression, and the module that transformers 5 and servers have for it.
     expert_module: ClassVar[tuple[str, str]] = (r"\.experts\..*", ".experts")
+    # Whether the model holds its experts in memory as its files do, and so has no other spelling of them.
+    experts_as_stored: ClassVar[bool] = False
+    # The module of the files that transformers 5 splits into `self_attn.q_proj`, `k_proj` and `v_proj` as it loads.
+    qkv_apart_in_memory: ClassVar[str] = ""
     # Glob patterns of stored buffers that the model computes itself.
     buffers: ClassVar[tuple[str, ...]] = ()
     # Whether attention honours partial_rotary_factor.
@@ -69,7 +81,9 @@ class Family:
             config.refuse("quantization_config", "Convert the model's unquantised release.")
         shared = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "max_position_embeddings": 2048}
         nested = self.section and config.get(self.section)
-        text = (config.section(str(self.section)) if nested else config).with_defaults({**shared, **self.defaults})
+        text = config.section(str(self.section)) if nested else config
+        given = {key: text.get(other) for other, key in self.synonyms.items() if text.get(other) is not None}
+        text = text.holding({**shared, **self.defaults, **text.values, **given})
         arch = replace(self.read(text), hybrid=self.megatron_model == "hybrid")
         arch = replace(arch, tower=self.read_tower(config, text, arch))
         for own in arch.kinds_of_layer:
@@ -83,7 +97,8 @@ class Family:
         if head:
             return replace(arch, head=head, tied_embeddings=False)
         tied = config.flag("tie_word_embeddings", arch.tied_embeddings) if nested else arch.tied_embeddings
-        return replace(arch, tied_embeddings=tied, mtp_layers=mtp_layers)
+        arch = replace(arch, tied_embeddings=tied, mtp_layers=mtp_layers)
+        return self.read_mtp(arch, text) if mtp_layers else arch
 
     def read(self, config: Config) -> Architecture:
         for key, allowed in _NEUTRAL.items():
@@ -106,6 +121,10 @@ class Family:
 
     def read_rope(self, config: Config) -> Rope:
         return read_rope(config, partial=self.partial_rope)
+
+    def read_mtp(self, arch: Architecture, config: Config) -> Architecture:
+        """The architecture, with all in which its layers for multi-token prediction differ from its last."""
+        return with_mtp_like(arch, None)
 
     def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower | None:
         """The vision tower, if there is one.
@@ -133,6 +152,15 @@ class Family:
             "attention_dropout": arch.attention_dropout,
             **write_rope(arch.rope, partial=self.partial_rope),
         }
+
+    def config_to_run(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The config under which transformers computes this model, for the check."""
+        if self.runs_inside:
+            tower = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 1}  # never used
+            return {"model_type": self.runs_inside, "text_config": dict(config), "vision_config": tower}
+        if not self.runs_as:
+            return dict(config)
+        return {**({} if self.section else self.defaults), **config, "model_type": self.runs_as}
 
     def published(self, name: str) -> str:
         """The files' spelling of a tensor's name."""
@@ -169,14 +197,14 @@ class Family:
         copies = self.mtp.copies(arch) if self.mtp else {}
         yield from blocks.with_copies(self.embedding(model), copies)
         for layer in self.layers(arch):
-            yield from self._layer(layer)
+            yield from self.layer_rules(layer)
         for block in arch.blocks:
             yield from block.model_rules(model, self.prefix)
         yield from blocks.with_copies(self.output(model), copies)
         if self.mtp:
             yield from self.mtp.rules(arch)
 
-    def _layer(self, layer: blocks.Scope) -> Iterator[Rule]:
+    def layer_rules(self, layer: blocks.Scope) -> Iterator[Rule]:
         arch, index = layer.arch, layer.layer
         plain = {"attention": self.attention, "mlp": self.experts if layer.has_experts() else self.mlp}
         for place in PLACES:
@@ -254,6 +282,35 @@ def sliding_layers(arch: Architecture, config: Config, default: range | list[int
     return [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
 
 
+def layers_of_kind(arch: Architecture, config: Config, key: str, kinds: tuple[Any, Any]) -> list[int] | None:
+    """The layers for which the list `key` gives the first of these two kinds, or None if there is no such list."""
+    listed = config.items(key)
+    if listed and (len(listed) != arch.layers or any(kind not in kinds for kind in listed)):
+        config.refuse(key, f"It must give {' or '.join(map(str, kinds))} for each layer.")
+    return [layer for layer, kind in enumerate(listed) if kind == kinds[0]] if listed else None
+
+
+def listed_sparse_layers(arch: Architecture, config: Config) -> list[int] | None:
+    return layers_of_kind(arch, config, "mlp_layer_types", ("sparse", "dense"))
+
+
+def with_layers_own_sizes(arch: Architecture, config: Config, default: Mapping[int, Mapping[str, Any]]) -> Architecture:
+    """The architecture with the sizes of `per_layer_config`, or of `default` if the config has no such table."""
+    usual = config.holding({str(layer): sizes for layer, sizes in default.items()})
+    table = config.section("per_layer_config") if "per_layer_config" in config.values else usual
+    groups: dict[tuple[tuple[str, int], ...], list[int]] = {}
+    for key in table.values:
+        own = table.section(key)
+        if not str(key).isdigit() or int(key) >= arch.layers or own.values.keys() - _OWN_SIZES.keys():
+            config.refuse("per_layer_config", f"It may give only {', '.join(_OWN_SIZES)}, by a layer's number.")
+        groups.setdefault(tuple((_OWN_SIZES[name], own.count(name)) for name in sorted(own.values)), []).append(
+            int(key)
+        )
+    for sizes, layers in groups.items():
+        arch = arch.with_unlike(sorted(layers), **dict(sizes))
+    return arch
+
+
 def layer_types(arch: Architecture) -> list[str]:
     """Each layer's kind of attention, as a config lists them."""
     sliding = arch.window.layers if arch.window else ()
@@ -261,7 +318,7 @@ def layer_types(arch: Architecture) -> list[str]:
 
 
 def with_experts(
-    arch: Architecture, config: Config, size_key: str, layers: range | list[int], normalize_top_k: bool = True
+    arch: Architecture, config: Config, size_key: str, layers: Sequence[int], normalize_top_k: bool = True
 ) -> Architecture:
     if not layers:
         return arch

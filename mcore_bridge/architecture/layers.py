@@ -33,14 +33,18 @@ class Block:
     changes_parameters: ClassVar[bool] = True
     # Whether it carries each token on to all later ones of its row, whatever the mask says.
     recurrent: ClassVar[bool] = False
+    # Whether it goes by a token's place in its row, and so treats a second document in a row otherwise than the first.
+    counts_places: ClassVar[bool] = False
     # Whether it hands values to later layers past the residual stream, which no pipeline stage passes on.
     spans_layers: ClassVar[bool] = False
     # What it needs that Transformer Engine's layers cannot do, to follow "cannot".
     beyond_engine: ClassVar[str | None] = None
+    # Switches of Megatron's config that lead its layers around the block.
+    bypassed_by: ClassVar[tuple[str, ...]] = ()
 
     @property
     def reach(self) -> int | None:
-        """For a block that counts positions from the start of a row: the length up to which it has no effect."""
+        """The number of tokens up to which it has no effect, if there is one."""
         return None
 
     def rules(self, layer: "Scope") -> Iterator[Rule]:
@@ -49,6 +53,10 @@ class Block:
 
     def model_rules(self, model: "Scope", prefix: str) -> Iterator[Rule]:
         """Its parameters outside the layers. `prefix` is that of the decoder's Hugging Face tensors."""
+        return iter(())
+
+    def unused_tensors(self, prefix: str) -> Iterator[str]:
+        """Glob patterns of Hugging Face tensors that a release may hold, and that the block leaves without use."""
         return iter(())
 
     def megatron_args(self, arch: "Architecture") -> dict[str, Any]:

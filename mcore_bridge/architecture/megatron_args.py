@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcore_bridge.architecture.definition import Architecture, LatentAttention, Moe
-from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, ProportionalScaling, Rope, YarnScaling
 
 VOCAB_MULTIPLE = 128
 
@@ -105,7 +105,7 @@ def _moe_args(moe: Moe, arch: Architecture) -> dict[str, Any]:
     if routing.sigmoid:
         args |= {"moe_router_score_function": "sigmoid", "moe_router_dtype": "fp32"}
     if routing.balancing_bias:
-        args["moe_router_enable_expert_bias"] = True
+        args |= {"moe_router_enable_expert_bias": True, "moe_router_dtype": "fp32"}
     if routing.scale != 1:
         args["moe_router_topk_scaling_factor"] = routing.scale
     if routing.groups:
@@ -209,6 +209,8 @@ def core_gaps(arch: Architecture) -> Iterator[str]:
         yield from block.gaps(arch)
     if own := dict.fromkeys(name for unlike in arch.unlike for name in unlike.changes):
         yield f"layers with settings of their own ({', '.join(own)})"
+    if isinstance(scaling, ProportionalScaling):
+        yield "the proportional rope"
     if arch.norms.after:
         yield "norms on the outputs of attention and of the MLP"
     if arch.norms.qk_across_heads:
@@ -221,6 +223,8 @@ def core_gaps(arch: Architecture) -> Iterator[str]:
         yield "YaRN on a part of each head"
     if arch.moe and (groups := arch.moe.routing.groups) and groups.judged_by != arch.moe.top_k // groups.chosen:
         yield f"groups of experts that are judged by their best {groups.judged_by}"
+    if arch.moe and arch.moe.routing.balancing_bias and not arch.moe.routing.sigmoid:
+        yield "a balancing bias on softmax scores"
     if arch.latent and arch.latent.norm_eps != arch.norm_eps:
         yield f"an epsilon of their own for the latents' norms ({arch.latent.norm_eps})"
     if (scales.embedding, scales.residual, scales.logits_divisor) != (1, 1, 1):

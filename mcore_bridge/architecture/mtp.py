@@ -1,12 +1,14 @@
 """Layers for multi-token prediction, which Megatron keeps beside the decoder."""
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from mcore_bridge.architecture.blocks import Scope
 from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.layers import MTP, Block
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
+from mcore_bridge.mapping.links import Link
 from mcore_bridge.mapping.rules import Rule
 
 
@@ -22,9 +24,11 @@ class MtpNames:
     embedding_norm: str
     hidden_norm: str
     projection: str
-    final_norm: str
+    final_norm: str | None  # None: it takes the decoder's
     embedding_copy: str | None = None
     head_copy: str | None = None
+    head: str | None = None  # if it has one of its own
+    hidden_first: bool = False  # in the projection's inputs; Megatron has the embedding first
 
     def layers(self, arch: Architecture) -> Iterator[Scope]:
         for n in range(arch.mtp_layers):
@@ -38,8 +42,13 @@ class MtpNames:
             yield from scope.norm("enorm.", _name(self.embedding_norm, arch, n))
             yield from scope.norm("hnorm.", _name(self.hidden_norm, arch, n))
             projection = scope.linear(_name(self.projection, arch, n), hidden, 2 * hidden)
-            yield scope.rule("eh_proj.weight", projection.weight, tp_axis=0)
-            yield from scope.norm("final_layernorm.", _name(self.final_norm, arch, n))
+            rule = scope.rule("eh_proj.weight", projection.weight, tp_axis=0)
+            yield _with_halves_swapped(rule) if self.hidden_first else rule
+            if self.final_norm:
+                yield from scope.norm("final_layernorm.", _name(self.final_norm, arch, n))
+            if self.head:
+                head = scope.linear(_name(self.head, arch, n), arch.vocab_size, hidden)
+                yield scope.rule("own_head.weight", head.weight, tp_axis=0, vocabulary=True)
 
     def copies(self, arch: Architecture) -> dict[str, list[str]]:
         """Each layer shares the model's embedding and head, and some formats store them again."""
@@ -58,6 +67,39 @@ class MtpNames:
     def count_in(self, names: Container[str], arch: Architecture) -> int:
         """How many of these layers a Hugging Face checkpoint holds."""
         return next(n for n in count() if _name(f"{self.layer}input_layernorm.weight", arch, n) not in names)
+
+
+@dataclass(frozen=True)
+class DecodersFinalNorm(Block):
+    title = "layers for multi-token prediction that end with the decoder's norm"
+    module = "mtp"
+    changes_parameters = False
+
+
+@dataclass(frozen=True)
+class OwnHeads(Block):
+    title = "layers for multi-token prediction that have heads of their own"
+    module = "mtp"
+    changes_parameters = False
+
+
+def with_mtp_like(arch: Architecture, layer: int | None, dense_size: int | None = None) -> Architecture:
+    """The architecture, with the attention of a decoder's `layer` in its layers for multi-token prediction.
+
+    None stands for full attention with a rope. With `dense_size` they have a plain MLP.
+    """
+    own, every = arch if layer is None else arch.at(layer), tuple(range(arch.layers))
+    changes = {name: getattr(own, name) for unlike in arch.unlike for name in unlike.changes}
+    # Megatron looks these layers up in its lists for the decoder's, so all entries must agree.
+    changes["window"] = replace(own.window, layers=every) if own.window and layer in own.window.layers else None
+    changes["rope"] = replace(own.rope, skipped_layers=every if layer in own.rope.skipped_layers else ())
+    return arch.with_unlike([MTP], **changes | ({"moe": None, "ffn_size": dense_size} if dense_size else {}))
+
+
+def _with_halves_swapped(rule: Rule) -> Rule:
+    ((near, far),), half = rule.links, rule.shape[1] // 2
+    ours, theirs = ([side.transposed().rows(at, half).transposed() for at in (0, half)] for side in (near, far))
+    return replace(rule, links=tuple(map(Link, ours, theirs[::-1])))
 
 
 def count_in_megatron(names: Iterable[str]) -> int:
@@ -85,4 +127,8 @@ IN_A_MODULE = MtpNames(
     hidden_norm="mtp.pre_fc_norm_hidden",
     projection="mtp.fc",
     final_norm="mtp.norm",
+)
+# As DeepSeek's, with another name for the last norm and no copies.
+WITHOUT_COPIES = replace(
+    AFTER_THE_DECODER, final_norm="model.layers.{after}.final_layernorm", embedding_copy=None, head_copy=None
 )

@@ -38,8 +38,17 @@ class YarnScaling:
         return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
 
 
-Scaling = LinearScaling | Llama3Scaling | YarnScaling
-TYPE_NAMES: dict[type, str] = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """The frequencies are those of the whole head, divided by `factor`, and only the highest `share` of them turn."""
+
+    factor: float
+    share: float
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling | ProportionalScaling
+_IN_MEGATRON: dict[type, str] = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
+TYPE_NAMES = _IN_MEGATRON | {ProportionalScaling: "proportional"}
 
 
 @dataclass(frozen=True)
@@ -80,14 +89,15 @@ def read_text_rope(config: Config, *, partial: bool = False) -> Rope:
     return read_rope(config, table.without(*(k for k, v in table.values.items() if v == "mrope")), partial=partial)
 
 
-def read_rope_of(kind: str, config: Config, theta: float) -> Rope:
+def read_rope_of(kind: str, config: Config, theta: float, *, partial: bool = False) -> Rope:
     """The rope of one kind of layer.
 
     For a family with a table for each kind of layer. The older `rope_scaling` is full attention's alone.
     """
     older = config.section("rope_scaling").values if kind == "full_attention" else {}
     table = config.section("rope_parameters").section(kind)
-    return read_rope(config, table.holding({"rope_theta": theta, **table.values, **older}), name=f"rope.{kind}")
+    table = table.holding({"rope_theta": theta, **table.values, **older})
+    return read_rope(config, table, partial=partial, name=f"rope.{kind}")
 
 
 def type_key(table: Config) -> str:
@@ -107,8 +117,8 @@ def read_scaling(table: Config, config: Config, name: str = "rope") -> Scaling |
     kind = table.get(type_key(table), "default")
     if kind == "default":
         return None
-    if kind not in TYPE_NAMES.values():
-        supported = " or ".join(map(repr, ("default", *TYPE_NAMES.values())))
+    if kind not in _IN_MEGATRON.values():
+        supported = " or ".join(map(repr, ("default", *_IN_MEGATRON.values())))
         defer_scaling(table, config, kind, f"Supported: {supported}.", name)
         return None
     if kind == "linear":

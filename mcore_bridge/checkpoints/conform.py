@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import CountError
+from mcore_bridge.architecture.qkv_apart import with_parts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.huggingface import EMBEDDING, HEAD
 from mcore_bridge.errors import BridgeError, some_of
@@ -56,6 +57,9 @@ def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
     account, description, model = checkpoint.account, checkpoint.description, checkpoint.model
     weights = account.skip_matching(checkpoint.weights, model.family.buffers, "a buffer that the model computes itself")
     weights = _with_published_names(model, weights, account)
+    for block in model.arch.blocks:
+        unused = list(block.unused_tensors(model.family.prefix))
+        weights = account.skip_matching(weights, unused, f"of no use to {block.title}") if unused else weights
     if mtp := model.family.mtp:
         description = with_mtp_layers(description, mtp.count_in(weights.tensors, model.arch), checkpoint.path, account)
         model = description.model
@@ -66,7 +70,19 @@ def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
             "would take the square one of their two matrices the wrong way round."
         )
     weights = with_published_experts(model, weights, checkpoint.path, account)
+    weights = _with_qkv_fused(model, weights, checkpoint.path, account) if model.family.qkv_apart_in_memory else weights
     return replace(checkpoint, weights=weights, known_description=description, misread=misread)
+
+
+def _with_qkv_fused(model: Model, weights: Store, origin: Path, account: Account) -> Store:
+    spelled = ((rule, with_parts(rule, model.family, model.arch)) for rule in model.rules)
+    held = [
+        (ours, apart) for ours, apart in spelled if apart is not ours and apart.links[0].far.name in weights.tensors
+    ]
+    if not held:
+        return weights
+    account.notes.append(f"Joined q_proj, k_proj and v_proj into {model.family.qkv_apart_in_memory}, as published.")
+    return regroup_experts(weights, [apart for _, apart in held], [ours for ours, _ in held], origin)
 
 
 def _has_square_transposed_experts(model: Model, weights: Store) -> bool:
@@ -121,7 +137,7 @@ def _with_copies(model: Model, weights: Store, account: Account) -> Store:
 
 def with_published_experts(model: Model, weights: Store, origin: object, account: Account) -> Store:
     """The weights, with the experts stacked or apart as the family's files have them."""
-    if model.arch.moe is None or model.arch.moe.biased:  # Those with biases have one spelling only.
+    if model.arch.moe is None or (model.one_spelling_of_experts and not model.family.runs_inside):
         return weights
     found: list[Rule] = []
     wanted: list[Rule] = []

@@ -47,9 +47,7 @@ def _is_weight_file(path: Path) -> bool:
         with path.open("rb") as file:
             return not file.read(2).startswith(_TORCH_STARTS)
     with suppress(BridgeError):  # The reader of Hugging Face's files reports a damaged one.
-        return path.suffix == SAFETENSORS and any(
-            map(mindspore_names.is_mindformers_name, read_weight_file(path).tensors)
-        )
+        return path.suffix == SAFETENSORS and mindspore_names.are_mindformers(read_weight_file(path).tensors)
     return False
 
 

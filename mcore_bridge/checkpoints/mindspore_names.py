@@ -1,7 +1,7 @@
 """MindFormers' Llama, Qwen2 and Mixtral weights under Hugging Face's names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from mcore_bridge.architecture.blocks import interleave
 from mcore_bridge.checkpoints.checkpoint import Description
@@ -39,6 +39,12 @@ _IN_LAYER = re.compile(r"(model\.layers\.[0-9]+\.)(.+)\.(weight|bias)")
 # Optimizers and gradient accumulators put a prefix before the parameter's name.
 _STATE_PREFIXES = ("adam_m.", "adam_v.", "moment1.", "moment2.", "moments.", "exp_avg.", "exp_avg_sq.", "accu_grads.")
 _CACHES = (".key_past", ".value_past", ".key_cache", ".value_cache")
+
+
+def are_mindformers(names: Collection[str]) -> bool:
+    """Whether a file with these tensors is MindFormers'. InternLM2 shares some of its names, but not these two."""
+    internlm2 = any(name == "model.tok_embeddings.weight" or ".attention.wqkv." in name for name in names)
+    return not internlm2 and any(map(is_mindformers_name, names))
 
 
 def is_mindformers_name(name: str) -> bool:

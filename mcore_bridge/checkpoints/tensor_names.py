@@ -36,7 +36,9 @@ class Landmarks:
             return cls()
         family, arch = description.model.family, description.model.arch
         whole, layer = Scope(arch), next(family.layers(arch))
-        ends = [link.far.name for rule in (*family.embedding(whole), *family.output(whole)) for link in rule.links]
+        of_blocks = (rule for block in arch.blocks for rule in block.model_rules(whole, family.prefix))
+        rules = (*family.embedding(whole), *family.output(whole), *of_blocks)
+        ends = [link.far.name for rule in rules for link in rule.links]
         ends += family.mtp.outer_tensors(arch) if family.mtp else ()
         embedding, *others = (name.rpartition(".")[0] + "." for name in ends)
         if tower := arch.tower:

@@ -13,7 +13,8 @@ def with_older_spellings(config: Mapping[str, Any], model: Model) -> dict[str, A
     """The config with those settings under both names. One that has the older names comes back equal."""
     section = model.family.section or ""
     settings = config.get(section) or config
-    restated = {**settings, **_older_rope(settings), **model.family.older_settings(settings)}
+    rope = _older_rope(settings) if model.family.older_rope else {}
+    restated = {**settings, **rope, **model.family.older_settings(settings)}
     return {**config, section: restated} if config.get(section) else restated
 
 

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from mcore_bridge.architecture import blocks, mtp
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture
-from mcore_bridge.architecture.family import Family
+from mcore_bridge.architecture.family import Family, listed_sparse_layers
 from mcore_bridge.architecture.latent import latent_attention, with_latent_attention
 from mcore_bridge.architecture.routing import with_sigmoid_experts
 from mcore_bridge.mapping.rules import Rule
@@ -31,10 +31,9 @@ class Glm4MoeLite(Family):
 
     def read(self, config: Config) -> Architecture:
         arch = with_latent_attention(super().read(config), config)
-        kinds = config.items("mlp_layer_types") or ["dense", *["sparse"] * (arch.layers - 1)]
-        if len(kinds) != arch.layers:
-            config.refuse("mlp_layer_types", "It must give dense or sparse for each layer.")
-        return with_sigmoid_experts(arch, config, [layer for layer, kind in enumerate(kinds) if kind == "sparse"])
+        return with_sigmoid_experts(
+            arch, config.overridden(first_k_dense_replace=1), listed_sparse_layers(arch, config)
+        )
 
     def attention(self, layer: blocks.Scope) -> Iterator[Rule]:
         return latent_attention(layer)

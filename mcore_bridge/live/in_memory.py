@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mcore_bridge.architecture.qkv_apart import with_parts
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule
@@ -13,7 +14,8 @@ def rules_in_memory(model: Model) -> list[Rule]:
     renamed = sites.tensor_in_memory
 
     def respelled(rule: Rule) -> Rule:
-        if moe is None or moe.biased or rule.expert is None:  # Experts with biases have one spelling.
+        rule = with_parts(rule, model.family, model.arch)
+        if moe is None or model.one_spelling_of_experts or rule.expert is None:
             links = tuple(Link(near, far._replace(name=renamed(far.name))) for near, far in rule.links)
             return replace(rule, links=links, copies=tuple(map(renamed, rule.copies)))
         # A stack holds each expert's matrix as Megatron does: gate rows, then up rows.

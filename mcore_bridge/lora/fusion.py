@@ -1,12 +1,15 @@
 """One pair of factors for a matrix that fuses several sites, such as q, k and v."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
-from mcore_bridge.lora.adapter import Factor
+from mcore_bridge.errors import BridgeError
+from mcore_bridge.lora.adapter import Factor, common_dtype
 from mcore_bridge.lora.sites import Linear
+from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.links import Window
 
 
@@ -74,3 +77,23 @@ def common_scale(factors: list[Factor]) -> float | None:
 def alpha_for(scale: float, rank: int) -> int | float:
     alpha = scale * rank
     return round(alpha) if round(alpha) / rank == scale else alpha
+
+
+def one_below_the_other(parts: Sequence[tuple[range, Factor]], rows: int) -> Factor:
+    """The factor of a matrix of `rows`, from the factors of some of them. Parts with one A share it."""
+    first, scale = parts[0][1], common_scale([factor for _, factor in parts])
+    if any(factor.magnitude for _, factor in parts):
+        raise BridgeError(f"{first.name} is DoRA's, for a part of a matrix that the files fuse. Merge it with peft.")
+    distinct = {factor.a().tobytes(): factor for _, factor in parts}
+    starts = dict(zip(distinct, accumulate((factor.rank for factor in distinct.values()), initial=0), strict=False))
+    rank = sum(factor.rank for factor in distinct.values())
+
+    def b() -> np.ndarray:
+        whole = np.zeros((rows, rank), np.float32)
+        for own, factor in parts:
+            start = starts[factor.a().tobytes()]
+            whole[own, start : start + factor.rank] = factor.b() * np.float32(1.0 if scale else factor.scale)
+        return whole
+
+    dtype = common_dtype([factor for _, factor in parts]) if scale else FLOAT32
+    return Factor(lambda: np.concatenate([f.a() for f in distinct.values()]), b, rank, scale or 1.0, dtype, first.name)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from mcore_bridge.architecture.qkv_apart import parts_of
 from mcore_bridge.checkpoints.checkpoint import Account, PeftTensors
 from mcore_bridge.checkpoints.conform import with_published_experts
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.adapter import Adapter, Factor, Matrix, TokenRows, values
+from mcore_bridge.lora.fusion import one_below_the_other
 from mcore_bridge.lora.peft_config import PREFIX, PeftConfig
 from mcore_bridge.lora.peft_names import FACTOR, TOKEN_ROWS, in_whole_model, lead_of, whole_name, with_lead
 from mcore_bridge.lora.side_weights import SideWeights
@@ -58,8 +60,10 @@ class _Reader:
                 names[name] = stored
         self._follow_the_tie(replaced, saved_base)
         whole, base = self._whole(replaced), self._whole(saved_base)
+        joined = self._read_parts_of_fused(modules) if self._sites.model.family.qkv_apart_in_memory else set()
         for module, parts in modules.items():
-            self._read_module(module, parts)
+            if module not in joined:
+                self._read_module(module, parts)
         self._require_all_targets(modules)
         dropout = self._config.settings.number("lora_dropout", 0.0)
         return Adapter(self._origin, self._factors, whole, base, dropout, files, self._token_rows())
@@ -117,20 +121,37 @@ class _Reader:
             raise BridgeError(f"{holder}: {stored} has shape {list(info.shape)}, not {list(shape)}. {hint}")
         return store
 
-    def _read_module(self, module: str, parts: dict[str, str]) -> None:
+    def _read_parts_of_fused(self, modules: Mapping[str, dict[str, str]]) -> set[str]:
+        """Reads the factors of modules that are rows of one tensor in the files, and gives their names."""
+        model, read = self._sites.model, set[str]()
+        for name, (linear, site) in self._sites.modules.items():
+            factors = []
+            for module, rows in parts_of(name, model.family, model.arch).items():
+                if module in modules or (self._config.targets_module(module, True) and not linear.in_mtp):
+                    self._require_whole(module, modules.get(module, {}))
+                    factors.append((rows, self._factor(module, linear, (len(rows), site.size[1]), modules[module])))
+                    read.add(module)
+            if factors:
+                self._factors[site] = one_below_the_other(factors, site.size[0])
+        return read
+
+    def _require_whole(self, module: str, parts: dict[str, str]) -> None:
         dora = self._config.settings.flag("use_dora")
         for part in ("A", "B", *(("magnitude_vector",) if dora else ())):
             if part not in parts:
                 raise BridgeError(
-                    f"{self._origin} has {next(iter(parts.values()))}, but no {module}.lora_{part}. "
+                    f"{self._origin} has {next(iter(parts.values()), 'it as a target')}, but no {module}.lora_{part}. "
                     "Save the adapter again."
                 )
         if "magnitude_vector" in parts and not dora:
             raise BridgeError(f"{self._origin} holds {parts['magnitude_vector']}, but its config lacks use_dora.")
+
+    def _read_module(self, module: str, parts: dict[str, str]) -> None:
+        self._require_whole(module, parts)
         if parameter := self._wrapped_parameter(module):
             self._read_parameter(parameter, parts)
         elif found := self._sites.modules.get(self._on_disk(f"{module}.weight").removesuffix(".weight")):
-            self._read_matrix(module, *found, parts)
+            self._factors[found[1]] = self._factor(module, found[0], found[1].size, parts)
         else:
             raise BridgeError(f"{self._origin} holds {parts['A']}, but the base model has no {module}. {_ANOTHER_BASE}")
 
@@ -150,8 +171,8 @@ class _Reader:
             self._sites.published(in_whole_model(parameter, self._sites)), []
         )
 
-    def _read_matrix(self, module: str, linear: Linear, site: Window, parts: dict[str, str]) -> None:
-        rank, (rows, columns) = self._config.rank(module), site.size
+    def _factor(self, module: str, linear: Linear, size: Shape, parts: dict[str, str]) -> Factor:
+        rank, (rows, columns) = self._config.rank(module), size
         a: Matrix = partial(values, self._store, parts["A"])
         b: Matrix = partial(values, self._store, parts["B"])
         if linear.is_embedding:
@@ -166,7 +187,7 @@ class _Reader:
         if linear.is_embedding:
             a, b = _then(b, np.transpose), _then(a, np.transpose)
         dtype = self._store.tensors[parts["A"]].dtype
-        self._factors[site] = Factor(a, b, rank, self._config.scale(module), dtype, parts["A"], magnitude)
+        return Factor(a, b, rank, self._config.scale(module), dtype, parts["A"], magnitude)
 
     def _read_parameter(self, name: str, parts: dict[str, str]) -> None:
         """The factors of a stacked parameter.

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from mcore_bridge.architecture import blocks
+from mcore_bridge.architecture.qkv_apart import parts_of
 from mcore_bridge.checkpoints.conform import regroup_experts
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.lora.adapter import Adapter, ComputedStore, Factor, Matrix, common_dtype
 from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, fused_rank, groups_of
 from mcore_bridge.lora.peft_config import PREFIX
@@ -31,9 +33,11 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
     settings: dict[str, tuple[int, float]] = {}  # the rank and the scale of each target
     for on_disk, (linear, site) in sites.modules.items():
         if (factor := adapter.factors.get(site)) and not linear.parameter_in_memory:
-            module = sites.in_memory(on_disk)
-            makers |= _module_tensors(module, linear, site, factor)
-            settings[module] = factor.rank, factor.scale
+            parts = parts_of(on_disk, sites.model.family, sites.model.arch)
+            for module, rows in (parts or {sites.in_memory(on_disk): range(site.size[0])}).items():
+                own = replace(factor, b=partial(_rows_of, factor.b, rows))
+                makers |= _module_tensors(module, linear, (len(rows), site.size[1]), own)
+                settings[module] = factor.rank, factor.scale
     modules = list(settings)
     parameters = [
         n for n, linears in sites.parameters.items() if any(s in adapter.factors for x in linears for s in x.sites)
@@ -76,8 +80,12 @@ def _token_tensors(adapter: Adapter, sites: Sites) -> tuple[_Makers, Any]:
     return makers, {module: list(own.indices) for module, own in rows.items()}
 
 
-def _module_tensors(module: str, linear: Linear, site: Window, factor: Factor) -> _Makers:
-    (rows, columns), rank, dtype = site.size, factor.rank, factor.dtype
+def _rows_of(matrix: Matrix, rows: range) -> np.ndarray:
+    return matrix()[rows.start : rows.stop]
+
+
+def _module_tensors(module: str, linear: Linear, size: tuple[int, int], factor: Factor) -> _Makers:
+    (rows, columns), rank, dtype = size, factor.rank, factor.dtype
     if linear.is_embedding:
         return {
             f"{PREFIX}{module}.lora_embedding_A": (TensorInfo((rank, rows), dtype), lambda: factor.b().T),
@@ -116,6 +124,8 @@ def _parameter_tensors(
 def _whole_tensors(adapter: Adapter, sites: Sites, wrappers: Counter[str]) -> tuple[Store, dict[str, Any]]:
     """`wrappers` counts how often peft wraps each module."""
     base, whole = (_with_fused_experts(s, sites, adapter.origin) for s in (adapter.saved_base, adapter.replaced))
+    for name in (n for n in (*base.tensors, *whole.tensors) if parts_of(n, sites.model.family, sites.model.arch)):
+        raise BridgeError(f"{adapter.origin} holds all of {name}, for which peft has no place. Pass --merge_lora true.")
     replaced = list(map(sites.tensor_in_memory, whole.tensors))
     saved = {name.rpartition(".")[0] for name in replaced if not name.endswith(".bias")}
     lone_biases = [name for name in replaced if name.rpartition(".")[0] not in saved]
@@ -134,7 +144,7 @@ def _whole_tensors(adapter: Adapter, sites: Sites, wrappers: Counter[str]) -> tu
 def _with_fused_experts(store: Store, sites: Sites, origin: str) -> Store:
     """Experts that were trained whole, as transformers 5 holds them."""
     model = sites.model
-    if not store.tensors or model.arch.moe is None or model.arch.moe.biased:  # Those with biases have one spelling.
+    if not store.tensors or model.arch.moe is None or model.one_spelling_of_experts:
         return store
     found: list[Rule] = []
     wanted: list[Rule] = []

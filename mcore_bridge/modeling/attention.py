@@ -1,12 +1,9 @@
 """Megatron's attention modules, each with one small addition."""
 
-import copy
 from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.models.common.embeddings import RotaryEmbedding
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
@@ -58,21 +55,3 @@ def _with_window(window: tuple[int, int] | None, fused: bool, softmax: Any, inpu
 
 def _hide(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return scores.masked_fill_(mask, torch.finfo(scores.dtype).min)
-
-
-class AttentionWithOwnRope(SelfAttention):
-    """Uses a plain rope of base `theta` in the place of the model's."""
-
-    def __init__(self, config: Any, *args: Any, theta: float, **kwargs: Any) -> None:
-        if hasattr(config, "yarn_rotary_scaling_factor"):  # It would scale the scores.
-            config = copy.copy(config)
-            del config.yarn_rotary_scaling_factor
-        super().__init__(config, *args, **kwargs)
-        self.own_rope = RotaryEmbedding(
-            config.kv_channels, 1.0, rotary_base=theta, use_cpu_initialization=config.use_cpu_initialization
-        )
-
-    def forward(self, *args: Any, rotary_pos_emb: torch.Tensor, **kwargs: Any) -> Any:
-        packed = getattr(kwargs.get("packed_seq_params"), "qkv_format", None) == "thd"
-        length = len(rotary_pos_emb) * (1 if packed else self.config.context_parallel_size)
-        return super().forward(*args, rotary_pos_emb=self.own_rope(length, packed_seq=packed), **kwargs)

@@ -51,11 +51,12 @@ def doubts(arch: Architecture) -> list[str]:
     return [doubt for find in _functions("doubts", arch.blocks) for doubt in find()]
 
 
-def layers_with(block: Block, model: Any) -> Iterator[Any]:
-    """This rank's built layers that have the block, in a model that has a layer for each of the architecture's."""
-    yield from (layer for layer in model.decoder.layers if layer.layer_number - 1 in block.layers)
+def layers_with(block: Block, model: Any) -> Iterator[tuple[int | None, Any]]:
+    """This rank's built layers that have the block, each with its index. The model has one for each of ours."""
+    numbered = ((layer.layer_number - 1, layer) for layer in model.decoder.layers)
+    yield from ((index, layer) for index, layer in numbered if index in block.layers)
     for outer in model.mtp.layers if MTP in block.layers and getattr(model, "mtp_process", False) else ():
-        yield getattr(outer, "mtp_model_layer", None) or outer.transformer_layer  # Version 0.16 has the second name.
+        yield None, getattr(outer, "mtp_model_layer", None) or outer.transformer_layer  # The second is 0.16's name.
 
 
 def _functions(name: str, blocks: Iterable[Block]) -> Iterator[Callable[..., Any]]:

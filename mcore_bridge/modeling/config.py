@@ -54,18 +54,31 @@ def transformer_config(
     }
     if isinstance(settings.get("attention_backend"), str):
         settings["attention_backend"] = AttnBackend[settings["attention_backend"]]
+    biased = settings.get("moe_router_enable_expert_bias", False)
+    if settings.get("moe_router_score_function", "softmax") == "softmax":  # Only our router takes a bias with it.
+        settings["moe_router_enable_expert_bias"] = False
     try:
         config = kind(**settings)
     except (ValueError, AssertionError) as error:
         raise BridgeError(f"megatron-core refuses this configuration: {error}") from error
-    if config.recompute_granularity == "full":
-        for block in (block for block in arch.blocks if block.spans_layers):
+    if biased and not ((arch.moe and arch.moe.routing.balancing_bias) or config.moe_router_enable_expert_bias):
+        raise BridgeError("moe_router_enable_expert_bias needs sigmoid scores, and this model has none. Leave it out.")
+    config.moe_router_enable_expert_bias = biased
+    require_blocks_to_run(arch, config)
+    _set_yarn(config, arch)
+    return config
+
+
+def require_blocks_to_run(arch: Architecture, config: TransformerConfig) -> None:
+    """Refuse the settings under which Megatron would compute without one of the model's blocks."""
+    for block in arch.blocks:
+        if block.spans_layers and config.recompute_granularity == "full":
             raise BridgeError(
                 f"This model has {block.title}, which a recomputed layer would not find again. Use "
                 "recompute_granularity='selective'."
             )
-    _set_yarn(config, arch)
-    return config
+        for name in (name for name in block.bypassed_by if getattr(config, name, False)):
+            raise BridgeError(f"This model has {block.title}, which Megatron leaves out under {name}. Turn that off.")
 
 
 def layer_config(config: TransformerConfig, arch: Architecture, index: int | None) -> TransformerConfig:
@@ -83,6 +96,8 @@ def layer_config(config: TransformerConfig, arch: Architecture, index: int | Non
 def _computing(arch: Architecture, kind: type[TransformerConfig]) -> dict[str, Any]:
     """The fields that say what the model computes."""
     args, known = to_args(arch), {option.name for option in fields(kind)}
+    if args.get("experimental_attention_variant") == "dsa":  # Ours is a mask for the usual latent attention.
+        del args["experimental_attention_variant"]
     return {name: value for name, value in args.items() if name in known} | {
         "num_moe_experts": args["num_experts"],
         "layernorm_epsilon": arch.norm_eps,

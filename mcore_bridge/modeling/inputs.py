@@ -66,6 +66,8 @@ def _checked_mask(model: GPTModel, inputs: Mapping[str, Any], is_prepared: bool 
     if cache is not None and not cache.is_static_batching():
         if mask is not None:
             raise BridgeError("Dynamic batching ignores attention_mask. Pass None.")
+        if block := next((block for block in model.architecture.more_blocks if block.bypassed_by), None):
+            raise BridgeError(f"Dynamic batching would leave out this model's {block.title}. Use static batching.")
         return None
     # A sequence in packed_seq_params has a rope of its own, which counts from its start.
     counted = positions is not None and model.position_embedding_type != "learned_absolute" and packing is None

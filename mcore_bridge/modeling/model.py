@@ -2,26 +2,25 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.megatron_args import padded_vocab_size, to_args
-from mcore_bridge.architecture.rope import Llama3Scaling, YarnScaling
+from mcore_bridge.architecture.rope import Llama3Scaling, ProportionalScaling, YarnScaling
 from mcore_bridge.modeling import blocks, modules, specs
 from mcore_bridge.modeling.attention import cap_scores, honour_masks
 from mcore_bridge.modeling.gradients import complete_gradients
 from mcore_bridge.modeling.inputs import CheckedModel
 from mcore_bridge.modeling.packages import repair_missing_packages
 from mcore_bridge.modeling.ranks import device
+from mcore_bridge.modeling.rope import rotary_module
 from mcore_bridge.modeling.vision import VisionLanguageModel
 
 # In the local layer spec, and in Transformer Engine's.
@@ -81,25 +80,9 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
 
 
 def _complete_rope(model: GPTModel, arch: Architecture) -> None:
-    scaling = arch.rope.scaling
-    if isinstance(scaling, Llama3Scaling):
-        # GPTModel passes on only the factor, and leaves the other three values at Llama 3.1's.
-        rope = model.rotary_pos_emb
-        rope.inv_freq = rope._apply_scaling(rope.inv_freq, **asdict(scaling))
-    elif isinstance(scaling, YarnScaling) and arch.rope.fraction != 1:  # Megatron's YaRN ignores rotary_percent.
-        model.rotary_pos_emb = YarnRotaryEmbedding(
-            kv_channels=int(arch.head_dim * arch.rope.fraction),
-            rotary_interleaved=arch.rope.interleaved,
-            rotary_base=arch.rope.theta,
-            use_cpu_initialization=model.config.use_cpu_initialization,
-            scaling_factor=scaling.factor,
-            original_max_position_embeddings=scaling.original_max_position_embeddings,
-            beta_fast=scaling.beta_fast,
-            beta_slow=scaling.beta_slow,
-            mscale=scaling.mscale,
-            mscale_all_dim=scaling.mscale_all_dim,
-            correction_range_round_to_int=scaling.truncate,
-        )
+    scaling, partly = arch.rope.scaling, arch.rope.fraction != 1
+    if isinstance(scaling, Llama3Scaling | ProportionalScaling) or (isinstance(scaling, YarnScaling) and partly):
+        model.rotary_pos_emb = rotary_module(arch.rope, model.config)
 
 
 def _complete_attention(model: GPTModel, arch: Architecture) -> None:

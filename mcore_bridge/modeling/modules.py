@@ -31,6 +31,21 @@ class ScaledResidual:
         return add(((output if bias is None else output + bias) * self._multiplier, None), residual, prob)
 
 
+def replicated(module: Any, config: Any) -> Any:
+    """Marks a module that every tensor-parallel rank has whole, so that Megatron sums the gradients of its tokens."""
+    for parameter in module.parameters():
+        parameter.sequence_parallel = config.sequence_parallel
+    return module
+
+
+def whole_linear(inputs: int, outputs: int, config: Any) -> torch.nn.Linear:
+    """A linear layer without a bias that tensor parallelism does not split."""
+    linear = torch.nn.utils.skip_init(torch.nn.Linear, inputs, outputs, bias=False, dtype=config.params_dtype)
+    if config.perform_initialization:
+        config.init_method(linear.weight)
+    return replicated(linear, config)
+
+
 def soft_cap(values: torch.Tensor, cap: float) -> torch.Tensor:
     return torch.tanh(values / cap) * cap
 

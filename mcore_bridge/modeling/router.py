@@ -14,12 +14,17 @@ class Router(TopKRouter):
     def __init__(self, *args: Any, groups: ExpertGroups | None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if groups and groups.judged_by != self.topk // groups.chosen:
-            if self.config.moe_router_fusion or self.config.moe_enable_routing_replay:
-                raise BridgeError(
-                    "This model judges its groups of experts in another way than Megatron's fused router and its "
-                    "routing replay do. Turn off moe_router_fusion and moe_enable_routing_replay."
-                )
-            self.router_replay = _GroupChoice(groups)
+            self._choose_by(_GroupChoice(groups))
+        elif self.enable_expert_bias and self.score_function == "softmax":
+            self._choose_by(_BiasedSoftmaxChoice(self))
+
+    def _choose_by(self, choice: Any) -> None:
+        if self.config.moe_router_fusion or self.config.moe_enable_routing_replay:
+            raise BridgeError(
+                "This model chooses its experts in another way than Megatron's fused router and its routing replay "
+                "do. Turn off moe_router_fusion and moe_enable_routing_replay."
+            )
+        self.router_replay = choice
 
     def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Keep the router's bias in float32 when the module is cast.
@@ -47,3 +52,14 @@ class _GroupChoice:
         merits = grouped.topk(self._groups.judged_by).values.sum(-1)
         barred = torch.ones_like(merits, dtype=torch.bool).scatter(-1, merits.topk(self._groups.chosen).indices, False)
         return grouped.masked_fill(barred.unsqueeze(-1), -torch.inf).flatten(-2).topk(top_k)
+
+
+class _BiasedSoftmaxChoice:
+    """Chooses by the softmax over all experts plus the bias. Megatron then takes the softmax of the chosen."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    def get_replay_topk(self, logits: torch.Tensor, top_k: int, *_: Any) -> Any:
+        chosen = (logits.softmax(-1, dtype=torch.float32) + self._router.expert_bias).topk(top_k).indices
+        return logits.gather(-1, chosen), chosen

@@ -1,6 +1,7 @@
 """Megatron's layer specs, completed for an architecture."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,17 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.rope import Rope
 from mcore_bridge.modeling import blocks, modules
-from mcore_bridge.modeling.attention import AttentionWithOwnRope, LatentAttentionWithPlainQueries, LocalAttention
+from mcore_bridge.modeling.attention import LatentAttentionWithPlainQueries, LocalAttention
 from mcore_bridge.modeling.config import layer_config
 from mcore_bridge.modeling.experts import GroupedExperts
 from mcore_bridge.modeling.norms import Norm, NormAcrossHeads, NormedResidual
+from mcore_bridge.modeling.rope import AttentionWithOwnRope
 from mcore_bridge.modeling.router import Router
 
 
@@ -40,8 +43,10 @@ def mtp_spec(arch: Architecture, config: TransformerConfig, stage: int | None) -
     if not config.mtp_num_layers:
         return None
     engine = _uses_engine(config)
-    last = gpt_layer_specs.get_gpt_decoder_layer_specs(_stock(config), engine, config.normalization)[-1]
-    block = gpt_layer_specs.get_gpt_mtp_block_spec(config, _complete(last, arch, config, None), engine, vp_stage=stage)
+    own = _stock(layer_config(config, arch, None))
+    last = gpt_layer_specs.get_gpt_decoder_layer_specs(own, engine, config.normalization)[-1]
+    decoder = TransformerBlockSubmodules([_complete(last, arch, config, None)])
+    block = gpt_layer_specs.get_gpt_mtp_block_spec(config, decoder, engine, vp_stage=stage)
     for layer in (spec.submodules for spec in block.layer_specs) if block and not engine else ():
         layer.enorm = layer.hnorm = layer.layer_norm = Norm
     return block
@@ -66,7 +71,7 @@ def _complete(spec: Any, arch: Architecture, config: TransformerConfig, index: i
         layer.spec.module, layer.spec.params["own_config"] = LayerWithOwnConfig, layer.config
     if not layer.on_engine:
         _complete_local_layer(layer.parts, layer.mlp_parts, layer.arch, config)
-    _complete_attention(layer, arch.rope)
+    _complete_attention(layer, arch)
     _complete_mlp(layer)
     _complete_residuals(layer)
     blocks.complete_layer(layer)
@@ -78,7 +83,7 @@ class LayerWithOwnConfig(TransformerLayer):
         super().__init__(own_config, *args, **kwargs)
 
 
-def _complete_attention(layer: blocks.Layer, usual_rope: Rope) -> None:
+def _complete_attention(layer: blocks.Layer, usual: Architecture) -> None:
     arch, attention = layer.arch, layer.parts.self_attention
     if arch.latent and not arch.latent.q_rank:
         attention.module = LatentAttentionWithPlainQueries
@@ -86,7 +91,9 @@ def _complete_attention(layer: blocks.Layer, usual_rope: Rope) -> None:
         attention.submodules.q_layernorm = _across(arch.heads)
         attention.submodules.k_layernorm = _across(arch.kv_heads)
     if arch.window and arch.window.rope_theta and layer.index in arch.window.layers:
-        attention.module, attention.params["theta"] = AttentionWithOwnRope, arch.window.rope_theta
+        attention.module, attention.params["rope"] = AttentionWithOwnRope, Rope(arch.window.rope_theta)
+    elif (replace(arch.rope, skipped_layers=usual.rope.skipped_layers), arch.head_dim) != (usual.rope, usual.head_dim):
+        attention.module, attention.params["rope"] = AttentionWithOwnRope, arch.rope
 
 
 def _complete_mlp(layer: blocks.Layer) -> None:

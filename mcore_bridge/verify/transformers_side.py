@@ -39,8 +39,9 @@ _IS_4 = transformers.__version__.startswith("4.")
 def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
     checkpoint, arch = subject.checkpoint, subject.checkpoint.model.arch
     task = "CausalLM" if not arch.head else "TokenClassification" if arch.head.per_token else "SequenceClassification"
-    auto_class = getattr(transformers, f"AutoModelFor{'ImageTextToText' if arch.tower and not arch.head else task}")
     family = checkpoint.model.family
+    task = "ImageTextToText" if (arch.tower or family.runs_inside) and not arch.head else task
+    auto_class = getattr(transformers, f"AutoModelFor{task}")
     remote = (family.runs_as or family.model_type) not in transformers.CONFIG_MAPPING
     if remote and not run.trust_remote_code:
         raise BridgeError(
@@ -58,6 +59,8 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
         model, loading = model_class.from_pretrained(
             source, dtype=run.dtype, attn_implementation="eager", output_loading_info=True, **eager, **options
         )
+        if family.runs_inside:
+            model, loading = language_model_of(model, loading)
         # An adapter may bring a head that the base model lacks.
         if missing := [key for key in loading["missing_keys"] if not (subject.adapters and key.startswith("score."))]:
             raise BridgeError(
@@ -69,7 +72,7 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
 
     trace: Trace = {}
     with _as_folder(_before_resizing(subject)) as folder, no_progress_bars(), torch.no_grad():
-        if run.streamed and not (subject.adapters or remote or arch.tower):
+        if run.streamed and not (subject.adapters or remote or arch.tower or family.runs_inside):
             model = load_in_stages(auto_class, folder, sorted(folder.glob("*.safetensors")), arch.layers, load)
         else:
             model = _with_adapters(
@@ -87,6 +90,15 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
             output = model(ids, use_cache=False, **images)
     trace.setdefault(LOGITS, flatten(output.logits))
     return trace, choices
+
+
+def language_model_of(whole: Any, loading: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The decoder and the head of a multimodal model as a model of their own, and their part of a load's account."""
+    model = transformers.LlamaForCausalLM.__new__(transformers.LlamaForCausalLM)  # Its forward suits any decoder.
+    transformers.PreTrainedModel.__init__(model, whole.config.text_config)
+    model.model, model.lm_head = whole.model.language_model, whole.lm_head
+    missing = [key for key in loading["missing_keys"] if key.startswith(("model.language_model.", "lm_head."))]
+    return model, loading | {"missing_keys": missing}
 
 
 @contextmanager
@@ -172,9 +184,9 @@ def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
 @contextmanager
 def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """Links to the checkpoint's own files, so that transformers finds those and nothing else that lies beside them."""
-    description, runs_as = checkpoint.description, checkpoint.model.family.runs_as
+    description = checkpoint.description
     config = with_older_spellings(description.config, checkpoint.model) if _IS_4 else description.config
-    config = config | ({"model_type": runs_as} if runs_as else {})
+    config = checkpoint.model.family.config_to_run(config)
     config.pop("transformers_weights", None)  # It would name a file.
     shards = [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(OUTSIDE_MODEL)]
     with tempfile.TemporaryDirectory() as name:

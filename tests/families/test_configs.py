@@ -24,7 +24,9 @@ GIVEN = {
 }
 
 
-@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.runs_as])
+@pytest.mark.parametrize(
+    "model_type", [name for name, family in FAMILIES.items() if not (family.runs_as or family.own_code)]
+)
 def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
     given = GIVEN.get(model_type, {})
     full = AutoConfig.for_model(model_type, **deepcopy(given)).to_dict()

@@ -22,7 +22,8 @@ from tests.support.models import (
 
 
 def test_each_family_has_a_tiny_model():
-    assert sorted(FAMILY_VARIANTS) == sorted(name for name, family in FAMILIES.items() if not family.runs_as)
+    own = (name.replace("-", "_") for name, family in FAMILIES.items() if not family.runs_as)
+    assert sorted(FAMILY_VARIANTS) == sorted(own)
 
 
 def test_the_manuals_table_is_the_registrys(cli):
@@ -54,7 +55,7 @@ def test_logits_in_megatron_and_bits_on_the_way_back(tiny, tmp_path, variant):
 
 # The variants that Megatron's args describe in full, or with a zero bias that changes nothing.
 REBUILT = [
-    *(name for name in VARIANTS if name.startswith("llama") and name != "llama-short-llama3-rope"),
+    *(name for name in VARIANTS if name.partition("-")[0] == "llama" and name != "llama-short-llama3-rope"),
     *("mistral", "qwen2", "qwen2-window", "qwen2-yarn", "qwen2-yarn-tuned", "qwen3", "qwen3-yarn-mscale"),
     *("mixtral", "qwen3_moe", "qwen3_moe-mixed", "qwen2_moe", "deepseek_v2", "deepseek_v3"),
     *("glm4_moe", "gpt_oss", "qwen3_next", "qwen3_5_text"),

@@ -15,7 +15,7 @@ IMAGES |= {"images-tp2": ("idefics3", TP2)}
 
 def by_the_paper(name, variant, options):
     model = Tiny(variant)
-    given = {"source": model, "weights": model.converted(), "in_module": variant.startswith("qwen")}
+    given = {"source": model, "weights": model.converted()}
     return Case(name, "families.mtp_computes_what_the_paper_says", 2, options=options, **given)
 
 

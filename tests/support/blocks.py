@@ -40,7 +40,7 @@ def _subclasses(kind):
 def possible_blocks(kind, prefix=""):
     for field, choices in _members(kind):
         if field.name == "more_blocks":
-            for block in set(_subclasses(Block)) - {DeltaNet}:
+            for block in {block for block in _subclasses(Block) if "title" in vars(block)} - {DeltaNet}:
                 yield from (block.__name__, *possible_blocks(block, f"{block.__name__}."))
             continue
         if field.default is MISSING and _is_block(field, choices):

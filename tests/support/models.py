@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from tests.support.mtp import add_mtp_layers, stored_by
 from tests.support.variants import COVERING, MAKERS, VARIANTS
 from tests.support.variants.maker import Maker
 from tests.support.variants.sizes import SIZES, rope
 
-BALANCING_BIAS = "e_score_correction_bias"
+BALANCING_BIAS = ("e_score_correction_bias", "expert_bias", "router_bias")  # the ends of its names
 FAMILY_VARIANTS = [name for name in VARIANTS if "-" not in name]
 
 
@@ -46,6 +47,8 @@ def randomise(model, seed=0):
         for name, buffer in model.named_buffers():
             if name.endswith(BALANCING_BIAS):
                 buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
+            elif name.endswith("layer_scalar"):
+                buffer.copy_(1 + 0.2 * torch.randn(buffer.shape, generator=generator))
     return model
 
 
@@ -55,7 +58,7 @@ def save_tiny(folder, variant, dtype=torch.bfloat16, auto_class=AutoModelForCaus
     maker.save(randomise(maker.build(tiny_config(variant, **changes), auto_class)).to(dtype), folder)
     count = settings.get("num_nextn_predict_layers") or settings.get("mtp_num_hidden_layers")
     if count and not maker.saves_mtp:
-        edit_tensors(folder, lambda tensors: add_mtp_layers(tensors, count, "mtp_num_hidden_layers" in settings))
+        edit_tensors(folder, lambda tensors: add_mtp_layers(tensors, count, stored_by(variant.partition("-")[0])))
     if any(name.endswith(BALANCING_BIAS) for name in read_tensors(folder)):
         edit_tensors(folder, widen_balancing_biases)
     return folder
@@ -64,31 +67,6 @@ def save_tiny(folder, variant, dtype=torch.bfloat16, auto_class=AutoModelForCaus
 def widen_balancing_biases(tensors):
     """To float32 as in the published models, with values that bfloat16 cannot hold."""
     tensors |= {name: tensor.float() * 1.001 for name, tensor in tensors.items() if name.endswith(BALANCING_BIAS)}
-
-
-def mtp_names(in_module, n):
-    """The published names of an MTP layer, and of its two input norms, its projection and its final norm."""
-    if in_module:
-        return f"mtp.layers.{n}.", ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]
-    layer = f"model.layers.{SIZES['num_hidden_layers'] + n}."
-    return layer, [layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
-
-
-def add_mtp_layers(tensors, count, in_module):
-    """transformers has no such layers. Each is shaped like the decoder's last."""
-    generator, hidden = torch.Generator().manual_seed(2), SIZES["hidden_size"]
-    last, dtype = f".layers.{SIZES['num_hidden_layers'] - 1}.", tensors["lm_head.weight"].dtype
-    block = {name.partition(last)[2]: tensor.shape for name, tensor in tensors.items() if last in name}
-    for n in range(count):
-        layer, around = mtp_names(in_module, n)
-        shapes = {layer + name: shape for name, shape in block.items()}
-        shapes |= {f"{name}.weight": (hidden,) if "norm" in name else (hidden, 2 * hidden) for name in around}
-        for name, shape in shapes.items():
-            values = torch.randn(shape, generator=generator)
-            tensors[name] = (1 + 0.3 * values if "norm" in name else 0.2 * values).to(dtype)
-        if not in_module:
-            tensors[f"{layer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
-            tensors[f"{layer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
 
 
 def tokens(length=16, batch=2):
@@ -102,7 +80,7 @@ def load_model(folder, auto_class=AutoModelForCausalLM):
     model, info = maker_of(config["model_type"]).load(folder, config, auto_class, **options)
     if getattr(model.config, "num_nextn_predict_layers", 0):
         inside = tuple(f"model.layers.{n}." for n in range(model.config.num_hidden_layers))
-        info["unexpected_keys"] = [k for k in info["unexpected_keys"] if k.startswith(inside) or ".layers." not in k]
+        info["unexpected_keys"] = [k for k in info["unexpected_keys"] if k.startswith(inside) or "layers." not in k]
     assert not any(info.values()), info
     return model.eval()
 

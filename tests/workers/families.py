@@ -1,6 +1,8 @@
 """What only some families have, on real ranks."""
 
 import copy
+import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -15,65 +17,67 @@ from tests.support.models import (
     BALANCING_BIAS,
     assert_close,
     assert_same_bits,
+    edit_tensors,
     load_model,
-    mtp_names,
+    read_json,
     read_tensors,
     tokens,
 )
+from tests.support.mtp import stored_by
 from tests.workers.live import loaded
 
 
-def transformers_block(model, tensors, prefix):
-    """transformers' own decoder layer, with the weights under `prefix`."""
-    state = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    block = copy.deepcopy(model.model.layers[-1])
-    experts = range(len(block.mlp.experts.down_proj))
-    gate, up, down = (
-        torch.stack([state[f"mlp.experts.{e}.{kind}_proj.weight"] for e in experts]) for kind in ("gate", "up", "down")
-    )
-    state |= {"mlp.experts.gate_up_proj": torch.cat([gate, up], 1), "mlp.experts.down_proj": down}
-    assert not block.load_state_dict(state, strict=False).missing_keys
-    return block
+def transformers_block(source, stored, n):
+    """transformers' own decoder layer with the weights of an MTP layer, which take the place of its like in a copy."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = shutil.copytree(source, Path(name) / "model")
+        edit_tensors(
+            folder, lambda own: own.update({twin: own[mtp].clone() for twin, mtp in stored.twins(own, n).items()})
+        )
+        return copy.deepcopy(load_model(folder).model.layers[stored.like])
 
 
-def mtp_by_the_paper(source, ids, depths, in_module):
+def mtp_by_the_paper(source, ids, depths, stored):
     """DeepSeek-V3's report, 2.2: h'(k, i) = M(k) [RMSNorm(h(k-1, i)); RMSNorm(Emb(t(i+k)))], h(k) = TRM(k)(h'(k)).
 
-    The released weights have the embedding's half of M first. Yields each depth's input to the shared head.
+    Most releases have the embedding's half of M first. Yields each depth's logits.
     """
     model, tensors = load_model(source), {name: tensor.float() for name, tensor in read_tensors(Path(source)).items()}
 
     def norm(values, name):
-        weight = tensors[f"{name}.weight"] + in_module  # Qwen's are centred on zero.
+        weight = tensors[name] + stored.zero_centered
         return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + model.config.rms_norm_eps) * weight
 
     settings = {}
-    model.model.layers[-1].register_forward_pre_hook(lambda _, __, given: settings.update(given), with_kwargs=True)
+    model.model.layers[stored.like].register_forward_pre_hook(
+        lambda *given: settings.update(given[2]), with_kwargs=True
+    )
     hidden = model.model(ids, use_cache=False).last_hidden_state
     for depth in range(depths):
-        layer, (embedding_norm, hidden_norm, projection, final_norm) = mtp_names(in_module, depth)
-        ahead = model.model.embed_tokens(ids.roll(-1 - depth, 1))
-        joined = torch.cat([norm(ahead, embedding_norm), norm(hidden, hidden_norm)], -1)
-        block = transformers_block(model, tensors, layer)
-        hidden = norm(block(joined @ tensors[f"{projection}.weight"].T, **settings), final_norm)
-        yield hidden[:, : -1 - depth]
+        embedding_norm, hidden_norm, projection, final_norm = stored.weights_around(depth)
+        halves = [norm(model.model.embed_tokens(ids.roll(-1 - depth, 1)), embedding_norm), norm(hidden, hidden_norm)]
+        joined = torch.cat(halves[::-1] if stored.hidden_first else halves, -1)
+        output = transformers_block(source, stored, depth)(joined @ tensors[projection].T, **settings)
+        hidden = norm(output[0] if isinstance(output, tuple) else output, final_norm)
+        head = stored.name(stored.head, depth) if stored.head else "lm_head"
+        yield hidden[:, : -1 - depth] @ tensors[f"{head}.weight"].T
 
 
-def mtp_computes_what_the_paper_says(source, weights, in_module, options):
+def mtp_computes_what_the_paper_says(source, weights, options):
     bridge, (model,) = loaded(source, weights, **options)
+    stored = stored_by(read_json(Path(source) / "config.json")["model_type"])
     layers, outputs = model.mtp.layers if model.post_process else [], []
-    for layer in layers:
-        layer.final_layernorm.register_forward_hook(lambda _, __, output: outputs.append(output))
+    if layers:
+        model.output_layer.register_forward_hook(lambda _, __, output: outputs.append(output[0].clone()))
     with cpu_support(), torch.no_grad():
         training.forward([model], tokens(), labels=training.next_tokens(tokens()))
-        assert len(outputs) >= len(layers)
-        for output, expected in zip(outputs, mtp_by_the_paper(source, tokens(), len(layers), in_module), strict=False):
-            if model.config.sequence_parallel:
-                output = tensor_parallel.gather_from_sequence_parallel_region(output)
-            assert_close(output.transpose(0, 1)[:, : expected.shape[1]], expected)
+        assert len(outputs) == len(layers) + model.post_process
+        for output, expected in zip(outputs, mtp_by_the_paper(source, tokens(), len(layers), stored), strict=False):
+            output = tensor_parallel.gather_from_tensor_model_parallel_region(output)
+            assert_close(output.transpose(0, 1)[:, : expected.shape[1], : expected.shape[2]], expected)
         for layer in layers:
             layer.eh_proj.weight += 1
-    name = mtp_names(in_module, 0)[1][2] + ".weight"
+    name = stored.weights_around(0)[2]
     assert torch.equal(dict(bridge.export_weights([model]))[name], read_tensors(Path(source))[name].float() + 1)
 
 

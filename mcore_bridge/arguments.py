@@ -146,6 +146,8 @@ class ExportArguments:
     no_load_rng: bool = _flag(RECORDED, "always set", True)
     finetune: bool = _flag(RECORDED, "always set", True)
 
+    text_only: bool = _flag(WHAT, "write just the language model of a vision-language model, as its own", False)
+
     def __post_init__(self) -> None:
         self._normalise()
         if self.mcore_model and self.checkpoint:

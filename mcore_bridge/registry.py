@@ -108,7 +108,7 @@ class Model:
                 f"{config.origin}: model_type {model_type!r} is not supported. "
                 f"The known ones are {', '.join(sorted(FAMILIES))}. Add your own with register_family."
             )
-        family = FAMILIES[model_type]
+        family = FAMILIES[model_type].for_config(config)
         return cls(family, family.architecture(config))
 
     @classmethod

@@ -69,7 +69,7 @@ def test_the_manuals_example_gives_smolvlms_logits_for_a_picture(one_rank):
     names = {"model": model.eval(), "processor": processor, "position_ids": None}
     names |= {"prompts": ["<image>What is this?"], "pictures": [[Image.radial_gradient("L").convert("RGB")]]}
     with cpu_support(), torch.no_grad():
-        exec(example("docs/families.md", "processor("), names)
+        exec(example("docs/vision.md", "processor("), names)
         expected = load_model(locate(name, weights=True))(**names["inputs"]).logits
     assert_close(names["logits"][..., : expected.shape[-1]], expected)
 

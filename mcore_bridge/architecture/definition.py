@@ -1,7 +1,7 @@
 """What a model computes, in terms that belong to neither format."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -119,7 +119,29 @@ class SampleImage:
 
     pixels: Shape
     tokens: int
-    grid: Shape | None = None
+    grid: Shape | None = None  # of its patches, or of its pixels
+    grid_input: str = field(default="image_grid_thw", compare=False)  # the processor's name for that
+
+
+@dataclass(frozen=True)
+class FusedQkv:
+    """A tower's linear layer that transformers holds as three, with each head's queries and keys in another order."""
+
+    name: str
+    parts: tuple[str, str, str]
+    heads: int
+    width: int  # of each part
+
+    def holds(self, name: str) -> bool:
+        """Whether a name is that of such a layer, or of one of its tensors."""
+        return f".{self.name}." in f"{name}."
+
+    def rows(self) -> dict[str, list[range]]:
+        """Each part's rows in the whole. The files pair neighbours for the rope, and transformers a head's halves."""
+        size, head = self.width, self.width // self.heads
+        halves = [range(start + odd, start + head, 2) for start in range(0, 2 * size, head) for odd in (0, 1)]
+        spans = halves[: 2 * self.heads], halves[2 * self.heads :], [range(2 * size, 3 * size)]
+        return dict(zip(self.parts, spans, strict=True))
 
 
 @dataclass(frozen=True)
@@ -132,7 +154,14 @@ class Tower:
     rope_axes: tuple[int, ...]  # for each frequency, whether it counts time, height or width; empty for a plain rope
     sample: SampleImage
     config: Mapping[str, Any] = field(compare=False, repr=False)  # the whole config.json
-    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # those that no tensor's shape shows
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # of the tower itself, for `verify`
+    # The rest follow from the family and from those settings.
+    both_ways: tuple[int, ...] = field(default=(), compare=False)  # the layers in which an image sees all of itself
+    marked_by: str | None = field(default=None, compare=False)  # transformers' input that tells an image's tokens
+    other_tokens: tuple[int, ...] = field(default=(), compare=False)  # those that stand for a video or for sound
+    stand_in: int | None = field(default=None, compare=False)  # the token that is looked up for an image's
+    fused: FusedQkv | None = field(default=None, compare=False)
+    published: Callable[[str], str] = field(default=str, compare=False, repr=False)  # as the family's
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,10 @@ class Family:
     # Megatron's class for it: `GPTModel`, or the hybrid model, which has one block to a layer.
     megatron_model: ClassVar[Literal["gpt", "hybrid"]] = "gpt"
 
+    def for_config(self, config: Config) -> "Family":
+        """The family that reads this config: itself, unless the config chooses among several language models."""
+        return self
+
     def architecture(self, config: Config) -> Architecture:
         if config.get("quantization_config"):
             config.refuse("quantization_config", "Convert the model's unquantised release.")
@@ -168,6 +172,11 @@ class Family:
             name = re.sub(pattern, published, name)
         for stored, loaded in self.renamed.items():
             name = name if f".{stored}." in f".{name}." else _with_part(name, loaded, stored)
+        return name
+
+    def with_module_prefix(self, name: str) -> str:
+        for pattern, prefix in self.module_prefixes.items():
+            name = re.sub(pattern, prefix, name)
         return name
 
     def in_memory(self, name: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import CountError
-from mcore_bridge.architecture.qkv_apart import with_parts
+from mcore_bridge.architecture.qkv_apart import fused_qkv_of, with_parts
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.huggingface import EMBEDDING, HEAD
 from mcore_bridge.errors import BridgeError, some_of
@@ -47,7 +47,7 @@ def conform(checkpoint: Checkpoint) -> Checkpoint:
     weights = _with_copies(model, checkpoint.weights, account) if family.mtp else checkpoint.weights
     if model.arch.tied_embeddings:
         embedding = next(family.embedding(blocks.Scope(model.arch))).links[0].far.name
-        for copy in {HEAD, EMBEDDING} - {embedding}:
+        for copy in {family.published(HEAD), EMBEDDING} - {embedding}:
             weights = account.skip_tied_copy(weights, copy, embedding, checkpoint.path)
     return replace(checkpoint, weights=weights)
 
@@ -70,7 +70,8 @@ def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
             "would take the square one of their two matrices the wrong way round."
         )
     weights = with_published_experts(model, weights, checkpoint.path, account)
-    weights = _with_qkv_fused(model, weights, checkpoint.path, account) if model.family.qkv_apart_in_memory else weights
+    fused = fused_qkv_of(model.family, model.arch)
+    weights = _with_qkv_fused(model, weights, checkpoint.path, account) if fused else weights
     return replace(checkpoint, weights=weights, known_description=description, misread=misread)
 
 
@@ -81,7 +82,9 @@ def _with_qkv_fused(model: Model, weights: Store, origin: Path, account: Account
     ]
     if not held:
         return weights
-    account.notes.append(f"Joined q_proj, k_proj and v_proj into {model.family.qkv_apart_in_memory}, as published.")
+    account.notes.append(
+        f"Joined q_proj, k_proj and v_proj into {fused_qkv_of(model.family, model.arch)}, as published."
+    )
     return regroup_experts(weights, [apart for _, apart in held], [ours for ours, _ in held], origin)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mcore_bridge.architecture.config import Config
+from mcore_bridge.architecture.qkv_apart import with_parts
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
@@ -41,7 +42,8 @@ def dequantised(checkpoint: Checkpoint, scheme: Mapping[str, Any], wanted: str |
 
 def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     """The matrices that are quantised, which are the layers' large projections, and the modules that are not."""
-    matrices = [(rule, link.far) for rule in model.rules if len(rule.shape) == 2 for link in rule.links]
+    apart = [with_parts(rule, model.family, model.arch) for rule in model.rules if rule.key_prefix == VISUAL]
+    matrices = [(rule, link.far) for rule in (*model.rules, *apart) if len(rule.shape) == 2 for link in rule.links]
     chosen = {
         far.name
         for rule, far in matrices

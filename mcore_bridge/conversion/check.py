@@ -7,6 +7,7 @@ from typing import Any
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, PeftTensors
+from mcore_bridge.checkpoints.text_only import language_model_of
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.conversion.request import Checking, Request
@@ -58,7 +59,7 @@ def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Pla
         if plan.format == sources.PEFT:
             output = replace(unmerged, adapters=[written.view], unchecked=_passed_over(written))
         else:
-            output = _merged_in_float32(inputs, plan, written, scratch, ranks)
+            output = _merged_in_float32(inputs, plan, written, scratch, ranks, writing.text_only)
         return compare_logits(unmerged, output, options)
 
 
@@ -89,7 +90,9 @@ def _unmerged(inputs: Inputs, plain: Subject, scratch: Scratch) -> Subject:
     return Subject(replace(plain.checkpoint, known_description=description), folders, None, original, unchecked)
 
 
-def _merged_in_float32(inputs: Inputs, plan: Plan, written: Written, scratch: Scratch, ranks: Ranks) -> Subject:
+def _merged_in_float32(
+    inputs: Inputs, plan: Plan, written: Written, scratch: Scratch, ranks: Ranks, text_only: bool
+) -> Subject:
     """A temporary float32 merge, for the check to run.
 
     Rounding a merged weight to 16 bits moves the logits by more than a small fault does.
@@ -99,6 +102,7 @@ def _merged_in_float32(inputs: Inputs, plan: Plan, written: Written, scratch: Sc
 
     def merge(adapters: Sequence[sources.SavedAdapter], given: Mapping[str, Any]) -> Checkpoint:
         exact = sources.merged(replace(inputs.base_with_weights, account=Account()), adapters, given, FLOAT32)
+        exact = language_model_of(exact) if text_only else exact
         return scratch.model(
             replace(exact, weights=CastStore(exact.weights, FLOAT32)), plan.format != huggingface.FORMAT
         )

@@ -89,6 +89,7 @@ def _refuse_flags_without_effect(request: Request, inputs: Inputs) -> None:
             raise BridgeError(f"{flag} is for MindSpore, and {base.path} is {base.format}. Leave it out.")
     whole_model_only = {
         "--via model": writing.via_model,
+        "--text_only": writing.text_only,
         "--stop_words": writing.stop_words,
         "--additional_saved_files": writing.extra_files,
         "--skip": options.skip and not base.weights.tensors,

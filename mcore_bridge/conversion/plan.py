@@ -24,6 +24,8 @@ from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 
+_OF_A_MODEL = ("model", "model_revision", "model_dir", "model_type", "template")  # in an args.json
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -102,6 +104,8 @@ def _companions(request: Request, inputs: Inputs, source: Checkpoint) -> list[Ou
     # ms-swift fails on a file without tuner_type, and the output is a whole model whatever made it.
     own = {**_named(reading.model), "tuner_type": "full", "torch_dtype": writing.dtype and writing.dtype.name}
     earlier = args_file.read(reading.settings_folder or source.path)
+    if writing.text_only:  # These would lead a later job, or ms-swift, back to the whole model.
+        own, earlier = ({k: v for k, v in table.items() if k not in _OF_A_MODEL} for table in (own, earlier))
     files = [
         *huggingface.companion_files(source.description, dtype, writing.quantises),
         args_file.lay_out(earlier, {**writing.recorded, **own}),

@@ -40,6 +40,7 @@ class Writing:
     merges: bool  # else adapters are written alone
     dtype: DType | None
     quantises: bool
+    text_only: bool
     shard_size: int
     local_spec: bool
     layer_keys: str | None

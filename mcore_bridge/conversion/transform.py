@@ -1,4 +1,4 @@
-"""The model as it is to be written: adapters merged, then cast, then quantised."""
+"""The model as it is to be written: adapters merged, the tower left out, then cast, then quantised."""
 
 from dataclasses import replace
 
@@ -17,7 +17,8 @@ def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
     source = inputs.base
     if inputs.adapter_alone:
         return source
-    if source.format != megatron.FORMAT and (inputs.adapters or not TARGETS[writing.target].applies_rules):
+    changed = inputs.adapters or writing.text_only
+    if source.format != megatron.FORMAT and (changed or not TARGETS[writing.target].applies_rules):
         source.require_fit()  # No rule has seen these tensors yet.
     if inputs.adapters:
         from mcore_bridge.checkpoints.base_sample import BaseSample
@@ -28,6 +29,10 @@ def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
             source.account.warnings += sample.doubts(source.weights, source.path, first)
         source = merged(source, inputs.adapters, inputs.reading.given, writing.dtype)
     require_rows_for_tokenizer(source.description, bool(inputs.reading.options.tokenizer), source.account)
+    if writing.text_only:
+        from mcore_bridge.checkpoints.text_only import language_model_of
+
+        source = language_model_of(source)
     if writing.dtype:
         from mcore_bridge.transforms.cast import CastStore
 

@@ -3,8 +3,9 @@ from collections.abc import Iterator
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, Tower
+from mcore_bridge.architecture.encoders import qwen3_tower
 from mcore_bridge.architecture.rope import Rope, read_text_rope
-from mcore_bridge.architecture.towers import qwen3_tower
+from mcore_bridge.architecture.vision_family import VisionFamily
 from mcore_bridge.families.qwen2_moe import with_gated_shared_expert
 from mcore_bridge.families.qwen3_next import HybridQwen
 from mcore_bridge.mapping.rules import Rule
@@ -39,12 +40,10 @@ class Qwen35MoeText(Qwen35Text):
         return with_gated_shared_expert(arch, config, list(range(arch.layers)), normalize=True)
 
 
-class Qwen35(Qwen35Text):
+class Qwen35(VisionFamily, Qwen35Text):
     model_type = "qwen3_5"
     model_class = "Qwen3_5ForConditionalGeneration"
-    stock = False
-    section = "text_config"
-    prefix = "model.language_model."
+    decoders = (Qwen35Text,)
     aliases = {}
 
     def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower:
@@ -56,6 +55,7 @@ class Qwen35(Qwen35Text):
 class Qwen35Moe(Qwen35, Qwen35MoeText):
     model_type = "qwen3_5_moe"
     model_class = "Qwen3_5MoeForConditionalGeneration"
+    decoders = (Qwen35MoeText,)
 
     def routed_experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         """The release fuses all but those of the MTP layer."""

@@ -79,7 +79,7 @@ def alpha_for(scale: float, rank: int) -> int | float:
     return round(alpha) if round(alpha) / rank == scale else alpha
 
 
-def one_below_the_other(parts: Sequence[tuple[range, Factor]], rows: int) -> Factor:
+def one_below_the_other(parts: Sequence[tuple[Sequence[int], Factor]], rows: int) -> Factor:
     """The factor of a matrix of `rows`, from the factors of some of them. Parts with one A share it."""
     first, scale = parts[0][1], common_scale([factor for _, factor in parts])
     if any(factor.magnitude for _, factor in parts):

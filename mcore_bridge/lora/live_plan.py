@@ -136,7 +136,7 @@ class LivePlan:
     def _target(self, linear: Linear, key: str) -> Target | None:
         config, parameter = self._config, linear.parameter_in_memory
         plain = linear.rule.layer is not None and not linear.is_router
-        names = {site: (self.sites.in_memory(module_of(site)), module_of(site)) for site in linear.sites}
+        names = {site: self._names_of(linear, module_of(site)) for site in linear.sites}
         blocks: list[tuple[tuple[Window, ...], str]] = [
             ((site,), module_of(site) if parameter else names[site][0])
             for site in linear.sites
@@ -150,6 +150,11 @@ class LivePlan:
         for sites, name in blocks:
             groups.append(Group(sites, fused_rank(groups), config.rank(name)))
         return Target(linear, key, groups, [config.scale(name) for _, name in blocks]) if groups else None
+
+    def _names_of(self, linear: Linear, stored: str) -> tuple[str, ...]:
+        """transformers' name for a module, and the files' too, unless in a tower that may be another module's."""
+        held = self.sites.in_memory(stored)
+        return (held,) if linear.in_tower and held.rpartition(".")[2] != stored.rpartition(".")[2] else (held, stored)
 
     def _saves(self, rule: Rule) -> bool:
         modules = {self.sites.in_memory(link.far.name).rpartition(".")[0] for link in rule.links}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mcore_bridge.architecture.qkv_apart import parts_of
+from mcore_bridge.architecture.qkv_apart import fused_qkv_of, parts_of
 from mcore_bridge.checkpoints.checkpoint import Account, PeftTensors
 from mcore_bridge.checkpoints.conform import with_published_experts
 from mcore_bridge.errors import BridgeError
@@ -60,7 +60,8 @@ class _Reader:
                 names[name] = stored
         self._follow_the_tie(replaced, saved_base)
         whole, base = self._whole(replaced), self._whole(saved_base)
-        joined = self._read_parts_of_fused(modules) if self._sites.model.family.qkv_apart_in_memory else set()
+        model = self._sites.model
+        joined = self._read_parts_of_fused(modules) if fused_qkv_of(model.family, model.arch) else set()
         for module, parts in modules.items():
             if module not in joined:
                 self._read_module(module, parts)
@@ -167,9 +168,8 @@ class _Reader:
 
     def _linears_of(self, parameter: str) -> list[Linear]:
         parameters = self._sites.parameters
-        return parameters.get(parameter) or parameters.get(
-            self._sites.published(in_whole_model(parameter, self._sites)), []
-        )
+        moved = self._sites.with_module_prefix(self._sites.published(in_whole_model(parameter, self._sites)))
+        return parameters.get(parameter) or parameters.get(moved, [])
 
     def _factor(self, module: str, linear: Linear, size: Shape, parts: dict[str, str]) -> Factor:
         rank, (rows, columns) = self._config.rank(module), size

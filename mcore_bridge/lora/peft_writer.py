@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -80,8 +80,8 @@ def _token_tensors(adapter: Adapter, sites: Sites) -> tuple[_Makers, Any]:
     return makers, {module: list(own.indices) for module, own in rows.items()}
 
 
-def _rows_of(matrix: Matrix, rows: range) -> np.ndarray:
-    return matrix()[rows.start : rows.stop]
+def _rows_of(matrix: Matrix, rows: Sequence[int]) -> np.ndarray:
+    return matrix()[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
 
 
 def _module_tensors(module: str, linear: Linear, size: tuple[int, int], factor: Factor) -> _Makers:

@@ -1,6 +1,5 @@
 """The matrices of a model that can take an adapter, derived from its rules."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -73,10 +72,13 @@ class Linear:
     @property
     def parameter_in_memory(self) -> str | None:
         """For experts and routers, which transformers 5 holds as bare parameters: peft's name for it."""
+        if self.rule.expert is None and not self.is_router:
+            return None
+        name = self.family.with_module_prefix(self.sites[0].name)
         if self.rule.expert is None:
-            return self.family.in_memory(self.sites[0].name) if self.is_router else None
+            return self.family.in_memory(name)
         matrix = "gate_up_proj" if self.rule.gated else "up_proj" if self.rule.tp_axis == 0 else "down_proj"
-        return f"{self.family.module_in_memory(self.sites[0].name)}.{matrix}"
+        return f"{self.family.module_in_memory(name)}.{matrix}"
 
 
 def _site(window: Window) -> Window:
@@ -120,12 +122,10 @@ class Sites:
     def tensor_in_memory(self, name: str) -> str:
         """As `in_memory`, but a stack of experts keeps its own name, and does not stand for its module."""
         prefixed = self.with_module_prefix(name)
-        return prefixed if name in self.parameters else self.model.family.in_memory(prefixed)
+        return prefixed if prefixed in self.parameters else self.model.family.in_memory(prefixed)
 
     def with_module_prefix(self, name: str) -> str:
-        for pattern, prefix in self.model.family.module_prefixes.items():
-            name = re.sub(pattern, prefix, name)
-        return name
+        return self.model.family.with_module_prefix(name)
 
     def published(self, name: str) -> str:
         """The files' spelling of a tensor's name."""

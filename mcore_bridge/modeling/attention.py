@@ -47,8 +47,9 @@ def _with_window(window: tuple[int, int] | None, fused: bool, softmax: Any, inpu
     if window:
         queries, keys = scores.shape[-2:]
         (back, ahead), cached = window, keys - queries
-        inside = scores.new_ones(queries, keys, dtype=torch.bool).triu_(cached - back).tril_(cached + ahead)
-        mask = ~inside if mask is None else mask | ~inside
+        inside = scores.new_ones(queries, keys, dtype=torch.bool).triu_(cached - back)
+        # A mask says itself which later tokens are seen, as those of an image may be.
+        mask = ~inside.tril_(cached + ahead) if mask is None else mask | ~inside
     softmax.scaled_masked_softmax_fusion = fused and mask is None
     return scores, mask, *rest
 

@@ -28,6 +28,8 @@ def beyond_engine(arch: Architecture) -> str | None:
         return "cap attention scores"
     if not arch.norms.before:
         return "do without a norm before attention and the MLP"
+    if arch.tower and arch.tower.both_ways:
+        return "let an image's tokens see later ones"
     return next((block.beyond_engine for block in arch.blocks if block.beyond_engine), None)
 
 

@@ -71,6 +71,8 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
         model._postprocess = partial(_skip_mtp_without_labels, model, model._postprocess)
     if model.pre_process and arch.multipliers.embedding != 1:
         model.embedding.register_forward_hook(partial(modules.scale_embedding, arch.multipliers.embedding))
+    if model.pre_process and arch.tower:
+        model.embedding.register_forward_hook(model.merge_images)
     if model.post_process and arch.head:
         model.output_layer = modules.ScoreHead(config, arch.head)
     elif model.post_process:

@@ -14,7 +14,7 @@ from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.modeling.model import torch_dtype
-from mcore_bridge.modeling.vision import with_sample_image
+from mcore_bridge.modeling.vision import only_text, with_sample_image
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
@@ -74,6 +74,9 @@ def _compare(first: Subject, second: Subject, options: CheckOptions) -> LogitsRe
                 f"vocabulary has {arch.vocab_size} tokens, so the model cannot be shown an image. Correct the id."
             )
         (tokens, images), source = with_sample_image(arch.tower, tokens), f"{source} and an image of noise"
+        images["pixel_values"] = images["pixel_values"].to(dtype)
+    elif tower := arch.tower or second.checkpoint.model.arch.tower:
+        tokens = only_text(tower, tokens)
     streamed = ranks.first(lambda: _must_stream(first, dtype, options))
     run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
     specs: list[str] = []

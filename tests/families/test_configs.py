@@ -19,6 +19,10 @@ def architecture(config):
 # What transformers' defaults leave open, or set to something that is refused.
 GIVEN = {
     "deepseek_v2": {"num_experts_per_tok": 6},
+    "glm4v": {"text_config": {"hidden_size": 2048}},
+    "glm4v_moe": {"text_config": {"hidden_size": 12288}},
+    # Where these leave it out, the language model's own setting counts: their releases do, and have a head.
+    **{name: {"tie_word_embeddings": False} for name in ("internvl", "kimi_k25")},
     "idefics3": {"text_config": {"model_type": "llama"}},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64, "norm_topk_prob": True},
 }

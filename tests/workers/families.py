@@ -4,6 +4,7 @@ import copy
 import shutil
 import tempfile
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -94,12 +95,13 @@ def keeps_the_balancing_bias_in_a_bfloat16_model(source, out):
 
 
 def sees_images_as_transformers_does(source, options):
-    """Two sequences with an image each, in different places. Then the tower's gradients."""
+    """Two sequences with two images each, in different places. Then the tower's gradients."""
     _, models = loaded(source, moe_aux_loss_coeff=0.0, **options)
     tower, reference = Description.of_folder(Path(source)).model.arch.tower, load_model(source)
     row, image = with_sample_image(tower, tokens()[0].tolist())
-    ids = torch.tensor([row, row[-3:] + row[:-3]])
-    images = {name: torch.cat([value, -value if value.is_floating_point() else value]) for name, value in image.items()}
+    ids, pixels = torch.tensor([row + row, row[-3:] + row + row[:-3]]), image["pixel_values"]
+    images = {name: torch.cat([value] * 4) for name, value in image.items()}
+    images["pixel_values"] = torch.cat([pixels * factor for factor in (1, -1, 0.5, 2)])
     expected = reference(ids, **transformers_inputs(tower, ids, images), use_cache=False).logits
     torch.nn.functional.cross_entropy(expected.mT, training.next_tokens(ids)).backward()
     with cpu_support():
@@ -107,7 +109,13 @@ def sees_images_as_transformers_does(source, options):
         models[0].forward = partial(models[0].forward, images=images)
         training.backward(training.wrap(models), ids)
     for name, parameter in models[0].visual.named_parameters() if models[0].pre_process else ():
-        torch.testing.assert_close(parameter.main_grad, reference.model.get_parameter(name).grad, rtol=1e-3, atol=1e-5)
+        parts = {name: slice(None)}
+        if (fused := tower.fused) and fused.holds(name):
+            parts = {name.replace(fused.name, p): [*chain(*rows)] for p, rows in fused.rows().items()}
+        for own, rows in parts.items():
+            theirs = reference.base_model.get_parameter(own)
+            expected = torch.zeros_like(theirs) if theirs.grad is None else theirs.grad
+            torch.testing.assert_close(parameter.main_grad[rows], expected, rtol=1e-3, atol=1e-5)
 
 
 def sums_the_gradient_of_the_delta_nets_norm(source):

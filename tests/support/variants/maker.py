@@ -9,7 +9,7 @@ class Maker:
     def config(self, model_type, settings):
         if vision := settings.pop("vision_config", None):
             tied = settings.setdefault("tie_word_embeddings", False)
-            settings = {
+            settings = settings.pop("outer", {}) | {
                 "text_config": settings,
                 "vision_config": vision,
                 "image_token_id": 202,

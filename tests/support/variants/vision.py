@@ -1,13 +1,19 @@
 """Tiny models with a vision tower."""
 
+from safetensors.torch import load_file, save_file
+
 from tests.support.variants.maker import Maker
 from tests.support.variants.sizes import (
     DELTA_NET,
+    LATENT,
     MROPE,
     QWEN_EXPERTS,
     SHARED,
+    SIGMOID,
+    WINDOWS,
     YARN,
     rope,
+    two_ropes,
 )
 
 QWEN_TOWER = {
@@ -24,13 +30,30 @@ QWEN3_VISION = {"vision_config": QWEN35_VISION["vision_config"] | {"deepstack_vi
 SIGLIP = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "intermediate_size": 28}
 SIGLIP |= {"image_size": 12, "patch_size": 3}
 
+QWEN2_TOWER = {"depth": 2, "embed_dim": 16, "num_heads": 4, "patch_size": 3, "hidden_size": 32}
+GLM_VISION = {"vision_config": QWEN_TOWER | {"image_size": 15}}
+GEMMA3 = {"vision_config": SIGLIP, "outer": {"mm_tokens_per_image": 4}}  # That is more than its window.
+GLM_ROPE = rope(mrope_section=[1, 2, 1], partial_rotary_factor=0.5)
+INTERN = SIGLIP | {"attention_bias": True}
+INTERN_6B = SIGLIP | {"use_qk_norm": True, "norm_type": "rms_norm", "use_mask_token": True, "use_mean_pooling": False}
+MOON = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 28, "patch_size": 3}
+MOON |= {"pos_emb_height": 5, "pos_emb_width": 5}
+KIMI = {"vision_config": MOON, "outer": {"projection_hidden_size": 16, "video_token_id": 201}}
+
 VARIANTS = {
+    "qwen2_vl": {"vision_config": QWEN2_TOWER, "num_attention_heads": 4, "head_dim": 8} | rope(mrope_section=[1, 2, 1]),
     "qwen2_5_vl": QWEN2_VISION | {"num_attention_heads": 4, "head_dim": 8} | rope(mrope_section=[2, 1, 1]),
     "qwen3_vl": QWEN3_VISION | {"head_dim": 12, "tie_word_embeddings": True} | rope(mrope_section=[3, 2, 1]),
     "qwen3_vl_moe": QWEN3_VISION | QWEN_EXPERTS | rope(**YARN, mrope_section=[1, 1, 1]),
     "qwen3_5": QWEN35_VISION | DELTA_NET | rope(**MROPE),
     "qwen3_5_moe": QWEN35_VISION | DELTA_NET | SHARED | rope(**MROPE),
     "idefics3": {"vision_config": SIGLIP},
+    "gemma3": GEMMA3 | WINDOWS | two_ropes() | {"tie_word_embeddings": True, "sliding_window": 3},
+    "glm4v": GLM_VISION | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16} | GLM_ROPE,
+    "glm4v_moe": GLM_VISION | SIGMOID | {"head_dim": 16} | GLM_ROPE,
+    "internvl": {"vision_config": INTERN},
+    "internvl-moe": {"vision_config": INTERN_6B, "model_type": "qwen3_moe"} | QWEN_EXPERTS,
+    "kimi_k25": KIMI | SIGMOID | LATENT,
 }
 COVERING = ["qwen3_5_moe", "qwen3_vl_moe"]  # The second for its transposed tensors.
 
@@ -46,4 +69,28 @@ class TransposedExperts(Maker):
         model.save_pretrained(folder, state_dict=state, save_original_format=False)
 
 
-MAKERS = {"qwen3_5_moe": FusedExperts(), "qwen3_vl_moe": TransposedExperts()}
+class Respelled(Maker):
+    """For a family that transformers saves under other names than it was published with."""
+
+    def __init__(self, starts):
+        self.starts = starts
+
+    def save(self, model, folder):
+        model.save_pretrained(folder)
+        tensors = load_file(file := folder / "model.safetensors")
+        for old, new in self.starts.items():
+            tensors = {new + n.removeprefix(old) if n.startswith(old) else n: t.clone() for n, t in tensors.items()}
+        save_file(tensors, file, {"format": "pt"})
+
+
+KIMIS_NAMES = {
+    "language_model.model.blocks.": "language_model.model.layers.",
+    "model.mm_projector.": "mm_projector.",
+    "vision_tower.encoder.patch_embed.": "vision_tower.patch_embed.",
+}
+MAKERS = {
+    "gemma3": Respelled({"vision_tower.": "vision_tower.vision_model."}),
+    "kimi_k25": Respelled(KIMIS_NAMES),
+    "qwen3_5_moe": FusedExperts(),
+    "qwen3_vl_moe": TransposedExperts(),
+}

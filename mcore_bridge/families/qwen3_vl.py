@@ -1,47 +1,24 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture, Tower
+from mcore_bridge.architecture.encoders import qwen3_tower
 from mcore_bridge.architecture.family import Family, sparse_layers, with_attention_bias, with_experts
 from mcore_bridge.architecture.rope import Rope, read_text_rope
-from mcore_bridge.architecture.towers import qwen2_5_tower, qwen3_tower
-from mcore_bridge.families.qwen2 import Qwen2
-from mcore_bridge.families.qwen3_moe import older_count_of_experts
+from mcore_bridge.architecture.vision_family import VisionFamily
+from mcore_bridge.families.qwen3 import Qwen3
+from mcore_bridge.families.qwen3_moe import Qwen3Moe, older_count_of_experts
 from mcore_bridge.mapping.rules import Rule
 
 
-class Qwen25VL(Qwen2):
-    model_type = "qwen2_5_vl"
-    model_class = "Qwen2_5_VLForConditionalGeneration"
-    defaults = {
-        **Qwen2.defaults,
-        "num_key_value_heads": 8,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "max_window_layers": 80,
-    }
-    stock = False
-    section = "text_config"
-    aliases = {r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."}
-    module_prefixes = {r"^model\.": "model.language_model.", r"^visual\.": "model.visual."}
-
-    def read_rope(self, config: Config) -> Rope:
-        return read_text_rope(config)
-
-    def read_tower(self, config: Config, text: Config, arch: Architecture) -> Tower:
-        return qwen2_5_tower(config, text, arch)
-
-
-class Qwen3VL(Family):
+class Qwen3VL(VisionFamily):
     model_type = "qwen3_vl"
     model_class = "Qwen3VLForConditionalGeneration"
     defaults = {"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}
-    stock = False
-    section = "text_config"
-    prefix = "model.language_model."
+    decoders: ClassVar[tuple[type[Family], ...]] = (Qwen3,)
 
     def read(self, config: Config) -> Architecture:
         return replace(with_attention_bias(super().read(config), config), qk_norm=True)
@@ -63,7 +40,9 @@ class Qwen3VLMoe(Qwen3VL):
         "num_local_experts": 60,
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 1408,
+        "norm_topk_prob": True,
     }
+    decoders = (Qwen3Moe,)
     transposed_experts = True
 
     def read(self, config: Config) -> Architecture:

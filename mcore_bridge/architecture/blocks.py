@@ -225,20 +225,29 @@ def router(
         yield layer.rule("mlp.router.expert_bias", bias, never_rounded=True)
 
 
-def shared_expert(layer: Scope, name: str) -> Iterator[Rule]:
-    """The rules for the shared expert, if the model has one. Its gate is `<name>_gate`."""
+def latent_projections(layer: Scope, name: str) -> Iterator[Rule]:
+    """The rules for the projections before and after the routed experts, if those work at a width of their own."""
+    if latent := layer.arch.moe and layer.arch.moe.latent_size:
+        shape = (latent, layer.arch.hidden_size)
+        for module, own in (("fc1_latent_proj", shape), ("fc2_latent_proj", shape[::-1])):
+            yield layer.rule(f"mlp.{module}.weight", layer.linear(f"{name}.{module}", *own).weight)
+
+
+def shared_expert(layer: Scope, name: str, linears: Sequence[Linear] | None = None) -> Iterator[Rule]:
+    """The rules for the shared expert, if the model has one. Its gate is `<name>_gate`. `linears` are as in `mlp`."""
     if shared := layer.arch.moe and layer.arch.moe.shared:
-        yield from _mlp(layer, "mlp.shared_experts.", _projections(layer, name, GATE_UP_DOWN, shared.ffn_size), False)
+        linears = linears or _projections(layer, name, GATE_UP_DOWN, shared.ffn_size)
+        yield from _mlp(layer, "mlp.shared_experts.", linears, False)
         if shared.gated:
             gate = layer.tensor(f"{name}_gate.weight", 1, layer.arch.hidden_size)
             yield layer.rule("mlp.shared_experts.gate_weight", gate)
 
 
 def separate_experts(layer: Scope, name: str, projections: Sequence[str] = GATE_UP_DOWN) -> Iterator[Rule]:
-    """The rules for experts with three tensors each, `<name>.<expert>.<projection>.weight`."""
+    """The rules for experts with a tensor for each projection, `<name>.<expert>.<projection>.weight`."""
     assert layer.arch.moe is not None
-    size = layer.arch.moe.ffn_size
-    yield from _experts(layer, lambda expert: _projections(layer, f"{name}.{expert}", projections, size))
+    size, width = layer.arch.moe.ffn_size, layer.arch.moe.latent_size
+    yield from _experts(layer, lambda expert: _projections(layer, f"{name}.{expert}", projections, size, width))
 
 
 def fused_experts(
@@ -248,9 +257,9 @@ def fused_experts(
 
     `transposed` swaps the last two axes, and with `interleaved` gate and up rows alternate.
     """
-    moe, hidden = layer.arch.moe, layer.arch.hidden_size
+    moe = layer.arch.moe
     assert moe is not None
-    size, count = moe.ffn_size, moe.experts
+    size, count, hidden = moe.ffn_size, moe.experts, moe.latent_size or layer.arch.hidden_size
 
     def linear(name: str, expert: int, *shape: int) -> Linear:
         weight = layer.tensor(name, count, *(shape[::-1] if transposed else shape)).at(expert)
@@ -258,6 +267,8 @@ def fused_experts(
         return Linear(weight.transposed() if transposed else weight, bias)
 
     def linears_of(expert: int) -> list[Linear]:
+        if not layer.arch.activation.gated:
+            return [linear(gate_up, expert, size, hidden), linear(down, expert, hidden, size)]
         first = linear(gate_up, expert, 2 * size, hidden)
         halves = [first.rows(0, size, 2), first.rows(1, size, 2)] if interleaved else first.chunks(2)
         return [*halves, linear(down, expert, hidden, size)]
@@ -289,8 +300,11 @@ def projections(layer: Scope, name: str, modules: Sequence[str]) -> list[Linear]
     return _projections(layer, name, modules, layer.arch.ffn_size)
 
 
-def _projections(layer: Scope, name: str, projections: Sequence[str], size: int) -> list[Linear]:
-    hidden, (*first, down) = layer.arch.hidden_size, projections
+def _projections(
+    layer: Scope, name: str, projections: Sequence[str], size: int, width: int | None = None
+) -> list[Linear]:
+    hidden = width or layer.arch.hidden_size
+    *first, down = projections if layer.arch.activation.gated else projections[-2:]
     return [*(layer.linear(f"{name}.{p}", size, hidden) for p in first), layer.linear(f"{name}.{down}", hidden, size)]
 
 

@@ -48,6 +48,7 @@ class Moe:
     routing: Routing = Routing()
     shared: SharedExpert | None = None
     biased: bool = False  # the router and the experts
+    latent_size: int | None = None  # set if the routed experts work on tokens that are projected to this width
 
 
 @dataclass(frozen=True)

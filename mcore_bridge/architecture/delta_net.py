@@ -31,6 +31,7 @@ class DeltaNet(Block):
     title = "gated delta net"
     replaces = "attention"
     module = "delta_net"
+    letter = "G"
     recurrent = True
 
     def rules(self, layer: "Scope") -> Iterator[Rule]:

@@ -7,6 +7,7 @@ from functools import partial
 
 from mcore_bridge.architecture.blocks import interleave
 from mcore_bridge.architecture.definition import Architecture, Dialect
+from mcore_bridge.architecture.hybrid import in_hybrid_model
 from mcore_bridge.mapping.layout import MEGATRON_TOWER, VISUAL
 from mcore_bridge.mapping.rules import Rule, stack_rows
 
@@ -63,18 +64,6 @@ def _megatron_tower(arch: Architecture, rule: Rule) -> Rule:
     return _renamed(_TOWER_KEYS, arch, rule)
 
 
-def _split_layers(arch: Architecture, rule: Rule) -> Rule:
-    """As Megatron's hybrid model has them: layer i's attention is layer 2i, and its MLP layer 2i + 1."""
-    half = int(rule.expert is not None or rule.key.startswith(("mlp.", "pre_mlp_layernorm.")))
-    if rule.key_prefix.endswith(".transformer_layer."):
-        return replace(
-            rule, key_prefix=rule.key_prefix.replace("transformer_layer.", f"mtp_model_layer.layers.{half}.")
-        )
-    if rule.layer is not None and rule.key_prefix != MEGATRON_TOWER:
-        return replace(rule, layer=2 * rule.layer + half)
-    return _renamed({"decoder.final_layernorm.": "decoder.final_norm."}, arch, rule)
-
-
 NORMS_IN_THEIR_BLOCKS = _renaming(
     {
         "post_self_attn_layernorm.": "self_attention.post_self_attn_layernorm.",
@@ -92,7 +81,7 @@ QK_NORMS = _renaming(
 )
 BARE_TOWER = Respelling(r"^visual\.(blocks|merger|patch_embed)\.", _bare_tower)
 TOWER_IN_MEGATRON = Respelling(f"^{re.escape(MEGATRON_TOWER)}", _megatron_tower)
-SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", _split_layers)
+SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", in_hybrid_model)
 _ALL = (NORMS_IN_THEIR_BLOCKS, NORMS_IN_THEIR_LINEARS, QK_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, SPLIT_LAYERS)
 
 
@@ -124,6 +113,7 @@ TOOLS: dict[Dialect, Tool] = {
         {
             **dict.fromkeys((*_IN_BOTH, "mistral", "olmoe", "minimax_m2"), ()),
             **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), ()),
+            "nemotron_h": (),
             "gemma3_text": (NORMS_IN_THEIR_LINEARS,),
             "qwen2_5_vl": (BARE_TOWER,),
             **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (TOWER_IN_MEGATRON,)),
@@ -138,10 +128,13 @@ def respellings_for(dialect: Dialect, model_type: str) -> tuple[Respelling, ...]
     return TOOLS[dialect].models.get(model_type, ()) if dialect in TOOLS else ()
 
 
-def respellings_in(names: Iterable[str]) -> tuple[Respelling, ...]:
-    """Those that a checkpoint's names show. Each is found by itself, since a tool's versions combine them otherwise."""
-    lines = "\n".join(names)
-    return tuple(respelling for respelling in _ALL if re.search(respelling.sign, lines, re.MULTILINE))
+def respellings_in(names: Iterable[str], hybrid: bool = False) -> tuple[Respelling, ...]:
+    """Those that a checkpoint's names show. Each is found by itself, since a tool's versions combine them otherwise.
+
+    `hybrid`: the family's own keys are those of the hybrid model.
+    """
+    lines, possible = "\n".join(names), (one for one in _ALL if not (hybrid and one is SPLIT_LAYERS))
+    return tuple(respelling for respelling in possible if re.search(respelling.sign, lines, re.MULTILINE))
 
 
 def dialect_of(respellings: Iterable[Respelling]) -> Dialect | None:

@@ -9,6 +9,7 @@ from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import require_modest
 from mcore_bridge.architecture.definition import Architecture, Head, Moe, SlidingWindow, Tower
+from mcore_bridge.architecture.hybrid import in_hybrid_model
 from mcore_bridge.architecture.layers import PLACES
 from mcore_bridge.architecture.mtp import MtpNames, with_mtp_like
 from mcore_bridge.architecture.rope import Rope, read_rope, write_rope
@@ -199,6 +200,7 @@ class Family:
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         rules = self._language_model(arch)
+        rules = (in_hybrid_model(arch, rule) for rule in rules) if arch.hybrid else rules
         return with_tower(rules, arch) if arch.tower else rules
 
     def _language_model(self, arch: Architecture) -> Iterator[Rule]:

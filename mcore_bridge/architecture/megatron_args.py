@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mcore_bridge.architecture.definition import Architecture, LatentAttention, Moe
+from mcore_bridge.architecture.hybrid import hybrid_args
 from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, ProportionalScaling, Rope, YarnScaling
 
 VOCAB_MULTIPLE = 128
@@ -20,7 +21,7 @@ _FLAGS: dict[tuple[str, bool], str | None] = {
     ("yarn_correction_range_round_to_int", False): "--no-yarn-correction-range-round-to-int",
 }
 # Fields of megatron-core's config that no flag of this name sets.
-_WITHOUT_FLAG = ("softmax_scale", "beta_fast", "beta_slow", "layernorm_zero_centered_gamma")
+_WITHOUT_FLAG = ("softmax_scale", "beta_fast", "beta_slow", "layernorm_zero_centered_gamma", "is_hybrid_model")
 
 
 def padded_vocab_size(vocab_size: int, tensor_parallel: int) -> int:
@@ -71,6 +72,8 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
         args |= _latent_args(arch.latent, arch)
     for block in arch.blocks:
         args |= block.megatron_args(arch)
+    if arch.hybrid:
+        args |= hybrid_args(arch)
     return args
 
 
@@ -110,6 +113,8 @@ def _moe_args(moe: Moe, arch: Architecture) -> dict[str, Any]:
         args["moe_router_topk_scaling_factor"] = routing.scale
     if routing.groups:
         args |= {"moe_router_num_groups": routing.groups.count, "moe_router_group_topk": routing.groups.chosen}
+    if moe.latent_size:
+        args["moe_latent_size"] = moe.latent_size
     if shared := moe.shared:
         args |= {"moe_shared_expert_intermediate_size": shared.ffn_size, "moe_shared_expert_gate": shared.gated}
     if arch.all_linears_biased:  # The experts' fused kernels take no bias.

@@ -16,7 +16,8 @@ from mcore_bridge.mapping.rules import Rule
 class MtpNames:
     """Where a family keeps its layers for multi-token prediction.
 
-    In a name, `{n}` counts these layers from 0, and `{after}` counts on from the decoder's.
+    In a name, `{n}` counts these layers from 0, and `{after}` counts on from the decoder's. Where attention and
+    the MLP are numbered as a layer each, `{even}` is the first and `{odd}` the second.
     """
 
     count_key: str  # in the config
@@ -29,10 +30,19 @@ class MtpNames:
     head_copy: str | None = None
     head: str | None = None  # if it has one of its own
     hidden_first: bool = False  # in the projection's inputs; Megatron has the embedding first
+    second_half: str | None = None  # the MLP's prefix, if it is not `layer`
 
     def layers(self, arch: Architecture) -> Iterator[Scope]:
         for n in range(arch.mtp_layers):
             yield Scope(arch.at(None), _name(self.layer, arch, n), key_prefix=f"mtp.layers.{n}.transformer_layer.")
+
+    def mlp_of(self, layer: Scope) -> Scope:
+        """The scope of a layer's MLP."""
+        if layer.layer is not None or self.second_half is None:
+            return layer
+        prefixes = (_name(self.layer, layer.arch, n) for n in count())
+        n = next(n for n, prefix in enumerate(prefixes) if prefix == layer.prefix)
+        return replace(layer, prefix=_name(self.second_half, layer.arch, n))
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         """The rules for the norms and the projection around each such layer."""
@@ -66,7 +76,8 @@ class MtpNames:
 
     def count_in(self, names: Container[str], arch: Architecture) -> int:
         """How many of these layers a Hugging Face checkpoint holds."""
-        return next(n for n in count() if _name(f"{self.layer}input_layernorm.weight", arch, n) not in names)
+        sign = f"{self.projection}.weight" if self.second_half else f"{self.layer}input_layernorm.weight"
+        return next(n for n in count() if _name(sign, arch, n) not in names)
 
 
 @dataclass(frozen=True)
@@ -107,7 +118,7 @@ def count_in_megatron(names: Iterable[str]) -> int:
 
 
 def _name(pattern: str, arch: Architecture, n: int) -> str:
-    return pattern.format(n=n, after=arch.layers + n)
+    return pattern.format(n=n, after=arch.layers + n, even=2 * n, odd=2 * n + 1)
 
 
 AFTER_THE_DECODER = MtpNames(

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.counts import require_modest
@@ -20,6 +20,7 @@ from mcore_bridge.architecture.definition import (
     SharedExpert,
     SlidingWindow,
 )
+from mcore_bridge.architecture.hybrid import with_layers_joined
 from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.architecture.mtp import count_in_megatron
 from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling, read_scaling
@@ -30,7 +31,9 @@ ASK_FOR_MODEL = "Pass --model with the Hugging Face model that this one was trai
 # Ours among the args, for what Megatron-Bridge tells by the classes that it names.
 MODEL_TYPE = "mcore_bridge_model_type"  # the family whose modules the run used
 OWN_MODULES = "mcore_bridge_own_modules"  # the name of modules for which no config is rebuilt
+IMPLIED = "mcore_bridge_implied"  # what those modules compute, and no other argument tells
 WINDOW_THETA = "mcore_bridge_window_theta"  # the rope base of the layers with a window
+Implied = Literal["norms_after", "qk_across_heads", "scaled_embedding", "gated_gelu"]
 
 # Arguments that change the computation, and their plain values. Another must be the config's too.
 _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
@@ -101,6 +104,7 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
     """The architecture that the args and the checkpoint's tensor names give. What these do not tell is an error."""
     if not describes_model(args):
         raise BridgeError(f"{origin} do not give num_layers, hidden_size and the rest of the model. {ASK_FOR_MODEL}")
+    args = with_layers_joined(args, None, origin)
     seen = {
         "qk_layernorm": any(name.endswith("q_layernorm.weight") for name in names),
         "add_qkv_bias": any(name.endswith("linear_qkv.bias") for name in names),
@@ -109,9 +113,9 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
     }
     if modules := args.get(OWN_MODULES):
         raise BridgeError(f"{origin} describe a model with {modules}, for which no config is rebuilt. {ASK_FOR_MODEL}")
-    is_gemma = args.get(MODEL_TYPE) == "gemma3_text"
+    implied = args.get(IMPLIED) or ()
     plain = {key: values for key, values in _EXPRESSIBLE.items() if key not in _REBUILT} | {
-        "swiglu": (True, False) if is_gemma or args.get("quick_geglu") else (True,),
+        "swiglu": (True, False) if "gated_gelu" in implied or args.get("quick_geglu") else (True,),
         "softmax_type": ("vanilla", "learnable"),
         "experimental_attention_variant": _DELTA_NET,
         "enable_gpt_oss": (False,),  # It sets a YaRN that the args do not show.
@@ -123,15 +127,21 @@ def architecture_from_args(args: Mapping[str, Any], names: Collection[str], orig
             raise BridgeError(f"{origin} set {key} = {args[key]}, for which no config is rebuilt. {ASK_FOR_MODEL}")
     stated = Config({**args, **seen}, origin, ASK_FOR_MODEL)
     arch = _with_rarer_settings(_read(stated), stated)
-    if is_gemma:
-        own: dict[str, Any] = {"activation": Activation("gelu_tanh"), "multipliers": Multipliers(arch.hidden_size**0.5)}
-        return replace(arch, norms=replace(arch.norms, after=True), **own)
-    if arch.softmax_scale is not None:
+    if arch.softmax_scale is not None and "scaled_embedding" not in implied:
         raise BridgeError(
             f"{origin} set softmax_scale = {arch.softmax_scale}, as a Granite model does. Megatron does not save "
             f"Granite's embedding_multiplier, residual_multiplier and logits_scaling. {ASK_FOR_MODEL}"
         )
-    return arch
+    return _with_implied(arch, implied)
+
+
+def _with_implied(arch: Architecture, implied: Collection[Implied]) -> Architecture:
+    return replace(
+        arch,
+        norms=replace(arch.norms, after="norms_after" in implied, qk_across_heads="qk_across_heads" in implied),
+        activation=Activation("gelu_tanh") if "gated_gelu" in implied else arch.activation,
+        multipliers=Multipliers(arch.hidden_size**0.5) if "scaled_embedding" in implied else arch.multipliers,
+    )
 
 
 def _with_rarer_settings(arch: Architecture, args: Config) -> Architecture:
@@ -145,10 +155,7 @@ def _with_rarer_settings(arch: Architecture, args: Config) -> Architecture:
         rope=replace(arch.rope, fraction=args.number("rotary_percent", 1.0)),
         activation=Activation("quick_gelu" if args.flag("quick_geglu") else "silu", limit=limit, offset=offset),
         scores=Scores(sinks=args.get("softmax_type") == "learnable", output_gate=args.flag("attention_output_gate")),
-        norms=Norms(
-            zero_centered=args.flag("apply_layernorm_1p") or args.flag("layernorm_zero_centered_gamma"),
-            qk_across_heads=args.get(MODEL_TYPE) in ("olmoe", "minimax_m2"),
-        ),
+        norms=Norms(zero_centered=args.flag("apply_layernorm_1p") or args.flag("layernorm_zero_centered_gamma")),
     )
 
 
@@ -156,7 +163,11 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     """`claimed`, which a config gave, with each setting that the args state differently replaced."""
     if not describes_model(args):
         return claimed
-    claimed_args = to_args(claimed) | {WINDOW_THETA: claimed.window and claimed.window.rope_theta}
+    args = with_layers_joined(args, claimed, origin)
+    _require_sizes_of_blocks(args, claimed, origin)
+    claimed_args = with_layers_joined(to_args(claimed), claimed, origin) | {
+        WINDOW_THETA: claimed.window and claimed.window.rope_theta
+    }
     stated = {key: value for key, value in args.items() if value is not None}
     if stated.get("experimental_attention_variant") in _DELTA_NET:
         stated["experimental_attention_variant"] = _DELTA_NET[0]
@@ -180,6 +191,14 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     # Args cannot say all that a config can. So only where they differ from the config's own args do they count.
     changes = {name: value for name, (value, _) in trained.differences(expected).items() if name not in _SEEN}
     return replace(replace(claimed, **changes), rope=rope)
+
+
+def _require_sizes_of_blocks(args: Mapping[str, Any], claimed: Architecture, origin: str) -> None:
+    """Other sizes can give a block's tensors the same shapes."""
+    for block in claimed.more_blocks:
+        for key, size in block.megatron_args(claimed).items():
+            if type(size) is int and args.get(key) not in (None, size):
+                raise BridgeError(f"{origin} set {key} = {args[key]}, but the config gives {size}. {ASK_FOR_MODEL}")
 
 
 def _read(args: Config) -> Architecture:
@@ -313,6 +332,7 @@ def _read_moe(args: Config, layers: int) -> Moe | None:
         aux_loss_coeff=float(aux_loss) if isinstance(aux_loss, int | float) else 0.0,
         routing=routing,
         shared=SharedExpert(shared, args.flag("moe_shared_expert_gate")) if shared else None,
+        latent_size=args.count("moe_latent_size") if args.get("moe_latent_size") else None,
     )
     return moe if sparse else None
 

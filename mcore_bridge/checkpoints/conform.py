@@ -25,6 +25,10 @@ _OTHER_SPELLINGS = (
     ),
     partial(blocks.separate_experts, name="mlp.experts"),
 )
+_WITHOUT_A_GATE = tuple(
+    partial(blocks.fused_experts, gate_up=f"{module}.up_proj", down=f"{module}.down_proj")
+    for module in ("mlp.experts", "mixer.experts")
+)
 _TRANSPOSED = partial(_OTHER_SPELLINGS[0], transposed=True)
 _MATRICES = frozenset({"linear_fc1.weight", "linear_fc2.weight"})
 
@@ -145,6 +149,7 @@ def with_published_experts(model: Model, weights: Store, origin: object, account
     found: list[Rule] = []
     wanted: list[Rule] = []
     spellings = (*_OTHER_SPELLINGS, _TRANSPOSED) if model.family.transposed_experts else _OTHER_SPELLINGS
+    spellings = spellings if model.arch.activation.gated else _WITHOUT_A_GATE
     for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
         lacking = _MATRICES - _held(weights, model.family.experts(layer))
         for spell in spellings:

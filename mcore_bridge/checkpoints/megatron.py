@@ -128,9 +128,11 @@ def _as_spelled(model: Model, format_name: str, stored: Store, folder: Path, acc
             f"{folder} does not show whether its rows are in the megatron or the swift dialect, as only {FORMAT} "
             f"does. Load it in the trainer that wrote it, and save it with --ckpt-format {FORMAT}."
         )
-    respellings = respellings_in(stored.tensors)
+    respellings = respellings_in(stored.tensors, model.arch.hybrid)
     model = model.spelled(respellings, has_swift_rows(stored.tensors))
-    if respellings or model.arch.delta_net:
+    if respellings == (SPLIT_LAYERS,) and not model.arch.delta_net:
+        account.notes.append("The checkpoint is a hybrid model's, in which attention and the MLP are a layer each.")
+    elif respellings or model.arch.delta_net:
         dialect = dialect_of(respellings) or model.arch.dialect
         account.notes.append(f"The checkpoint's tensor names are those of the {dialect} dialect.")
     return model
@@ -203,7 +205,7 @@ def lay_out(
         if rounded := rounded_by_offset(weights, offsets):
             account.warnings.append(f"Even float32 rounds {some_of(rounded)} minus 1, by at most 2^-24 of it.")
     objects = extra_state_keys(placement)
-    if SPLIT_LAYERS in model.respellings:  # Unlike GPTModel, the hybrid model asks for its output layer's.
+    if model.arch.hybrid or SPLIT_LAYERS in model.respellings:  # Unlike GPTModel, it asks for its output layer's.
         objects.append(f"{model.rules[0].key_prefix}output_layer._extra_state/shard_0_1")
     return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
 

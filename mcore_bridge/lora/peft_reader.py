@@ -162,7 +162,7 @@ class _Reader:
         peft wraps a module once for each targeted parameter, the first one innermost.
         """
         owner, depth = module.replace(".base_layer", ""), module.count(".base_layer")
-        names = (f"{owner}.{name}" for name in ("down_proj", "gate_up_proj", "weight"))
+        names = (f"{owner}.{name}" for name in ("down_proj", "gate_up_proj", "up_proj", "weight"))
         targeted = [name for name in names if self._linears_of(name) and self._config.targets_parameter(name)]
         return targeted[depth] if depth < len(targeted) else None
 

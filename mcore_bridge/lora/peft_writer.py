@@ -44,7 +44,7 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
     ]
     for name in parameters:
         owner, _, kind = name.rpartition(".")
-        inner = kind == "gate_up_proj" and f"{owner}.down_proj" in parameters
+        inner = kind.endswith("up_proj") and f"{owner}.down_proj" in parameters
         tensors, settings[name] = _parameter_tensors(
             owner + ".base_layer" * inner, sites.parameters[name], adapter.factors
         )
@@ -152,7 +152,8 @@ def _with_fused_experts(store: Store, sites: Sites, origin: str) -> Store:
         own = [rule for rule in model.family.experts(layer) if rule.expert is not None]
         if keys := {rule.key for rule in own if any(link.far.name in store.tensors for link in rule.links)}:
             module = own[0].links[0].far.name.removeprefix(layer.prefix).partition(".")[0]
-            fused = blocks.fused_experts(layer, f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj")
+            first = "gate_up_proj" if layer.arch.activation.gated else "up_proj"
+            fused = blocks.fused_experts(layer, f"{module}.experts.{first}", f"{module}.experts.down_proj")
             found += (rule for rule in own if rule.key in keys)
             wanted += (rule for rule in fused if rule.key in keys)
     return regroup_experts(store, found, wanted, origin) if found else store

@@ -146,8 +146,7 @@ def extra_state_keys(placement: Placement) -> list[str]:
     """
     keys: list[str] = []
     for place in (place for place in placement.places if not place.name.startswith(VISUAL)):
-        # The delta net's projection is stored in parts, of which this is the first.
-        module, _, parameter = place.name.removesuffix(".query").rpartition(".")
+        module, _, parameter = without_part(place.name).rpartition(".")
         kind = module.rpartition(".")[2]
         modules = [module] if kind.startswith("linear_") or kind.endswith("_proj") else []
         if not placement.layout.local:
@@ -155,7 +154,13 @@ def extra_state_keys(placement: Placement) -> list[str]:
             modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []
         if parameter == "weight":
             keys += (extra_state_key(name, place) for name in modules)
-    return keys
+    return list(dict.fromkeys(keys))
+
+
+def without_part(key: str) -> str:
+    """A parameter's key. Megatron stores some in parts, and then adds each part's name to it."""
+    stem = key.rpartition(".")[0]
+    return stem if stem.endswith((".weight", ".bias")) else key
 
 
 def extra_state_key(module: str, place: Window) -> str:

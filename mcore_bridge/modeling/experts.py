@@ -73,26 +73,33 @@ class GroupedExperts(MegatronModule):
         super().__init__(config=config)
         self.num_local_experts = num_local_experts
         self.ep_group, self.tp_group, self.dp_group = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp
-        hidden, channels = config.hidden_size, config.moe_ffn_hidden_size // self.tp_group.size()
-        self.linear_fc1 = GroupedLinear(config, (num_local_experts, 2 * channels, hidden), 0, config.init_method)
+        hidden = config.moe_latent_size or config.hidden_size
+        channels = config.moe_ffn_hidden_size // self.tp_group.size()
+        rows = 2 * channels if config.gated_linear_unit else channels
+        self.linear_fc1 = GroupedLinear(config, (num_local_experts, rows, hidden), 0, config.init_method)
         self.linear_fc2 = GroupedLinear(
             config, (num_local_experts, hidden, channels), 1, config.output_layer_init_method
         )
         self._register_load_state_dict_pre_hook(_drop_placeholders)
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor, probs: torch.Tensor) -> tuple[torch.Tensor, None]:
-        gate, up = self.linear_fc1(tokens, counts).chunk(2, dim=-1)
+        output = self.linear_fc2(self._activate(self.linear_fc1(tokens, counts)), counts)
+        return (output * probs.unsqueeze(-1)).to(tokens.dtype), None
+
+    def _activate(self, values: torch.Tensor) -> torch.Tensor:
+        if not self.config.gated_linear_unit:
+            return self.config.activation_func(values)
+        gate, up = values.chunk(2, dim=-1)
         if (limit := self.config.activation_func_clamp_value) is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         if self.config.glu_linear_offset:
             up = up + self.config.glu_linear_offset
-        output = self.linear_fc2(self.config.activation_func(gate) * up, counts)
-        return (output * probs.unsqueeze(-1)).to(tokens.dtype), None
+        return self.config.activation_func(gate) * up
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         singleton = (metadata or {}).get("singleton_local_shards", False)
         state = {}
-        for name, split_axis, gated in (("linear_fc1", 0, True), ("linear_fc2", 1, False)):
+        for name, split_axis, gated in (("linear_fc1", 0, self.config.gated_linear_unit), ("linear_fc2", 1, False)):
             for kind, parameter in getattr(self, name).named_parameters(recurse=False):
                 axis = split_axis if split_axis < parameter.dim() - 1 else None
                 key = f"{prefix}experts.{name}.{kind}"

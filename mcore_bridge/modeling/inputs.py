@@ -1,7 +1,7 @@
 """Holds a forward pass's inputs against what the model can compute. Megatron would ignore many of them in silence."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NoReturn
@@ -26,19 +26,7 @@ class CheckedModel(GPTModel):
     @wraps(GPTModel.forward)  # Trainers read its signature.
     def forward(self, *args: Any, arrangement: Arrangement | None = None, **kwargs: Any) -> Any:
         """`arrangement` comes with a batch that `Bridge.prepare_batch` made."""
-        inputs = self.name_inputs(*args, **kwargs)
-        inputs["attention_mask"] = _checked_mask(self, inputs, is_prepared=arrangement is not None)
-        if arrangement is None:
-            return super().forward(**inputs)
-        if self.config.sequence_parallel and not self.pre_process and "padding_mask" in inputs:
-            ranks = self.pg_collection.tp  # Megatron splits this mask only where it embeds the tokens.
-            inputs["padding_mask"] = inputs["padding_mask"].chunk(ranks.size(), 1)[ranks.rank()]
-        output = super().forward(**inputs)
-        if not self.post_process:
-            return output
-        if inputs.get("labels") is not None:
-            return output * inputs["loss_mask"]
-        return arrangement.restore(output, self.pg_collection.cp)
+        return run_checked(self, super().forward, self.name_inputs(*args, **kwargs), arrangement)
 
     def name_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The arguments of `forward`, all by name."""
@@ -49,6 +37,24 @@ class CheckedModel(GPTModel):
         plan = super().build_schedule_plan
         _checked_mask(self, inspect.signature(plan).bind(*args, **kwargs).arguments)
         return plan(*args, **kwargs)
+
+
+def run_checked(
+    model: Any, forward: Callable[..., Any], inputs: dict[str, Any], arrangement: Arrangement | None
+) -> Any:
+    """Call Megatron's `forward` of the model, once its inputs have passed."""
+    inputs["attention_mask"] = _checked_mask(model, inputs, is_prepared=arrangement is not None)
+    if arrangement is None:
+        return forward(**inputs)
+    if model.config.sequence_parallel and not model.pre_process and "padding_mask" in inputs:
+        ranks = model.pg_collection.tp  # Megatron splits this mask only where it embeds the tokens.
+        inputs["padding_mask"] = inputs["padding_mask"].chunk(ranks.size(), 1)[ranks.rank()]
+    output = forward(**inputs)
+    if not model.post_process:
+        return output
+    if inputs.get("labels") is not None:
+        return output * inputs["loss_mask"]
+    return arrangement.restore(output, model.pg_collection.cp)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Builds the real `GPTModel` for an architecture."""
+"""Builds the real `GPTModel`, or the real hybrid model, for an architecture."""
 
 import copy
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from mcore_bridge.modeling import blocks, modules, specs
 from mcore_bridge.modeling.attention import cap_scores, honour_masks
 from mcore_bridge.modeling.gradients import complete_gradients
 from mcore_bridge.modeling.inputs import CheckedModel
+from mcore_bridge.modeling.latent_experts import with_latent_projections
 from mcore_bridge.modeling.packages import repair_missing_packages
 from mcore_bridge.modeling.ranks import device
 from mcore_bridge.modeling.rope import rotary_module
@@ -34,7 +35,8 @@ def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel
     repair_missing_packages()
     virtual = config.virtual_pipeline_model_parallel_size
     stages: list[int | None] = [*range(virtual)] if virtual else [None]
-    chunks = [_build_chunk(arch, config, stage) for stage in stages]
+    with with_latent_projections(config):
+        chunks = [_build_chunk(arch, config, stage) for stage in stages]
     whole_latents = arch.latent and config.tensor_model_parallel_size > 1 and not config.sequence_parallel
     if arch.norms.qk_across_heads or whole_latents:
         config.qk_layernorm = False  # Or Megatron would sum these norms' gradients, as it must for norms of one head.
@@ -44,6 +46,10 @@ def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel
 def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | None) -> GPTModel:
     args = to_args(arch)
     kind = partial(VisionLanguageModel, tower=arch.tower) if arch.tower else CheckedModel
+    if arch.hybrid:
+        from mcore_bridge.modeling.hybrid import build_hybrid  # Megatron's modules for it take a while to import.
+
+        kind = partial(build_hybrid, arch=arch)
     model = kind(
         config,
         specs.block_spec(arch, config, stage),
@@ -67,7 +73,7 @@ def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | Non
     _complete_dtypes(model)
     _complete_routers(model)
     complete_gradients(model)
-    if model.mtp_process and model.post_process:
+    if model.mtp_process and model.post_process and isinstance(model, GPTModel):
         model._postprocess = partial(_skip_mtp_without_labels, model, model._postprocess)
     if model.pre_process and arch.multipliers.embedding != 1:
         model.embedding.register_forward_hook(partial(modules.scale_embedding, arch.multipliers.embedding))

@@ -1,4 +1,4 @@
-"""Runs a Megatron checkpoint in the real `GPTModel`, through megatron-core's own loader."""
+"""Runs a Megatron checkpoint in megatron-core's real model, through its own loader."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -28,7 +28,7 @@ from mcore_bridge.modeling.ranks import device
 from mcore_bridge.variables import variables
 from mcore_bridge.verify import other_keys
 from mcore_bridge.verify.coverage import Choices
-from mcore_bridge.verify.router_ties import RouterTies
+from mcore_bridge.verify.router_ties import RouterTies, router_of
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
 
@@ -99,7 +99,7 @@ def _watch_routers(chunks: Sequence[Any], tokens: int) -> Choices:
         choices[layer] = set(sent[: max(tokens - start, 0)].nonzero()[:, 1].tolist())
 
     for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
-        if router := getattr(layer.mlp, "router", None):
+        if router := router_of(layer):
             router.register_forward_hook(partial(note, layer.layer_number - 1))
     return choices
 

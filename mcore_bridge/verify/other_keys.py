@@ -5,26 +5,20 @@ from typing import Any
 
 import torch
 
-from mcore_bridge.architecture.delta_net import PARTS
 from mcore_bridge.architecture.dialects import TOWER_IN_MEGATRON
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.mapping.boxes import whole
-from mcore_bridge.mapping.layout import VISUAL, Layout, Placement
+from mcore_bridge.mapping.layout import VISUAL, Layout, Placement, without_part
 from mcore_bridge.transforms.floats import decode
 
 
 def stored_keys(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
-    """For each key that the model asks for, the checkpoint's. Megatron adds the delta net's parts to a key itself."""
+    """For each key that the model asks for, the checkpoint's. Megatron adds the names of parts to a key itself."""
     if not checkpoint.respellings:
         return {}
     models = checkpoint.model, checkpoint.model.spelled(checkpoint.respellings, swift_rows=False)
-    ours, theirs = ([_without_part(place.name) for place in Placement(m.rules, layout).places] for m in models)
+    ours, theirs = ([without_part(place.name) for place in Placement(m.rules, layout).places] for m in models)
     return dict(zip(ours, theirs, strict=True))
-
-
-def _without_part(key: str) -> str:
-    stem, _, last = key.rpartition(".")
-    return stem if last in PARTS else key
 
 
 def has_megatron_tower(checkpoint: Checkpoint) -> bool:

@@ -17,6 +17,11 @@ _NOISE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _MOST_TOKENS = 0.1  # If more of a layer's tokens differ, that is no accident.
 
 
+def router_of(layer: Any) -> Any:
+    """None for a layer without experts. A hybrid model's may have no MLP at all."""
+    return getattr(getattr(layer, "mlp", None), "router", None)
+
+
 class RouterTies:
     """Gives a token the expected hidden state again if it departs at a layer where its routing hangs on rounding.
 
@@ -29,7 +34,7 @@ class RouterTies:
 
     def watch(self, layer: Any, first_token: int) -> None:
         """Record a router's choices. `first_token` is where this rank's part of the sequence starts."""
-        if router := getattr(layer.mlp, "router", None):
+        if router := router_of(layer):
             inputs: list[torch.Tensor] = []
             router.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
             # First, since a streamed layer's own hook gives its weights up.

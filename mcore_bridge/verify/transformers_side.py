@@ -52,8 +52,9 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
     # The grouped kernels take only some widths. transformers 4 has no others than the eager ones.
     eager = {"experts_implementation": "eager"} if arch.moe and not _IS_4 else {}
 
-    # On a GPU, transformers would take flash-linear-attention's kernels, which refuse float32 or round it to TF32.
-    place = "cpu" if arch.delta_net and run.dtype == torch.float32 and find_spec("fla") and not _IS_4 else device()
+    # On a GPU, transformers would take a recurrent block's kernels, which refuse float32 or round it to TF32.
+    has_kernels = arch.recurrent_block and any(map(find_spec, ("fla", "mamba_ssm")))
+    place = "cpu" if has_kernels and run.dtype == torch.float32 and not _IS_4 else device()
 
     def load(model_class: Any, source: Path | None, **options: Any) -> Any:
         model, loading = model_class.from_pretrained(

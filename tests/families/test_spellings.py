@@ -29,7 +29,7 @@ def there_and_back(cli, source, *flags):
 def test_experts_as_transformers_holds_them_in_memory(cli, own, tiny, variant):
     folder = own(variant)
     state = {name: tensor.clone() for name, tensor in load_model(folder).state_dict().items()}
-    assert any(name.endswith("experts.gate_up_proj") for name in state)
+    assert any(name.endswith("experts.down_proj") for name in state)
     save_file(state, folder / "model.safetensors")
     expected = {name: tensor.float() for name, tensor in read_tensors(tiny(variant)).items()}
     assert_same_bits(there_and_back(cli, folder)[0], expected)

@@ -13,7 +13,7 @@ from tests.support.torchrun import ROOT
 from tests.support.variants.sizes import YARN
 
 PYTHON = os.environ.get("TRANSFORMERS4_PYTHON")
-ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25")
+ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25", "nemotron_h")
 # Within what the code of 4.57 can compute; docs/formats.md has the list.
 CHANGES = {
     "deepseek_v2": rope(**YARN),
@@ -23,6 +23,8 @@ CHANGES = {
         "rope_parameters": VARIANTS["olmo3"]["rope_parameters"] | {"sliding_attention": rope()["rope_parameters"]}
     },
     "granitemoe": {"head_dim": 4},
+    "granitemoehybrid": {"head_dim": 4, "mamba_n_groups": 1},
+    "granitemoehybrid-dense": {"head_dim": 4, "mamba_n_groups": 1},
     "qwen2_moe": {"head_dim": 4},
 }
 REBUILT = ("llama-biases", "llama-llama3-rope", "mistral", "qwen2-window", "qwen2-yarn-tuned", "qwen3-yarn-mscale")

@@ -84,6 +84,8 @@ def all_projections(model):
     inside = {name: p for name, p in model.named_parameters() if ".layers." in name or ".h." in name}
     matrices = [name.removesuffix(".weight") for name, p in inside.items() if p.ndim == 2 and name.endswith("weight")]
     modules = [name for name in matrices if ("proj" in name or ".c_" in name) and ".in_proj" not in name]
+    if model.config.model_type in ("nemotron_h", "falcon_h1"):  # peft refuses their mixers' last layer.
+        modules = [name for name in modules if not name.endswith(".out_proj")]
     experts = {name.partition(".experts.")[2] for name, p in inside.items() if ".experts." in name and p.ndim == 3}
     parameters = [f"experts.{name}" for name in sorted(experts)]
     return {"target_modules": "|".join(modules), "target_parameters": parameters or None}

@@ -19,7 +19,8 @@ IDS = tokens(20) % 200  # None is an image's token.
 LENGTHS = [8, 12]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS]).expand_as(IDS)
 CAUSAL = ~torch.ones(1, 1, 20, 20, dtype=torch.bool).tril()
-RECURRENT = [name for name in FAMILY_VARIANTS if "linear_num_key_heads" in VARIANTS[name]]
+RECURRENT_KEYS = {"linear_num_key_heads", "mamba_num_heads", "mamba_n_heads"}
+RECURRENT = [name for name in FAMILY_VARIANTS if VARIANTS[name].keys() & RECURRENT_KEYS]
 WINDOWED = [name for name in VARIANTS if "sliding_window" in VARIANTS[name]]
 
 
@@ -72,11 +73,11 @@ def test_the_manuals_example(tiny):
 
 
 @pytest.mark.parametrize("variant", RECURRENT)
-def test_a_delta_net_takes_only_masks_that_change_nothing(tiny, variant):
+def test_a_recurrent_block_takes_only_masks_that_change_nothing(tiny, variant):
     padding = torch.arange(20) >= 8
     with loaded(tiny(variant)) as model:
         for mask in (PACKED, CAUSAL | padding.flip(0)):
-            with pytest.raises(BridgeError, match="delta net"):
+            with pytest.raises(BridgeError, match=r"(delta net|Mamba mixer).* carries"):
                 model(IDS, None, mask)
         for mask in (CAUSAL, CAUSAL | padding):
             assert_close(logits(model, IDS, None, mask)[:, :8], each_alone(tiny(variant))[:, :8])

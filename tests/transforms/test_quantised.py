@@ -174,6 +174,8 @@ def test_transformers_expects_fp8_in_just_the_modules_that_have_it(variant):
     config = tiny_config(variant)
     model = Description(config.to_dict(), variant).model
     chosen, others = fp8_matrices(model)
+    if hasattr(config, "mlp_hidden_act"):  # transformers' FP8 experts look only for the usual name.
+        config.hidden_act = config.mlp_hidden_act
     with torch.device("meta"):
         served = (AutoModelForImageTextToText if model.arch.tower else AutoModelForCausalLM).from_config(config)
     scheme = FineGrainedFP8Config(weight_block_size=(2, 2), modules_to_not_convert=others)

@@ -65,7 +65,7 @@ def fills_transformers_modules(source, options):
     if reference.config.tie_word_embeddings:
         del expected["lm_head.weight"]
     mtp = ("mtp.", "model.layers.4.", "model.layers.5.")
-    assert_same_bits({name: tensor for name, tensor in exported.items() if not name.startswith(mtp)}, expected)
+    assert_same_bits({n: tensor for n, tensor in exported.items() if n in expected or not n.startswith(mtp)}, expected)
 
 
 def has_forms_that_agree(source, options):

@@ -178,9 +178,9 @@ def stock_twin(model, arch):
 def is_stock(arch):
     """Whether both versions of megatron-core give its logits with nothing of ours.
 
-    The delta net needs flash-linear-attention, 0.16 runs MTP only with labels, and 0.21 adds a norm to plain queries.
+    A recurrent block needs its kernels, 0.16 runs MTP only with labels, and 0.21 adds a norm to plain queries.
     """
-    return not (stock_gaps(arch) or arch.delta_net or arch.mtp_layers or (arch.latent and not arch.latent.q_rank))
+    return not (stock_gaps(arch) or arch.recurrent_block or arch.mtp_layers or (arch.latent and not arch.latent.q_rank))
 
 
 def load_strictly(model, checkpoint):

@@ -1,38 +1,73 @@
 """Megatron-Bridge's names for what it builds a model from."""
 
-_MODELS = "megatron.bridge.models."
+from dataclasses import dataclass
+from typing import NamedTuple
 
-TRANSFORMER = f"{_MODELS}transformer_config.TransformerConfig"
-# A model's config, its builder, and the config of its layers.
-GPT = f"{_MODELS}gpt.model_config.BridgeGPTModelConfig", f"{_MODELS}gpt.gpt_builder.GPTModelBuilder", TRANSFORMER
-QWEN35 = (
+from mcore_bridge.architecture.saved_args import Implied
+
+_MODELS = "megatron.bridge.models."
+_TRANSFORMER = f"{_MODELS}transformer_config.TransformerConfig"
+
+
+class Builder(NamedTuple):
+    config: str
+    builder: str
+    layers: str = _TRANSFORMER  # the config of its layers
+    stack: str | None = None  # a hybrid model's spec of its layers, if that is not the default
+
+
+@dataclass(frozen=True)
+class Modules:
+    """What one family's model is built from, where that is not just `GPT`."""
+
+    provider: str | None = None  # the older kind of config, which holds all settings at one level
+    hybrid: Builder | None = None
+    layer_spec: str | None = None
+    implied: tuple[Implied, ...] = ()  # what that spec computes, and no setting tells
+    places_windows: bool = False  # the provider has fields of its own for the windows and their rope
+    vision_config: str | None = None  # the start of that class's name in transformers
+
+
+GPT = Builder(f"{_MODELS}gpt.model_config.BridgeGPTModelConfig", f"{_MODELS}gpt.gpt_builder.GPTModelBuilder")
+_HYBRID = Builder(f"{_MODELS}hybrid.model_config.BridgeHybridModelConfig", f"{_MODELS}hybrid.BridgeHybridModelBuilder")
+_QWEN35 = Builder(
     f"{_MODELS}qwen.modeling_qwen35.model_config.Qwen35HybridModelConfig",
     f"{_MODELS}qwen.modeling_qwen35.model_config.Qwen35HybridModelBuilder",
-    TRANSFORMER,
+    stack=f"{_MODELS}qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec",
 )
-QWEN35_VISION = (
+_QWEN35_VISION = Builder(
     f"{_MODELS}qwen_vl.qwen35_vl_config.Qwen35VLModelConfig",
     f"{_MODELS}qwen_vl.qwen35_vl_builder.Qwen35VLModelBuilder",
     f"{_MODELS}qwen_vl.qwen35_vl_config.Qwen35VLTransformerConfig",
+    f"{_MODELS}qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec",
 )
-QWEN35_STACK = f"{_MODELS}qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec"
-QWEN35_VISION_STACK = f"{_MODELS}qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec"
+MODULES = {
+    "gemma3_text": Modules(
+        provider=f"{_MODELS}gemma.gemma3_provider.Gemma3ModelProvider",
+        layer_spec=f"{_MODELS}gemma.gemma3_provider.gemma3_layer_spec",
+        implied=("norms_after", "scaled_embedding", "gated_gelu"),
+        places_windows=True,
+    ),
+    "minimax_m2": Modules(
+        layer_spec=f"{_MODELS}minimax_m2.minimax_m2_provider.minimax_m2_layer_spec", implied=("qk_across_heads",)
+    ),
+    "nemotron_h": Modules(hybrid=_HYBRID),
+    "olmoe": Modules(layer_spec=f"{_MODELS}olmoe.olmoe_provider.olmoe_layer_spec", implied=("qk_across_heads",)),
+    "qwen2_5_vl": Modules(f"{_MODELS}qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider", vision_config="Qwen2_5_VL"),
+    "qwen3_vl": Modules(f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider", vision_config="Qwen3VL"),
+    "qwen3_vl_moe": Modules(f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider", vision_config="Qwen3VLMoe"),
+    "qwen3_5": Modules(hybrid=_QWEN35_VISION, vision_config="Qwen3_5"),
+    "qwen3_5_moe": Modules(hybrid=_QWEN35_VISION, vision_config="Qwen3_5Moe"),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Modules(hybrid=_QWEN35)),
+}
+# The configs whose class tells the family: that of a model without experts, and that of one with them.
+FAMILIES_OF_CONFIGS = {_QWEN35.config: ("qwen3_5_text", "qwen3_5_moe_text")}
+# Providers with this in their name apply these settings in layers of their own, and do not mean what Megatron's do.
+OWN_MEANINGS = {
+    "gemma": ("window_size", "window_attn_skip_freq", "softmax_scale", "rotary_seq_len_interpolation_factor")
+}
 
-# A provider is the older kind, which holds all settings at one level.
 LATENT_PROVIDER = f"{_MODELS}mla_provider.MLAModelProvider"
-PROVIDERS = {
-    "gemma3_text": f"{_MODELS}gemma.gemma3_provider.Gemma3ModelProvider",
-    "qwen2_5_vl": f"{_MODELS}qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider",
-    "qwen3_vl": f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider",
-    "qwen3_vl_moe": f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider",
-}
-
-# Layers that compute what no setting tells.
-LAYER_SPECS = {
-    "gemma3_text": f"{_MODELS}gemma.gemma3_provider.gemma3_layer_spec",
-    "olmoe": f"{_MODELS}olmoe.olmoe_provider.olmoe_layer_spec",
-    "minimax_m2": f"{_MODELS}minimax_m2.minimax_m2_provider.minimax_m2_layer_spec",
-}
 LATENT_SPEC = f"{_MODELS}deepseek.attention.get_deepseek_decoder_block_spec"
 LATENT_MTP_SPEC = f"{_MODELS}deepseek.attention.replace_mla_self_attention"
 # The last parts of the names of those that compute just what the settings say.
@@ -42,6 +77,11 @@ STOCK_SPECS = (
     *("get_gpt_decoder_block_spec", "get_gpt_layer_with_transformer_engine_spec", "get_gpt_layer_local_spec"),
     "get_transformer_block_with_experimental_attention_variant_spec",
 )
+STOCK_STACKS = ("get_default_hybrid_stack_spec", "transformer_engine_hybrid_stack_spec", "modelopt_hybrid_stack_spec")
 
 LORA = "megatron.bridge.peft.lora.LoRA"
 TOKENIZER = "megatron.bridge.training.tokenizers.config.TokenizerConfig"
+
+
+def modules_of(model_type: str | None) -> Modules:
+    return MODULES.get(model_type or "", Modules())

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture.config import MOST_LAYERS
-from mcore_bridge.architecture.saved_args import MODEL_TYPE, OWN_MODULES, WINDOW_THETA
+from mcore_bridge.architecture.saved_args import IMPLIED, MODEL_TYPE, OWN_MODULES, WINDOW_THETA
 from mcore_bridge.checkpoints.megatron_bridge import classes
 from mcore_bridge.formats.files import parsing
 from mcore_bridge.formats.run_config import read_run_config
@@ -17,8 +17,6 @@ _RENAMED = {
     "yarn_mscale_all_dim": "mscale_all_dim",
     "scale_factor": "rope_scaling_factor",
 }
-# Gemma's providers apply these in layers of their own, and so do not mean what Megatron's args do.
-_GEMMAS_OWN = ("window_size", "window_attn_skip_freq", "softmax_scale", "rotary_seq_len_interpolation_factor")
 
 
 def model_args(path: Path) -> dict[str, Any]:
@@ -33,11 +31,9 @@ def model_args(path: Path) -> dict[str, Any]:
         args |= _derived(model) | _of_its_modules(model, provider)
         args["tokenizer_model"] = (table.get("tokenizer") or {}).get("tokenizer_model")
         args["pretrained_checkpoint"] = (table.get("checkpoint") or {}).get("pretrained_checkpoint")
-        if "gemma" in provider.lower():
-            own = _gemma3(args) if args.get(MODEL_TYPE) == "gemma3_text" else {}
-            args = {key: value for key, value in args.items() if key not in _GEMMAS_OWN} | own
-        if provider.startswith("Qwen35") and args.get("hybrid_layer_pattern"):
-            args |= _with_layers_joined(args)
+        if unlike := [key for word, keys in classes.OWN_MEANINGS.items() if word in provider.lower() for key in keys]:
+            own = _own_windows(args) if classes.modules_of(args.get(MODEL_TYPE)).places_windows else {}
+            args = {key: value for key, value in args.items() if key not in unlike} | own
     if isinstance(args.get("rotary_base"), list):  # that of the windowed layers, then that of the others
         args["rotary_base"] = args["rotary_base"][-1]
     if args.get("position_embedding_type") == "mrope":
@@ -70,6 +66,7 @@ def _derived(model: dict[str, Any]) -> dict[str, Any]:
     if function := _name(model.get("activation_func")):
         gated = bool(model.get("gated_linear_unit", True))
         args |= {"swiglu": function == "silu" and gated, "quick_geglu": function == "quick_gelu" and gated}
+        args["squared_relu"] = function in ("squared_relu", "relu2")
     return args
 
 
@@ -78,15 +75,18 @@ def _of_its_modules(model: dict[str, Any], provider: str) -> dict[str, Any]:
     spec = _name(model.get("transformer_layer_spec"))
     if model.get("vision_config"):
         return {OWN_MODULES: "a vision tower"}
-    if provider == _name(classes.QWEN35[0]):
-        return {MODEL_TYPE: "qwen3_5_moe_text" if model.get("num_moe_experts") else "qwen3_5_text"}
-    for model_type, known in classes.LAYER_SPECS.items():
-        if spec == _name(known):
-            return {MODEL_TYPE: model_type}
+    for config, (dense, sparse) in classes.FAMILIES_OF_CONFIGS.items():
+        if provider == _name(config):
+            return {MODEL_TYPE: sparse if model.get("num_moe_experts") else dense}
+    for model_type, modules in classes.MODULES.items():
+        if spec and spec == _name(modules.layer_spec):
+            return {MODEL_TYPE: model_type, IMPLIED: modules.implied}
+    if (stack := _name(model.get("hybrid_stack_spec"))) and stack not in classes.STOCK_STACKS:
+        return {OWN_MODULES: stack}
     return {OWN_MODULES: spec} if spec and spec not in classes.STOCK_SPECS else {}
 
 
-def _gemma3(args: dict[str, Any]) -> dict[str, Any]:
+def _own_windows(args: dict[str, Any]) -> dict[str, Any]:
     pattern = args["interleaved_attn_pattern"]  # each layer's kind, or how many with a window precede how many without
     if isinstance(pattern[0], str):
         sliding = [int(kind == "sliding_attention") for kind in pattern]
@@ -98,16 +98,4 @@ def _gemma3(args: dict[str, Any]) -> dict[str, Any]:
         WINDOW_THETA: args["rotary_base"][0],
         "softmax_scale": args.get("softmax_scale"),
         "rotary_seq_len_interpolation_factor": args.get("rope_scaling_factor"),
-    }
-
-
-def _with_layers_joined(args: dict[str, Any]) -> dict[str, Any]:
-    """A hybrid model counts attention and the MLP as a layer each, with a letter for each one's kind."""
-    letters = args["hybrid_layer_pattern"].partition("/")[0].replace("|", "")
-    if set(letters[::2]) - set("G*") or set(letters[1::2]) - set("E-") or len(letters) % 2:
-        raise ValueError(f"the hybrid_layer_pattern {letters} does not alternate attention and an MLP")
-    return {
-        "num_layers": len(letters) // 2,
-        "linear_attention_freq": [int(letter == "G") for letter in letters[::2]],
-        "moe_layer_freq": [int(letter == "E") for letter in letters[1::2]],
     }

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.architecture.definition import Activation, Architecture, Multipliers
-from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, SPLIT_LAYERS, TOOLS
+from mcore_bridge.architecture import hybrid
+from mcore_bridge.architecture.definition import Activation, Architecture
+from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, SPLIT_LAYERS, TOOLS, TOWER_IN_MEGATRON
 from mcore_bridge.architecture.family import layer_types
+from mcore_bridge.architecture.layers import Block
 from mcore_bridge.architecture.megatron_args import VOCAB_MULTIPLE, core_gaps, to_args
 from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, YarnScaling
 from mcore_bridge.checkpoints.megatron_bridge import classes
@@ -27,19 +29,14 @@ _NOT_OF_THE_LAYERS = (
     *("make_vocab_size_divisible_by", "untie_embeddings_and_output_weights", "add_position_embedding", "num_experts"),
     *("position_embedding_type", "rotary_base", "rotary_percent", "rotary_seq_len_interpolation_factor", "quick_geglu"),
     *("use_rope_scaling", "rope_scaling_factor", "apply_layernorm_1p", "bias_swiglu_fusion", "bias_gelu_fusion"),
+    *("squared_relu", "hybrid_override_pattern"),
 )
 _YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 _ACTIVATIONS = {
     "silu": "torch.nn.functional.silu",
     "gelu_tanh": "megatron.core.activations.fast_gelu",
     "quick_gelu": "megatron.core.fusions.fused_bias_geglu.quick_gelu",
-}
-_VISION_CONFIGS = {
-    "qwen2_5_vl": "Qwen2_5_VL",
-    "qwen3_vl": "Qwen3VL",
-    "qwen3_vl_moe": "Qwen3VLMoe",
-    "qwen3_5": "Qwen3_5",
-    "qwen3_5_moe": "Qwen3_5Moe",
+    "relu2": "megatron.core.activations.squared_relu",
 }
 _SPECIAL_TOKENS = ("video_token_id", "vision_start_token_id", "vision_end_token_id")
 
@@ -51,21 +48,40 @@ def require_buildable(model: Model) -> None:
         raise BridgeError(f"{_TOOL.name}'s models have no classification or value head. Leave --dialect out.")
     if model_type not in _TOOL.models and (arch.tower or arch.norms.after or arch.norms.qk_across_heads):
         raise BridgeError(f"{_TOOL.name} {_TOOL.version} has no modules for a {model_type} model. Leave --dialect out.")
+    if model_type not in _TOOL.models and (blocks := _beyond_our_file(model)):
+        raise BridgeError(
+            f"No run_config.yaml is written from which {_TOOL.name} would build this model's {blocks[0].title}. "
+            "Leave --dialect out."
+        )
+
+
+def _beyond_our_file(model: Model) -> list[Block]:
+    """The blocks that would be missing from its model. Only its hybrid model's own layers are chosen by a setting."""
+    is_built = model.arch.hybrid and classes.modules_of(model.family.model_type).hybrid
+    return [block for block in model.arch.more_blocks if not (is_built and block.replaces)]
 
 
 def gaps(model: Model) -> list[str]:
     """What this model computes, and the one that Megatron-Bridge builds from our file does not."""
-    arch, model_type = model.arch, model.family.model_type
-    own = []
+    arch, modules = model.arch, classes.modules_of(model.family.model_type)
+    own = [block.title for block in _beyond_our_file(model) if not any(block.gaps(arch))]
+    if SPLIT_LAYERS in model.respellings and not modules.hybrid:
+        own.append("the hybrid model's layers, whose keys the output has")
     if arch.tower and arch.rope.scaling:
         own.append("rope scaling in a model with a vision tower")
-    if model_type == "gemma3_text":
+    if modules.places_windows:
         if not isinstance(arch.rope.scaling, LinearScaling | None):
-            own.append("any but linear rope scaling in Gemma 3")
-        scales = Multipliers(logits_cap=arch.multipliers.logits_cap)
-        arch = replace(arch, window=None, multipliers=scales, norms=replace(arch.norms, after=False))
-    arch = replace(arch, tower=None, norms=replace(arch.norms, qk_across_heads=False), activation=Activation())
-    return [*own, *core_gaps(arch)]
+            own.append("any but linear rope scaling beside windows with a rope of their own")
+        arch = replace(arch, window=None)
+    if "scaled_embedding" in modules.implied:
+        arch = replace(arch, multipliers=replace(arch.multipliers, embedding=1.0))
+    norms = replace(
+        arch.norms,
+        after=arch.norms.after and "norms_after" not in modules.implied,
+        qk_across_heads=arch.norms.qk_across_heads and "qk_across_heads" not in modules.implied,
+    )
+    tower = None if modules.vision_config else arch.tower
+    return [*own, *core_gaps(replace(arch, tower=tower, norms=norms, activation=Activation()))]
 
 
 def lay_out(
@@ -99,21 +115,21 @@ def _with_engine(spec: str) -> dict[str, Any]:
 
 def _model(model: Model, dtype: str, source: Mapping[str, Any]) -> dict[str, Any]:
     arch, model_type = model.arch, model.family.model_type
-    layers, outer = _layers(arch, model_type, dtype), _around_the_layers(arch) | _tower(arch, model_type)
-    if model_type in classes.LAYER_SPECS:
-        outer["transformer_layer_spec"] = _named(classes.LAYER_SPECS[model_type])
+    modules = classes.modules_of(model_type)
+    layers, outer = _layers(arch, model_type, dtype), _around_the_layers(arch) | _tower(model, modules)
+    if modules.layer_spec:
+        outer["transformer_layer_spec"] = _named(modules.layer_spec)
     if arch.latent:
         layers["q_lora_rank"] = arch.latent.q_rank  # None is not its default.
         layers["kv_channels"] = arch.latent.rope_dim  # Its export makes that the config's head_dim.
         outer["transformer_layer_spec"] = _with_engine(classes.LATENT_SPEC)
         outer["mtp_layer_spec_transform"] = _named(classes.LATENT_MTP_SPEC)
-    if provider := classes.LATENT_PROVIDER if arch.latent else classes.PROVIDERS.get(model_type):
-        own = _gemma3(arch) if model_type == "gemma3_text" else {}
+    if provider := classes.LATENT_PROVIDER if arch.latent else modules.provider:
+        own = _own_windows(arch) if modules.places_windows else {}
         return {"_target_": provider, **layers, **outer, **own, **source}
-    config, builder, of_layers = classes.GPT
-    if SPLIT_LAYERS in model.respellings:
-        config, builder, of_layers = classes.QWEN35_VISION if arch.tower else classes.QWEN35
-        layers, outer = _as_hybrid(arch, layers, outer)
+    config, builder, of_layers, stack = modules.hybrid or classes.GPT
+    if modules.hybrid:
+        layers, outer = _as_hybrid(arch, layers, outer | ({"hybrid_stack_spec": _named(stack)} if stack else {}))
     # A builder's config names its activation by a word.
     layers["activation_func"] = _ACTIVATIONS[arch.activation.function].rpartition(".")[2]
     transformer = {"_target_": of_layers, **layers}
@@ -166,7 +182,7 @@ def _around_the_layers(arch: Architecture) -> dict[str, Any]:
     }
 
 
-def _gemma3(arch: Architecture) -> dict[str, Any]:
+def _own_windows(arch: Architecture) -> dict[str, Any]:
     window, scaling = arch.window, arch.rope.scaling
     return {
         "window_size": window.size if window else arch.max_positions,
@@ -181,26 +197,26 @@ def _gemma3(arch: Architecture) -> dict[str, Any]:
 def _as_hybrid(
     arch: Architecture, layers: Mapping[str, Any], outer: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings for `SPLIT_LAYERS`, in which each layer's kind is a letter."""
-    mlp = "E" if arch.moe else "-"
-    letters = "".join(("G" if arch.block_in("attention", layer) else "*") + mlp for layer in range(arch.layers))
+    """The settings for the hybrid model, in which each layer's kind is a letter."""
+    letters, mtp = hybrid.pattern(arch), hybrid.mtp_pattern(arch)
     changes = {
         "num_layers": len(letters),
         "is_hybrid_model": True,
-        "linear_attention_freq": [int(letter == "G") for letter in letters],
-        "moe_layer_freq": [int(letter == "E") for letter in letters],
-        "mtp_hybrid_override_pattern": f"*{mlp}",
+        "moe_layer_freq": [int(letter == hybrid.EXPERTS) for letter in letters],
+        "mtp_hybrid_override_pattern": mtp,
     }
+    if arch.delta_net:
+        changes["linear_attention_freq"] = [int(letter == arch.delta_net.letter) for letter in letters]
     around = {key: value for key, value in outer.items() if not key.startswith("rope_scaling")}
-    around["hybrid_layer_pattern"] = f"{letters}/" + "/".join([f"*{mlp}"] * arch.mtp_layers)
-    around["hybrid_stack_spec"] = _named(classes.QWEN35_VISION_STACK if arch.tower else classes.QWEN35_STACK)
+    around["hybrid_layer_pattern"] = f"{letters}/" + "/".join([mtp] * arch.mtp_layers)
     if arch.tower:  # This config has them among the layers' settings.
         changes |= {key: around.pop(key) for key in ("mrope_section", "spatial_merge_size")}
     return {**layers, **changes}, around
 
 
-def _tower(arch: Architecture, model_type: str) -> dict[str, Any]:
-    if (tower := arch.tower) is None:
+def _tower(model: Model, modules: classes.Modules) -> dict[str, Any]:
+    tower, model_type = model.arch.tower, model.family.model_type
+    if tower is None or modules.vision_config is None:
         return {}
     module = f"transformers.models.{model_type}.configuration_{model_type}"
     vision = {key: value for key, value in tower.config["vision_config"].items() if "dtype" not in key}
@@ -208,10 +224,10 @@ def _tower(arch: Architecture, model_type: str) -> dict[str, Any]:
         "position_embedding_type": "mrope",
         "scatter_embedding_sequence_parallel": False,
         "mrope_section": [tower.rope_axes.count(axis) for axis in range(3)],
-        "vision_config": {"_target_": f"{module}.{_VISION_CONFIGS[model_type]}VisionConfig", **vision},
+        "vision_config": {"_target_": f"{module}.{modules.vision_config}VisionConfig", **vision},
         "image_token_id": tower.image_token,
         **{key: tower.config[key] for key in _SPECIAL_TOKENS if tower.config.get(key) is not None},
     }
-    if model_type != "qwen2_5_vl":  # That one's tower is transformers' own module.
+    if TOWER_IN_MEGATRON in model.respellings:  # Any other tower is transformers' own module.
         settings["spatial_merge_size"] = tower.settings["spatial_merge_size"]
     return settings

@@ -89,7 +89,7 @@ class ExportArguments:
     output_dir: str | None = _flag(HOW, "default: <source>-mcore or <source>-hf, beside the source")
     exist_ok: bool = _flag(HOW, "write into a folder that is not empty, replacing an earlier output", False)
     torch_dtype: str | None = _flag(HOW, "float32, float16 or bfloat16; default: each tensor keeps its own")
-    quant_method: Literal["fp8"] | None = _flag(HOW, "quantise a Hugging Face output for serving, in 128 x 128 blocks")
+    quant_method: Literal["fp8", "int4", "mxfp4"] | None = _flag(HOW, "quantise a Hugging Face output for serving")
     max_shard_size: str | int = _flag(HOW, "the largest weight file", "5GB")
     transformer_impl: Literal["transformer_engine", "local"] = _flag(
         HOW, "the layer spec whose key names to write", "transformer_engine"

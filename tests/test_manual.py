@@ -84,12 +84,19 @@ def mindspore_runs(here):
     mindspore.save_weights(Path("llama_lora-1_10.safetensors"), weights)
 
 
+def quantised(here):
+    plain, release = here("plain", "gpt_oss-square"), "openai/gpt-oss-20b"
+    export(ExportArguments(model=plain, output_dir=release, to_hf=True, quant_method="mxfp4"))
+    as_megatron_lm_wrote(plain, "run/checkpoints")
+
+
 SETTINGS = {
     "README.md": readme,
     "docs/adding-a-family.md": lambda here: here("path/to/acme", "qwen2"),
     "docs/deepspeed.md": deepspeed,
     "docs/lora.md": lora,
     "docs/mindspore.md": mindspore_runs,
+    "docs/quantised.md": quantised,
 }
 
 

@@ -154,7 +154,7 @@ class Bridge:
         peft_format: bool = False,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
-        quant_method: Literal["fp8"] | None = None,
+        quant_method: Literal["fp8", "int4", "mxfp4"] | None = None,
         rank0_only: bool = False,
         bucket_size: int | str = BUCKET_BYTES,
         fused_experts: bool = False,

@@ -1,6 +1,6 @@
 """What the exports of a `Bridge` do."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from mcore_bridge.bridge.subject import Subject, as_dtype
-from mcore_bridge.checkpoints.quantised import fp8_matrices
+from mcore_bridge.checkpoints.quantised import quantiser_for
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.live import batches as batching
-from mcore_bridge.live import fp8, loading
+from mcore_bridge.live import four_bits, fp8, loading
 from mcore_bridge.live.changes import Change, Feed, export_changes
 from mcore_bridge.live.exchange import Step, received
 from mcore_bridge.live.live_layout import Headers
@@ -24,7 +24,6 @@ from mcore_bridge.modeling.model import torch_dtype
 from mcore_bridge.modeling.ranks import world
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transforms.cast import CastStore
-from mcore_bridge.transforms.fp8 import Fp8Target
 
 Named = tuple[str, torch.Tensor]
 
@@ -99,14 +98,15 @@ def _agree(form: Form, route: Route, **more: Any) -> None:
     """Refuse bad options, and those that differ between ranks, which would then mistake one another's bytes."""
 
     def settled() -> dict[str, Any]:
-        if form.quant_method not in (None, "fp8") or (form.quant_method and form.peft_format):
+        if form.quant_method not in (None, "fp8", "int4", "mxfp4") or (form.quant_method and form.peft_format):
             raise BridgeError(
-                f"quant_method is {form.quant_method!r}. Only whole weights can be quantised, and only to fp8."
+                f"quant_method is {form.quant_method!r}. Only whole weights can be quantised, and only to fp8, "
+                "int4 or mxfp4."
             )
         if form.quant_method and form.fused_experts:
             raise BridgeError(
-                "FP8 has the names and shapes of the checkpoint, and fused_experts those of transformers' unquantised "
-                "modules. Leave out one of quant_method and fused_experts."
+                "A quantised export has the names and shapes of the checkpoint, and fused_experts those of "
+                "transformers' plain modules. Leave out one of quant_method and fused_experts."
             )
         try:
             _ = route.target
@@ -126,9 +126,16 @@ def _agree(form: Form, route: Route, **more: Any) -> None:
 def _steps(subject: Subject, live: LiveModel, form: Form, route: Route) -> Iterator[Step]:
     if form.peft_format:
         return _peft_steps(subject, live, form, route)
-    layout, chosen = live.layout_for(form.fused_experts), _quantised(subject, form)
+    layout, dtype = live.layout_for(form.fused_experts), as_dtype(form.dtype)
     wanted = [batching.in_order(layout.exported)] if route.rank0_only else None
-    return fp8.quantised(live.steps(layout, wanted, route.target, as_dtype(form.dtype), route.bucket, chosen), chosen)
+    if not form.quant_method:
+        return live.steps(layout, wanted, route.target, dtype, route.bucket)
+    chosen, _, target, _ = quantiser_for(subject.model, form.quant_method)
+    target(plain := Headers(layout.exported_as(dtype)), chosen)  # It refuses a shape before any tensor moves.
+    steps = live.steps(layout, wanted, route.target, dtype, route.bucket, chosen)
+    if form.quant_method == "fp8":
+        return fp8.quantised(steps, chosen)
+    return four_bits.on_host(steps, plain, chosen, target)
 
 
 def _outline(subject: Subject, live: LiveModel, form: Form) -> dict[str, TensorInfo]:
@@ -136,13 +143,11 @@ def _outline(subject: Subject, live: LiveModel, form: Form) -> dict[str, TensorI
     if form.peft_format:
         store = _peft_store(subject, live.adapter_outline(), form)
     else:
-        plain = Headers(live.layout_for(form.fused_experts).exported_as(as_dtype(form.dtype)))
-        store = Fp8Target(plain, _quantised(subject, form))
+        store = Headers(live.layout_for(form.fused_experts).exported_as(as_dtype(form.dtype)))
+        if form.quant_method:
+            quantiser = quantiser_for(subject.model, form.quant_method)
+            store = quantiser.target(store, quantiser.chosen)
     return {name: store.tensors[name] for name in batching.in_order(store.tensors)}
-
-
-def _quantised(subject: Subject, form: Form) -> Collection[str]:
-    return fp8_matrices(subject.model)[0] if form.quant_method else ()
 
 
 def _peft_steps(subject: Subject, live: LiveModel, form: Form, route: Route) -> Iterator[Step]:

@@ -1,8 +1,9 @@
 """A model's description and dtype, without downloading or reading its weights."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
@@ -20,8 +21,7 @@ def describe(name: str) -> tuple[str, Description, DType]:
     """
     if not is_hub_id(name):
         name = str(absolute(name))
-        if _holds_weights(name) and not _is_unreadable(name):
-            checkpoint = open_checkpoint(name)
+        if _holds_weights(name) and (checkpoint := _opened(name)):
             tensors = checkpoint.weights.tensors
             return name, checkpoint.description.held_against(tensors.values(), name, few=0), main_dtype(tensors)
     description = Description.of_model(name)
@@ -29,10 +29,14 @@ def describe(name: str) -> tuple[str, Description, DType]:
     return name, description, parse_float_dtype(stated, f"dtype in {description.origin}")
 
 
-def _is_unreadable(name: str) -> bool:
-    """Whether the weights cannot be opened. A quantised release still has the config."""
-    scheme = scheme_in(folder_of(Path(name)))
-    return scheme is not None and not is_readable(scheme)
+def _opened(name: str) -> Checkpoint | None:
+    """The weights, unless they are quantised in a way that cannot be read. Such a release still has the config."""
+    if (scheme := scheme_in(folder_of(Path(name)))) is None:
+        return open_checkpoint(name)
+    with suppress(BridgeError):
+        if is_readable(scheme) and (checkpoint := open_checkpoint(name)).description.is_supported:
+            return checkpoint
+    return None
 
 
 def _holds_weights(name: str) -> bool:

@@ -76,13 +76,13 @@ def with_plain_values(
     own = next(filter(None, map(quantisation.scheme_in, folders)), None)
     scheme = own or description.quantization
     coded = quantisation.quantised_tensors(checkpoint.weights.tensors, saved)
-    if scheme and scheme.get("quant_method") in quantisation.READABLE:
-        if coded and (own or quantisation.scheme_by_names(saved) in quantisation.READABLE_BY_NAMES):
+    if scheme and quantisation.is_readable(scheme):
+        if own or (coded and quantisation.explains(scheme, saved)):
             from mcore_bridge.checkpoints.quantised import dequantised  # A pure copy is spared the import.
 
-            checkpoint = dequantised(checkpoint, scheme, options.dequantise_to)
+            checkpoint = dequantised(checkpoint, scheme, options.dequantise_to, saved)
             coded = quantisation.quantised_tensors(checkpoint.weights.tensors, saved)
-        own = None
+        own = own if coded else None
     # A trainer's config may be that of the quantised model that it started from. A Hugging Face folder's is its own.
     if not coded and not (own and checkpoint.format == FORMAT):
         return checkpoint

@@ -107,7 +107,7 @@ def _companions(request: Request, inputs: Inputs, source: Checkpoint) -> list[Ou
     if writing.text_only:  # These would lead a later job, or ms-swift, back to the whole model.
         own, earlier = ({k: v for k, v in table.items() if k not in _OF_A_MODEL} for table in (own, earlier))
     files = [
-        *huggingface.companion_files(source.description, dtype, writing.quantises),
+        *huggingface.companion_files(source.description, dtype, bool(writing.quant_method)),
         args_file.lay_out(earlier, {**writing.recorded, **own}),
     ]
     if writing.extra_files or writing.stop_words:

@@ -39,8 +39,8 @@ class Writing:
     target: TargetName
     merges: bool  # else adapters are written alone
     dtype: DType | None
-    quantises: bool
     text_only: bool
+    quant_method: str | None
     shard_size: int
     local_spec: bool
     layer_keys: str | None

@@ -39,8 +39,8 @@ def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
         kept = {name: name for name in never_rounded(source.model.rules) if name in source.weights.tensors}
         weights = JoinedStore(CastStore(source.weights, writing.dtype), RenamedStore(source.weights, kept))
         source = replace(source, weights=weights)
-    if writing.quantises:
-        from mcore_bridge.checkpoints.quantised import in_fp8
+    if writing.quant_method:
+        from mcore_bridge.checkpoints.quantised import quantised
 
-        source = in_fp8(source)
+        source = quantised(source, writing.quant_method)
     return source

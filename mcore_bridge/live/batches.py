@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from mcore_bridge.mapping.store import TensorInfo
-from mcore_bridge.transforms.fp8 import SCALE
 
-_PART = re.compile(rf"\.(lora_[AB]\.)?weight({SCALE})?$")
+_PART = re.compile(r"\.(lora_[AB]\.)?weight(_scale_inv|_packed|_scale|_shape)?$|(?<=_proj)_(blocks|scales)$")
 
 
 def together(names: Iterable[str]) -> list[list[str]]:

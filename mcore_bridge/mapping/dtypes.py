@@ -53,6 +53,7 @@ DTYPES = {
     )
 }
 FLOAT32, FLOAT16, BFLOAT16 = DTYPES["float32"], DTYPES["float16"], DTYPES["bfloat16"]
+E4M3, E8M0 = DTYPES["float8_e4m3fn"], DTYPES["float8_e8m0fnu"]
 
 _SPELLINGS = {
     **dict.fromkeys(("float32", "fp32", "float"), FLOAT32),

@@ -38,6 +38,14 @@ def encode(values: np.ndarray, dtype: DType, out: np.ndarray, name: str) -> None
             round_into(values, dtype, out, name)
 
 
+def rounded(values: np.ndarray, dtype: DType, name: str) -> np.ndarray:
+    """Float32 `values` as they would be in `dtype`."""
+    if dtype == FLOAT32:
+        return values
+    encode(values, dtype, bits := np.empty(values.shape, dtype.carrier), name)
+    return decode(bits, dtype)
+
+
 def _as_bfloat16(bits: np.ndarray) -> np.ndarray:
     """Round to bfloat16.
 

@@ -1,5 +1,6 @@
 """Which scheme holds for which tensors, and the schemes that cannot be read."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from mcore_bridge import Bridge, BridgeError
+from mcore_bridge.formats.huggingface.quantisation import is_readable, split_scheme
 from tests.support.models import assert_same_bits, edit_json, edit_tensors, read_json, read_tensors
 
 MODULE = "model.layers.1.mlp.up_proj"
@@ -92,22 +94,33 @@ def test_the_sources_own_scheme_holds_in_any_container(cli, fp8, tiny, tmp_path)
     assert_same_bits(tmp_path / "b", expected)
 
 
-def test_the_published_spellings_of_block_wise_fp8(cli, fp8, fixtures, tmp_path):
-    (folder, expected), seen = fp8, []
+def test_every_published_scheme_can_be_read(cli, fp8, fixtures, tmp_path):
+    (folder, expected), seen = fp8, set()
     for path in sorted((fixtures.parent / "configs").glob("*.json")):
-        config = read_json(path)
-        scheme = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
-        if not scheme or scheme["quant_method"] == "mxfp4":
-            continue
-        edit_json(folder / "config.json", quantization_config=scheme)
-        if scheme.get("weight_block_size"):
+        config, scheme = split_scheme(read_json(path))
+        assert "quant_method" not in json.dumps(config) and (scheme is None or is_readable(scheme)), path
+        if scheme and scheme.get("weight_block_size"):
+            edit_json(folder / "config.json", quantization_config=scheme)
             cli.ok("convert", folder, tmp_path / "out", "--to_hf")
             assert_same_bits(tmp_path / "out", expected)
             shutil.rmtree(tmp_path / "out")
-            seen.append(scheme["fmt"])
-        else:
-            cli.refuses("convert", folder, saying=scheme["quant_method"])
-    assert {"e4m3", "float8_e4m3fn"} <= set(seen)
+            seen.add(scheme["fmt"])
+    assert {"e4m3", "float8_e4m3fn"} <= seen
+
+
+@pytest.mark.parametrize(
+    ("scheme", "named"),
+    [
+        ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"format": "marlin-24"}}}, "format marlin-24"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "quant_algo W4A16_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_SVD"}}}, "NVFP4_SVD"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_named_even_beside_plain_weights(cli, own, scheme, named):
+    edit_json((folder := own("llama")) / "config.json", quantization_config=scheme)
+    cli.refuses("convert", folder, saying=named)
 
 
 def test_the_bridge_loads_no_such_weights(own, one_rank):

@@ -96,7 +96,7 @@ def test_batches_are_as_full_as_the_size_allows(tiny):
     ("options", "message"),
     [
         ({"quant_method": "fp8", "fused_experts": True}, "Leave out one of quant_method and fused_experts"),
-        ({"quant_method": "int4"}, "only to fp8"),
+        ({"quant_method": "awq"}, "only to fp8, int4 or mxfp4"),
         ({"peft_format": True}, "Call add_lora first"),
         ({"fuse_experts": True}, "fuse_experts is no option of an export. Those are .*fused_experts"),
         ({"device": "gpu"}, "device is 'gpu'"),

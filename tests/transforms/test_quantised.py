@@ -7,17 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core import parallel_state
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from mcore_bridge import Bridge
+from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.checkpoints.quantised import fp8_matrices
+from mcore_bridge.checkpoints.schemes import fp8, mxfp4
+from mcore_bridge.checkpoints.schemes.release import Release
 from mcore_bridge.live.loading import TensorStore, bits_of
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.mapping.dtypes import BFLOAT16
-from mcore_bridge.transforms.fp8 import Fp8Source
-from mcore_bridge.transforms.mxfp4 import Mxfp4Source
+from mcore_bridge.transforms.dequantise import Dequantised
 from tests.support.models import (
     FAMILY_VARIANTS,
     assert_same_bits,
@@ -31,6 +34,11 @@ from tests.support.models import (
 from tests.support.strategies import boxes_in, index_of
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 4]}
+
+
+def plain_store(scheme, tensors, **settings):
+    release = Release(TensorStore(tensors), Config(settings, "w"), BFLOAT16, "w")
+    return Dequantised(release.stored, dict(scheme.coded_tensors(release)), BFLOAT16)
 
 
 def random_fp8(shape, block, seed=0):
@@ -75,11 +83,83 @@ def test_fp8_is_dequantised_as_in_transformers(cli, fp8_model, tmp_path, dtype):
 @given(st.data(), st.sampled_from([(13, 10), (3, 9, 11), (4, 4)]), st.sampled_from([(4, 4), (5, 3), (128, 128)]))
 def test_any_box_of_fp8_with_partial_blocks(data, shape, block):
     values, scales = random_fp8(shape, block)
-    store, box = (
-        Fp8Source(TensorStore({"w": values, "w_scale_inv": scales}), block, BFLOAT16, "w"),
-        data.draw(boxes_in(shape)),
-    )
+    store = plain_store(fp8, {"w": values, "w_scale_inv": scales}, weight_block_size=block)
+    box = data.draw(boxes_in(shape))
     assert np.array_equal(store.read("w", box), bits_of(multiplied(values, scales, block).bfloat16())[index_of(box)])
+
+
+def powers_of_two(shape, seed):
+    bits = torch.randint(112, 122, shape, generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
+    return bits.view(torch.float8_e8m0fnu)
+
+
+def as_devstral(name, shape, seed):
+    values, scales = random_fp8(shape, shape, seed)
+    scales = scales.reshape(()).bfloat16()
+    return {"weight": values, "weight_scale_inv": scales, "activation_scale": scales * 2}
+
+
+def by_row(name, shape, seed):
+    return dict(zip(("weight", "weight_scale_inv"), random_fp8(shape, (1, shape[1]), seed), strict=True))
+
+
+def as_mxfp8(name, shape, seed):
+    values, scales = random_fp8(shape, (1, 32), seed)
+    return {"weight": values, "weight_scale_inv": powers_of_two(scales.shape, seed).view(torch.uint8)}
+
+
+def as_deepseek_v4(name, shape, seed):
+    if ".experts." in name:
+        codes = random_mxfp4(1, shape[0], shape[1] // 32, seed)[0].reshape(shape[0], -1).view(torch.int8)
+        return {"weight": codes, "scale": powers_of_two((shape[0], shape[1] // 32), seed)}
+    values, scales = random_fp8(shape, (8, 4), seed)
+    return {"weight": values, "scale": powers_of_two(scales.shape, seed)}
+
+
+@pytest.mark.parametrize(
+    ("parts_of", "settings"),
+    [
+        (as_devstral, {"activation_scheme": "static", "weight_block_size": None}),
+        (by_row, {"weight_block_size": None}),
+        (as_mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}),
+        (as_deepseek_v4, {"scale_fmt": "ue8m0"}),
+    ],
+)
+def test_the_other_kinds_of_fp8_are_dequantised_as_in_transformers(cli, own, tmp_path, parts_of, settings):
+    folder = own("qwen3_moe", moe_intermediate_size=64, head_dim=16, num_hidden_layers=1)
+    expected = read_tensors(folder)
+
+    def quantise(tensors):
+        for seed, name in enumerate([name for name in tensors if name.endswith("_proj.weight")]):
+            parts = parts_of(name, tensors[name].shape, seed)
+            tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+            expected[name] = Fp8Dequantize(None)._dequantize_one(*list(parts.values())[:2], torch.bfloat16)
+
+    edit_tensors(folder, quantise)
+    edit_json(folder / "config.json", quantization_config=FP8 | settings, expert_dtype="fp4")
+    said = cli.ok("convert", folder, tmp_path / "mcore")
+    assert ("activation_scale" in said.out + said.err) == (parts_of is as_devstral)
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "plain")
+    assert_same_bits(tmp_path / "plain", expected)
+    assert "expert_dtype" not in read_json(tmp_path / "plain/config.json")
+
+
+@pytest.mark.parametrize(
+    ("parts_of", "name"), [(as_devstral, ""), (by_row, ""), (as_deepseek_v4, ""), (as_deepseek_v4, ".experts.")]
+)
+def test_boxes_large_enough_for_a_table_of_products(parts_of, name):
+    parts = parts_of(name, (264, 2048), 0)
+    block = [8, 4] if parts_of is as_deepseek_v4 else None
+    store = plain_store(fp8, {f"w.{part}": tensor for part, tensor in parts.items()}, weight_block_size=block)
+    expected = bits_of(Fp8Dequantize(None)._dequantize_one(*list(parts.values())[:2], torch.bfloat16))
+    for box in ((range(264), range(2048)), (range(3, 260, 2), range(37, 2001)), (range(264), range(1, 2048, 3))):
+        assert np.array_equal(store.read("w.weight", box), expected[index_of(box)])
+
+
+def test_a_large_matrix_with_partial_blocks_of_the_default_size():
+    values, scales = random_fp8((1100, 2100), (128, 128))
+    store = plain_store(fp8, {"w": values, "w_scale_inv": scales})
+    assert np.array_equal(store.read("w"), bits_of(multiplied(values, scales, (128, 128)).bfloat16()))
 
 
 def random_mxfp4(experts, rows, groups, seed=0):
@@ -91,7 +171,7 @@ def random_mxfp4(experts, rows, groups, seed=0):
 @given(st.data())
 def test_any_box_of_square_mxfp4(data):
     blocks, scales = random_mxfp4(3, 64, 2)
-    store = Mxfp4Source(TensorStore({"w_blocks": blocks, "w_scales": scales}), BFLOAT16, "w")
+    store = plain_store(mxfp4, {"w_blocks": blocks, "w_scales": scales})
     box = data.draw(boxes_in((3, 64, 64)))
     assert np.array_equal(store.read("w", box), bits_of(convert_moe_packed_tensors(blocks, scales))[index_of(box)])
 
@@ -120,8 +200,9 @@ def test_a_gpt_oss_in_mxfp4_with_square_experts(cli, own, tmp_path):
     ("config", "dropped", "named"),
     [
         ({"weight_block_size": [4, 4]}, None, "in blocks of [4, 4]"),
-        ({"weight_block_size": None}, None, "weight_block_size"),
-        ({"activation_scheme": "static"}, None, "activation_scheme"),
+        ({"weight_block_size": None}, None, "where [1, 1] in"),
+        ({"weight_block_size": [8]}, None, "weight_block_size"),
+        ({"fmt": "e5m2"}, None, "with the fmt e5m2"),
         ({"quant_method": "gptq"}, None, "gptq"),
         ({}, "model.layers.1.self_attn.o_proj.weight_scale_inv", "o_proj.weight_scale_inv is missing"),
     ],

@@ -13,11 +13,27 @@ from mcore_bridge.mapping.store import TensorInfo
 
 Scheme = dict[str, Any]  # as `quantization_config` has it
 
-READABLE = ("fp8", "mxfp4")
-READABLE_BY_NAMES = ("block-wise FP8", "MXFP4")
+_SCALED = "per-tensor or per-channel scales, as ModelOpt and compressed-tensors write"
+# For each method that can be read, the marks that its tensors may have.
+_READABLE: dict[str, tuple[str | None, ...]] = {
+    "fp8": ("FP8", _SCALED, None),
+    "mxfp8": ("FP8",),
+    "mxfp4": ("MXFP4",),
+    "compressed-tensors": ("compressed-tensors", _SCALED),
+    "modelopt": ("ModelOpt", _SCALED),
+}
+MODELOPT_ALGORITHMS = (
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "W8A16"),
+    *("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
+)
+_COMPRESSED_FORMATS = (
+    *("dense", "mixed-precision", "naive-quantized", "int-quantized", "float-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+_MODELOPT_FILE = "hf_quant_config.json"
 # A loader that finds one of these takes the weights beside it for quantised.
 SIDE_FILES = {
-    "hf_quant_config.json": "modelopt",
+    _MODELOPT_FILE: "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "quantization_config.json": "an unnamed scheme",
@@ -27,13 +43,13 @@ _KEYS = ("quantization_config", "compression_config")
 # The tensors that each scheme keeps beside a weight or in its place. The first that is found names it.
 _MARKS = {
     "bitsandbytes": r"\.(absmax|quant_map|quant_state\.\w+|SCB)$",
-    "compressed-tensors": r"\.weight_(packed|shape|zero_point|global_scale)$",
+    "compressed-tensors": r"\.weight_(packed|shape|zero_point|global_scale|g_idx)$",
     "GPTQ": r"\.g_idx$",
     "AWQ or GPTQ": r"\.(qweight|qzeros)$",
     "ModelOpt": r"\.weight_scale_2$|_quantizer\._",
-    "block-wise FP8": r"_scale_inv$",
+    "FP8": r"_scale_inv$",
     "MXFP4": r"_proj_(blocks|scales)$",
-    "per-tensor or per-channel scales, as ModelOpt and compressed-tensors write": r"\.(weight_scale|scale_weight)$",
+    _SCALED: r"\.(weight_scale|scale_weight)$",
 }
 _MATRIX_OF_A_LAYER = re.compile(r"(layers|\.\d+)\..*(weight\d*|weight_packed|_proj|_blocks)$")
 
@@ -49,10 +65,16 @@ def split_scheme(config: Mapping[str, Any]) -> tuple[dict[str, Any], Scheme | No
             scheme = scheme or inner
         else:
             plain[key] = value
+    if scheme and "expert_dtype" in plain:  # DeepSeek-V4 keeps this part of its scheme outside.
+        scheme = {"expert_dtype": plain.pop("expert_dtype"), **scheme}
     return plain, scheme
 
 
 def scheme_of_side_files(folder: Path) -> Scheme | None:
+    with suppress(BridgeError):  # A damaged one still names the scheme.
+        if (folder / _MODELOPT_FILE).is_file():
+            settings = read_json(folder / _MODELOPT_FILE)
+            return {**(_table(settings.get("quantization")) or settings), "quant_method": "modelopt"}
     return next(({"quant_method": name} for file, name in SIDE_FILES.items() if (folder / file).is_file()), None)
 
 
@@ -64,13 +86,47 @@ def scheme_in(folder: Path) -> Scheme | None:
 
 
 def is_readable(scheme: Scheme) -> bool:
-    in_blocks = bool(scheme.get("weight_block_size")) and scheme.get("activation_scheme") != "static"
-    return scheme.get("quant_method") == "mxfp4" or (scheme.get("quant_method") == "fp8" and in_blocks)
+    return name_of(scheme) in _READABLE and not _obstacle(scheme)
+
+
+def explains(scheme: Scheme, names: Collection[str]) -> bool:
+    """Whether tensors of these names could be in this scheme, which is another folder's."""
+    return scheme_by_names(names) in _READABLE.get(name_of(scheme), ())
+
+
+def _obstacle(scheme: Scheme) -> str | None:
+    """The setting that keeps a known method from being read."""
+    method = name_of(scheme)
+    if method == "fp8" and scheme.get("fmt") not in (None, "e4m3", "e4m3fn", "float8_e4m3fn"):
+        return f"the fmt {scheme['fmt']}"
+    if method == "compressed-tensors":
+        if _table(scheme.get("sparsity_config")).get("format", "dense") != "dense":
+            return "a sparsity_config"
+        if scheme.get("transform_config"):
+            return "a transform_config"
+        formats = (part.get("format") for part in (scheme, *_tables_in(scheme.get("config_groups"))))
+        return next((f"the format {name}" for name in formats if name and name not in _COMPRESSED_FORMATS), None)
+    if method == "modelopt":
+        if "quant_algo" not in scheme and not scheme.get("config_groups") and not scheme.get("kv_cache_quant_algo"):
+            return "no quant_algo"
+        known = (None, "MIXED_PRECISION", *MODELOPT_ALGORITHMS)
+        algorithms = (part.get("quant_algo") for part in (scheme, *_tables_in(scheme.get("quantized_layers"))))
+        return next((f"the quant_algo {name}" for name in algorithms if name not in known), None)
+    return None
+
+
+def _table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _tables_in(value: object) -> list[dict[str, Any]]:
+    return list(map(_table, _table(value).values()))
 
 
 def name_of(scheme: Scheme) -> str:
     unnamed = "bitsandbytes" if scheme.keys() & {"load_in_4bit", "load_in_8bit"} else "an unnamed scheme"
-    return str(scheme.get("quant_method") or ("modelopt" if "quant_algo" in scheme else unnamed))
+    name = str(scheme.get("quant_method") or ("modelopt" if "quant_algo" in scheme else unnamed))
+    return "modelopt" if name.startswith("modelopt_") else name
 
 
 def scheme_by_names(names: Collection[str]) -> str | None:
@@ -83,7 +139,7 @@ def quantised_tensors(tensors: Mapping[str, TensorInfo], saved: Collection[str])
     narrow = [
         name
         for name, info in tensors.items()
-        if (info.dtype.itemsize == 1 or "int" in info.dtype.name) and len(info.shape) > 1
+        if (info.dtype.itemsize == 1 or ("int" in info.dtype.name and info.dtype.itemsize < 8)) and len(info.shape) > 1
     ]
     if narrow and scheme_by_names(saved):
         return [name for name in narrow if not name.endswith("bias")]  # GPT-2 stores its masks under that name.
@@ -101,13 +157,15 @@ def refusal(
 ) -> str:
     """Why the `coded` tensors, or weights of this `scheme`, cannot be read."""
     name = name_of(scheme) if scheme else scheme_by_names(saved) or "its scales are missing"
+    obstacle = f" with {setting}" if scheme and (setting := _obstacle(scheme)) else ""
     way_out = "Convert the model's unquantised release, or dequantise it with the library that wrote it."
     if not coded:
         return (
-            f"{origin} is quantised ({name}), by its config or a file beside it, and that cannot be read. {way_out} "
-            "If the weights are plain, remove that statement."
+            f"{origin} is quantised ({name}){obstacle}, by its config or a file beside it, and that cannot be read. "
+            f"{way_out} If the weights are plain, remove that statement."
         )
     return (
-        f"{origin} is quantised ({name}): it has {some_of(coded, 2)} in {tensors[coded[0]].dtype}. Only block-wise "
-        f"FP8 and MXFP4 can be read, under Hugging Face names and with their config.json. {way_out}"
+        f"{origin} is quantised ({name}){obstacle}: it has {some_of(coded, 2)} in {tensors[coded[0]].dtype}, which "
+        f"cannot be read. FP8, MXFP4 and most files of compressed-tensors and ModelOpt can, under Hugging Face names "
+        f"and with their config.json. {way_out}"
     )

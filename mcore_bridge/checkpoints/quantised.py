@@ -95,13 +95,15 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
         for rule, far in matrices
         if rule.key_prefix != VISUAL and "linear_" in rule.key and rule.key.endswith(".weight")
         if far.axes == (0, 1) and len(far.shape) == 2
+        if "linear_weights_proj" not in rule.key  # Servers keep the weights of an indexer's heads in float32.
     }
     if not chosen:
         raise BridgeError(f"A {model.family.model_type} model has no matrices that servers take in FP8.")
     others = (far.name.removesuffix(".weight") for _, far in matrices if far.name not in chosen)
     # Servers look for a layer's experts under the name of their module, and take them for FP8 if that is not listed.
     stacks = (far.name for rule, far in matrices if rule.expert is not None and far.name not in chosen)
-    modules = (re.sub(*model.family.expert_module, name) for name in stacks)
+    modules = [re.sub(*model.family.expert_module, name) for name in stacks]
+    modules += [name.replace(".moe.", ".mlp.") for name in modules]  # transformers renames that block, but not here.
     return chosen, list(dict.fromkeys([*others, *modules, "lm_head"]))
 
 

@@ -1,5 +1,7 @@
 """FP8 and MXFP4, against transformers' own dequantisation."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -27,6 +29,7 @@ from tests.support.models import (
     edit_json,
     edit_tensors,
     load_model,
+    maker_of,
     read_json,
     read_tensors,
     tiny_config,
@@ -258,8 +261,13 @@ def test_transformers_expects_fp8_in_just_the_modules_that_have_it(variant):
     if hasattr(config, "mlp_hidden_act"):  # transformers' FP8 experts look only for the usual name.
         config.hidden_act = config.mlp_hidden_act
     with torch.device("meta"):
-        served = (AutoModelForImageTextToText if model.arch.tower else AutoModelForCausalLM).from_config(config)
+        served = maker_of(variant).build(
+            config, AutoModelForImageTextToText if model.arch.tower else AutoModelForCausalLM
+        )
     scheme = FineGrainedFP8Config(weight_block_size=(2, 2), modules_to_not_convert=others)
-    FineGrainedFP8HfQuantizer(scheme, pre_quantized=True).preprocess_model(served)
+    FineGrainedFP8HfQuantizer(scheme, pre_quantized=True)._process_model_before_weight_loading(served)
     expected = {name.rpartition(".")[0] for name, _ in served.named_parameters() if name.endswith("_scale_inv")}
-    assert expected == {Sites(model).in_memory(name).removesuffix(".weight") for name in chosen}
+    if fused := model.family.qkv_apart_in_memory:
+        expected = {re.sub(r"self_attn\.[qkv]_proj", fused, name) for name in expected}
+    ours = {Sites(model).in_memory(name).removesuffix(".weight") for name in chosen}
+    assert set(map(model.family.published, expected)) == set(map(model.family.published, ours))

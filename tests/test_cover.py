@@ -21,6 +21,7 @@ CASES = [case for case in (*test_bridge.CASES, *test_in_the_bridge.CASES) if "op
 CASES += test_stock_loaders.SHARDED
 IN_CI = [case for case in CASES if not case.exhaustive]
 SET_BY_NO_FAMILY = {"latent.norm_eps"}
+WITHOUT_STAGES = {"BorrowedChoice", "BorrowedKeys", "LayerInputs", "Indexer.interleaved"}
 
 
 def axes(case):
@@ -43,7 +44,7 @@ def test_ci_splits_each_block(axis, prefix):
     """For a new block, add a variant that has it to `VARIANTS` and `COVERING`."""
     wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)} - SET_BY_NO_FAMILY
     split = {block for _, block, along in covered(IN_CI) if along == axis and block.startswith(prefix)}
-    assert split == wanted
+    assert split == wanted - (WITHOUT_STAGES if axis == PIPELINE else set())
 
 
 def test_ci_uses_each_axis():
@@ -66,7 +67,8 @@ def test_the_gpu_tests_in_ci_split_each_block(function, axis, prefix):
     wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)} - SET_BY_NO_FAMILY
     assert wanted - set().union(*map(blocks, cases)) <= {"head", "head.per_token"}
     only_local = set().union(*map(blocks, cases)) - set().union(*map(blocks, on_engine))
-    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before"}
+    sparse = {"BorrowedChoice", "Indexer", "Indexer.interleaved", "no Indexer.interleaved"}
+    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before", *sparse}
 
 
 def test_one_card_trains_each_family():

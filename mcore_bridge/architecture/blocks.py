@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
-from mcore_bridge.mapping.links import Window
+from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule, stack_rows
 
 GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj")
@@ -126,15 +126,19 @@ def with_copies(rules: Iterable[Rule], copies: Mapping[str, Sequence[str]]) -> I
     return (replace(rule, copies=tuple(copies.get(rule.key, ()))) for rule in rules)
 
 
+def with_names(rules: Iterable[Rule], **names: str) -> Iterator[Rule]:
+    """The rules, with other words for these parts of their Hugging Face tensors' names."""
+    for rule in rules:
+        links = ((near, far, (names.get(part, part) for part in far.name.split("."))) for near, far in rule.links)
+        yield replace(rule, links=tuple(Link(near, far._replace(name=".".join(parts))) for near, far, parts in links))
+
+
 def attention(
     layer: Scope,
     name: str = "self_attn",
     norm: str = "input_layernorm",
     qkv: Sequence[Linear] | None = None,
     out: Linear | None = None,
-    *,
-    qk_norms: tuple[str, str] = ("q_norm", "k_norm"),
-    sinks: str = "sinks",
 ) -> Iterator[Rule]:
     """The rules for one layer's attention.
 
@@ -149,12 +153,12 @@ def attention(
     if arch.scores.output_gate and arch.dialect == "megatron":
         parts = list(_gates_after_queries(parts, arch.head_dim))
     yield from layer.column("self_attention.linear_qkv", parts, arch.qkv_bias)
-    for part, channels, module in zip("qk", (queries, keys), qk_norms, strict=True) if arch.qk_norm else ():
+    for part, channels in (("q", queries), ("k", keys)) if arch.qk_norm else ():
         size, axis = (channels, 0) if arch.norms.qk_across_heads else (arch.head_dim, None)
-        weight = layer.tensor(f"{name}.{module}.weight", size)
+        weight = layer.tensor(f"{name}.{part}_norm.weight", size)
         yield layer.rule(f"self_attention.{part}_layernorm.weight", weight, tp_axis=axis)
     if arch.scores.sinks:
-        offsets = layer.tensor(f"{name}.{sinks}", arch.heads)
+        offsets = layer.tensor(f"{name}.sinks", arch.heads)
         yield layer.rule("self_attention.core_attention.softmax_offset", offsets, tp_axis=0)
     out = out or layer.linear(f"{name}.o_proj", hidden, queries)
     yield from layer.row("self_attention.linear_proj", out, arch.attention_output_bias)

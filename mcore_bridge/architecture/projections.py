@@ -23,11 +23,11 @@ class Projections(Block):
     def value_dim(self, arch: Architecture) -> int:
         return arch.head_dim
 
-    def rules(self, layer: blocks.Scope, sinks: str = "sinks") -> Iterator[Rule]:
+    def rules(self, layer: blocks.Scope) -> Iterator[Rule]:
         arch, hidden, rows = layer.arch, layer.arch.hidden_size, self.rows(layer.arch)
         qkv = [layer.linear(f"self_attn.{part}_proj", arch.kv_heads * count, hidden) for part, count in rows.items()]
         out = layer.linear("self_attn.o_proj", hidden, arch.heads * self.value_dim(arch))
-        rules = blocks.attention(layer, qkv=qkv, out=out, sinks=sinks)
+        rules = blocks.attention(layer, qkv=qkv, out=out)
         return (rule for rule in rules if "k" in rows or ".k_layernorm." not in rule.key)
 
     def split_sizes(self, arch: Architecture) -> dict[str, int]:
@@ -47,8 +47,8 @@ class NarrowValues(Projections):
     def value_dim(self, arch: Architecture) -> int:
         return self.dim
 
-    def rules(self, layer: blocks.Scope, sinks: str = "") -> Iterator[Rule]:
-        return super().rules(layer, self.sinks)
+    def rules(self, layer: blocks.Scope) -> Iterator[Rule]:
+        return blocks.with_names(super().rules(layer), sinks=self.sinks)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ class SarvamMoe(Glm4Moe):
     def attention(self, layer: blocks.Scope) -> Iterator[Rule]:
         arch, qkv = layer.arch, blocks.fused_qkv(layer, "attention.query_key_value")
         out = layer.linear("attention.dense", arch.hidden_size, arch.heads * arch.head_dim)
-        return blocks.attention(layer, "attention", qkv=qkv, out=out, qk_norms=("query_layernorm", "key_layernorm"))
+        rules = blocks.attention(layer, "attention", qkv=qkv, out=out)
+        return blocks.with_names(rules, q_norm="query_layernorm", k_norm="key_layernorm")
 
     def experts(self, layer: blocks.Scope) -> Iterator[Rule]:
         yield from blocks.router(layer, "mlp.gate", balancing_bias="mlp.gate.expert_bias")

@@ -23,7 +23,7 @@ def dynamic(factor=2.0):
 @pytest.mark.parametrize(
     ("variant", "changes", "named"),
     [
-        ("phi3", longrope(), "longrope"),
+        ("llama", longrope(), "longrope"),
         ("llama", dynamic(), "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
@@ -47,21 +47,25 @@ def test_only_a_megatron_side_is_refused(cli, own, mcore, tiny, tmp_path, varian
         Bridge.from_pretrained(folder)
 
 
-def test_a_merge_under_longrope(cli, own, tmp_path):
-    edit_json((folder := own("phi3", dtype=torch.float32, head_dim=4)) / "config.json", **longrope())
-    tuned = peft.get_peft_model(load_model(folder), peft.LoraConfig(r=2, target_modules=["qkv_proj"])).eval()
+def test_a_merge_under_a_dynamic_rope(cli, own, tmp_path):
+    edit_json((folder := own("llama", dtype=torch.float32)) / "config.json", **dynamic())
+    tuned = peft.get_peft_model(load_model(folder), peft.LoraConfig(r=2, target_modules=["q_proj"])).eval()
     randomise(torch.nn.ModuleList(module for name, module in tuned.named_modules() if name.endswith("lora_B")))
     tuned.save_pretrained(tmp_path / "adapter")
     words = ("convert", folder, "--adapters", tmp_path / "adapter", "--output_dir")
-    assert "longrope rope scaling" in cli.ok(*words, tmp_path / "out", "--to_hf", "--test_convert_precision").out
+    assert "dynamic rope scaling" in cli.ok(*words, tmp_path / "out", "--to_hf", "--test_convert_precision").out
     assert_close(logits_of(tmp_path / "out"), tuned(tokens()).logits.detach())
     cli.ok(*words, tmp_path / "alone", "--to_hf", "--merge_lora", "false")
-    cli.refuses(*words, tmp_path / "mcore", "--to_mcore", saying="longrope")
+    cli.refuses(*words, tmp_path / "mcore", "--to_mcore", saying="dynamic")
 
 
 @pytest.mark.parametrize(
     ("variant", "ours", "theirs", "named"),
-    [("phi3", longrope(), longrope(9.0), "rope.long_factor"), ("llama", dynamic(), dynamic(4.0), "rope.factor")],
+    [
+        ("phi3", longrope(), longrope(9.0), "LongRope.long"),
+        ("llama", longrope(), longrope(9.0), "rope.long_factor"),
+        ("llama", dynamic(), dynamic(4.0), "rope.factor"),
+    ],
 )
 def test_two_such_configs_still_differ(cli, own, tmp_path, variant, ours, theirs, named):
     edit_json((first := own(variant, head_dim=4)) / "config.json", **ours)

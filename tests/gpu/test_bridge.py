@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from mcore_bridge.modeling.engine import default_spec, engine_obstacle
 from tests.gpu.cards import needs_cards
 from tests.support.adapters import save_adapter
-from tests.support.blocks import architecture_of
-from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out
+from tests.support.blocks import architecture_of, has_stages
+from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out, packable
 from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel_sizes
 
 SEQUENCE, LOCAL = {"sequence_parallel": True}, {"transformer_impl": "local"}
@@ -50,7 +50,7 @@ def adapts(model, *how, **more):
 
 
 def packs(model, *how, function="trains_packed", **more):
-    return case(f"batches.{function}", model, *how, out=out, **more)
+    return case(f"batches.{function}", packable(model.variant), *how, out=out, **more)
 
 
 def resumes(model, *how, **more):
@@ -135,7 +135,7 @@ ON_TWO = [
     never_stale(WIDE, "ep2-wide", EP2),
     *(kind(Tiny("qwen3_moe"), "tp2-ep2-etp1", TP2 | EP2 | ETP1) for kind in (trains, adapts)),
     *(kind(Tiny("qwen2"), "pp2", PP2) for kind in (trains, loads)),
-    *(packs(model, "pp2", PP2) for model in MODELS),
+    *(packs(model, "pp2", PP2) for model in MODELS if has_stages(model.variant)),
     trains_new_rows(Tiny("qwen2"), "pp2", PP2),
     resumes(Tiny("deepseek_v3"), "tp2-to-ep2", TP2, then=EP2, ddp=SPLIT),
     resumes(Tiny("qwen3_moe"), "pp2-to-local", PP2, then=TP2 | LOCAL),

@@ -11,12 +11,13 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 from mcore_bridge import Bridge, BridgeError
 from mcore_bridge.modeling.vision import with_sample_image
 from tests.support import training
-from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out
+from tests.support.blocks import has_stages
+from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out, packable
 from tests.support.models import (
     COVERING,
-    FAMILY_VARIANTS,
     assert_close,
     assert_same_bits,
+    each_family,
     load_model,
     parallel_sizes,
     tokens,
@@ -33,14 +34,14 @@ WITH_EXPERTS = ["deepseek_v3-mtp", "gpt_oss", "granitemoe", "qwen3_5_moe", "qwen
 def case(function, variant, layout, options, suffix="", **more):
     ranks = 1 if layout == "one" else 4 if layout == "tp2-pp2" else 2
     options = parallel_sizes(variant, **options) if ranks > 1 else options
-    arguments = {"source": Tiny(variant), "options": options} | ({} if "padding" in function else {"out": out})
+    arguments = {"source": packable(variant), "options": options} | ({} if "padding" in function else {"out": out})
     return Case(f"{function}-{layout}-{variant}{suffix}", f"batches.{function}", ranks, **arguments, **more)
 
 
 CASES = [
-    *(case("trains_packed", variant, "one", {}) for variant in dict.fromkeys([*FAMILY_VARIANTS, *COVERING])),
+    *(case("trains_packed", variant, "one", {}, exhaustive=left_out) for variant, left_out in each_family()),
     *(case("trains_packed", variant, "tp2", TP2) for variant in COVERING),
-    *(case("trains_packed", variant, "pp2", PP2) for variant in COVERING),
+    *(case("trains_packed", variant, "pp2", PP2) for variant in filter(has_stages, COVERING)),
     *(case("trains_packed", variant, "ep2", EP2) for variant in WITH_EXPERTS),
     case("trains_packed", "gpt2", "tp2-sequence", TP2 | SEQUENCE),
     case("trains_packed", "qwen3", "vpp2", PP2 | VPP2),

@@ -10,6 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
 from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
+from tests.support.cases import packable
 from tests.support.manual import example
 from tests.support.models import FAMILY_VARIANTS, SIZES, VARIANTS, assert_close, edit_tensors, load_model, tokens
 
@@ -54,7 +55,11 @@ def each_alone(folder):
 @pytest.mark.parametrize(
     ("variant", "changes"),
     [
-        *((name, {}) for name in dict.fromkeys(FAMILY_VARIANTS + WINDOWED) if name not in RECURRENT),
+        *(
+            (name, packable(name).changes)
+            for name in dict.fromkeys(FAMILY_VARIANTS + WINDOWED)
+            if name not in RECURRENT
+        ),
         *((name, {"sliding_window": 40}) for name in WINDOWED),
     ],
     ids=str,
@@ -64,6 +69,12 @@ def test_packed_documents_give_the_logits_that_each_gives_alone(tiny, variant, c
     with loaded(tiny(variant, **changes)) as model:
         assert_close(logits(model, IDS, POSITIONS, PACKED), expected)
         assert_close(logits(model.train(), IDS, POSITIONS, PACKED), expected)
+
+
+@pytest.mark.parametrize("variant", ["ministral3", "llama4_text", "phi3-longrope"])
+def test_documents_are_refused_in_a_row_so_long_that_their_place_would_count(tiny, variant):
+    with loaded(tiny(variant)) as model, pytest.raises(BridgeError, match="counts from the start of a row"):
+        model(IDS, POSITIONS, PACKED)
 
 
 def test_the_manuals_example(tiny):

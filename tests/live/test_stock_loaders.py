@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
-from tests.support.cases import Case, Tiny, out
+from tests.support.blocks import has_stages
+from tests.support.cases import TP2, Case, Tiny, out
 from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
 
 pytestmark = pytest.mark.oracle
@@ -27,6 +28,8 @@ ALONE = [stock_load(name, name, {}, ranks=1) for name in FAMILY_VARIANTS]
 SHARDED = [
     *(
         stock_load(f"{name}-tp2-pp2", name, parallel_sizes(name, **TP2_PP2), exhaustive=exhaustive)
+        if has_stages(name)
+        else stock_load(f"{name}-tp2", name, TP2, ranks=2, exhaustive=exhaustive)
         for name, exhaustive in each_family()
     ),
     *(stock_load(f"{name}-tp2-ep2", name, parallel_sizes(name, **TP2_EP2)) for name in MOE),

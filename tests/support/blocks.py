@@ -5,12 +5,14 @@ model has are not blocks, and neither are settings that only matter to training.
 """
 
 from dataclasses import MISSING, fields, is_dataclass, replace
+from functools import cache
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.delta_net import DeltaNet
 from mcore_bridge.architecture.layers import Block
 from mcore_bridge.registry import Model
+from tests.support.cases import Tiny
 from tests.support.models import tiny_config
 
 
@@ -79,3 +81,9 @@ def architecture_of(model):
     if auto_class := model.changes.get("auto_class"):
         config["architectures"] = [auto_class.__name__]
     return Model.from_config(Config(config, model.variant)).arch
+
+
+@cache
+def has_stages(variant):
+    """Whether pipeline parallelism can split it."""
+    return not any(block.spans_layers for block in architecture_of(Tiny(variant)).blocks)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mcore_bridge import ExportArguments, export
+from tests.support.variants.decoders import WITHIN_REACH
 
 TP2, PP2, EP2 = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
 ETP1, VPP2 = {"expert_tensor_parallel_size": 1}, {"virtual_pipeline_model_parallel_size": 2}
@@ -71,3 +72,8 @@ def by_name(cases):
         return pytest.mark.launches(*(cases[name] for name in names))
 
     return needs, lambda name, *more: pytest.param(name, *more, marks=needs(name))
+
+
+def packable(variant):
+    """The tiny model, with settings under which a row may hold several documents."""
+    return Tiny(variant, **WITHIN_REACH.get(variant, {}))

@@ -9,7 +9,7 @@ from peft import LoraConfig
 
 from mcore_bridge import Bridge, BridgeError
 from mcore_bridge.modeling.ranks import world
-from tests.support.models import assert_same_bits, load_model
+from tests.support.models import assert_same_bits, load_model, maker_of
 
 
 def loaded(source, **options):
@@ -61,7 +61,7 @@ def fills_transformers_modules(source, options):
     exported = dict(bridge.export_weights(models, fused_experts=True, device="cpu", bucket_size=8192))
     assert bridge.describe_weights(models, fused_experts=True) == outline(exported.items())
     reference = load_model(source)
-    expected = reference.state_dict()
+    expected = maker_of(reference.config.model_type).in_memory(reference)
     if reference.config.tie_word_embeddings:
         del expected["lm_head.weight"]
     mtp = ("mtp.", "model.layers.4.", "model.layers.5.")

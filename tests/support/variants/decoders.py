@@ -103,7 +103,6 @@ VARIANTS = {
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
     "gpt2": {"n_inner": 56, "layer_norm_epsilon": 1e-3, "attn_pdrop": 0.0},
     "phi3-longrope": {"head_dim": 4, "pad_token_id": 0, "original_max_position_embeddings": 8} | LONGROPE,
-    "phi3-short-longrope": {"head_dim": 4, "pad_token_id": 0, "original_max_position_embeddings": 48} | LONGROPE,
     "ernie4_5": {"use_bias": True},
     "ernie4_5_moe": ERNIE | {"moe_layer_end_index": 2},
     "ernie4_5_moe-mtp": ERNIE | {"num_nextn_predict_layers": 1, "tie_word_embeddings": False},
@@ -140,7 +139,13 @@ COVERING = ["deepseek_v2", "deepseek_v3-mtp", "deepseek_v3-yarn", "gemma2", "gem
 COVERING += ["granitemoe", "llama-short-llama3-rope", "minimax_m2", "olmo3", "qwen2-yarn-tuned", "smollm3"]
 COVERING += ["phi3"]  # For its fused tensors.
 COVERING += ["ernie4_5_moe-mtp", "gemma4_text", "gemma4_text-moe", "glm_moe_dsa", "llama4_text", "mimo_v2_flash"]
-COVERING += ["nemotron_nas", "phi3-longrope", "step3p5-mtp"]
+COVERING += ["deepseek_v32", "nemotron_nas", "phi3-longrope", "step3p5-mtp"]
+# What makes a block that counts from the start of a row wait for longer rows than the tests'.
+WITHIN_REACH = {
+    "llama4_text": {"attention_chunk_size": 64, "floor_scale": 64},
+    "ministral3": rope(**YARN | {"original_max_position_embeddings": 32}, llama_4_scaling_beta=0.3),
+    "phi3-longrope": {"original_max_position_embeddings": 48},
+}
 MAKERS = {
     "bailing_moe": Alias("bailing_moe", "sarvam_moe"),
     "mimo": Alias("mimo", "qwen2"),

@@ -24,6 +24,10 @@ class Maker:
         """As the family's published checkpoints are."""
         model.save_pretrained(folder)
 
+    def in_memory(self, model):
+        """The state dict of the model as its users hold it."""
+        return model.state_dict()
+
     def load(self, folder, config, auto_class=AutoModelForCausalLM, **options):
         """The model, and transformers' account of its tensors."""
         auto_class = AutoModelForImageTextToText if "vision_config" in config else auto_class

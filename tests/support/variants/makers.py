@@ -45,7 +45,8 @@ class Step(Maker):
         whole = AutoModelForImageTextToText.from_config(self._around(config.to_dict()))
         return language_model_of(whole, {"missing_keys": []})[0]
 
-    def save(self, model, folder):
+    def in_memory(self, model):
+        """Its own code holds the tensors as the files do."""
         tensors = {}
         for name, tensor in model.state_dict().items():
             for held, stored in self._STORED.items():
@@ -55,9 +56,12 @@ class Step(Maker):
                     tensors[name.replace("mlp.experts.gate_up_proj", f"moe.{part}_proj.weight")] = half.contiguous()
             else:
                 tensors[name] = tensor
+        return tensors
+
+    def save(self, model, folder):
         model.config.architectures, model.config.dtype = ["Step3p5ForCausalLM"], model.dtype
         model.config.save_pretrained(folder)
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        save_file(self.in_memory(model), folder / "model.safetensors", {"format": "pt"})
 
     def load(self, folder, config, auto_class=AutoModelForCausalLM, **options):
         whole = AutoModelForImageTextToText.from_pretrained(

@@ -82,7 +82,12 @@ QK_NORMS = _renaming(
 BARE_TOWER = Respelling(r"^visual\.(blocks|merger|patch_embed)\.", _bare_tower)
 TOWER_IN_MEGATRON = Respelling(f"^{re.escape(MEGATRON_TOWER)}", _megatron_tower)
 SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", in_hybrid_model)
-_ALL = (NORMS_IN_THEIR_BLOCKS, NORMS_IN_THEIR_LINEARS, QK_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, SPLIT_LAYERS)
+NORM_BEFORE_THE_MIXER = Respelling(
+    r"(?s)\A(?=.*\.mixer\.)(?=.*\.layers\.\d+\.norm\.weight$)",
+    partial(_renamed, {"mixer.in_proj.layer_norm_": "norm."}),
+)
+_NORMS = (NORMS_IN_THEIR_BLOCKS, NORMS_IN_THEIR_LINEARS, QK_NORMS, NORM_BEFORE_THE_MIXER)
+_ALL = (*_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, SPLIT_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,7 @@ TOOLS: dict[Dialect, Tool] = {
             **dict.fromkeys((*_IN_BOTH, *ALWAYS_NUMBERED, "qwen2_moe"), ()),
             **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ()),
             "glm4": (NORMS_IN_THEIR_BLOCKS,),
+            "nemotron_h": (NORM_BEFORE_THE_MIXER,),
             "olmoe": (QK_NORMS,),
             "minimax_m2": (QK_NORMS,),
         },
@@ -113,7 +119,7 @@ TOOLS: dict[Dialect, Tool] = {
         {
             **dict.fromkeys((*_IN_BOTH, "mistral", "olmoe", "minimax_m2"), ()),
             **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), ()),
-            "nemotron_h": (),
+            **dict.fromkeys(("nemotron_h", "falcon_h1"), ()),
             "gemma3_text": (NORMS_IN_THEIR_LINEARS,),
             "qwen2_5_vl": (BARE_TOWER,),
             **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (TOWER_IN_MEGATRON,)),

@@ -64,6 +64,10 @@ class Block:
     def megatron_args(self, arch: "Architecture") -> dict[str, Any]:
         return {}
 
+    def provider_args(self, arch: "Architecture") -> dict[str, Any]:
+        """Its settings in Megatron-Bridge's own model of the family, beyond `megatron_args`."""
+        return {}
+
     def split_sizes(self, arch: "Architecture") -> dict[str, int]:
         """The counts that tensor parallelism must divide, by their names in messages."""
         return {}

@@ -82,8 +82,7 @@ class Mamba(Block):
             yield "a Mamba mixer and an MLP in one layer"
         if self.kernel_size != _STOCK_KERNEL_SIZE:
             yield f"a setting for the width of the Mamba mixer's convolution ({self.kernel_size})"
-        if arch.norm_eps != _STOCK_EPSILON:
-            yield f"a setting for the epsilon of the Mamba mixer's norm ({arch.norm_eps})"
+        yield from _gaps_of_the_norm(arch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +102,25 @@ class MambaBesideAttention(Mamba):
         yield from layer.norm("norm.", self.norm)
         yield from self._mixer(layer, "mamba_mixer", self.normed)
 
+    def provider_args(self, arch: Architecture) -> dict[str, Any]:
+        scales = (arch.multipliers.embedding, 1 / arch.multipliers.logits_divisor, *self.mixer_multipliers)
+        names = ("embedding", "lm_head", "ssm_in", "ssm_out", "attention_in", "key", "attention_out")
+        return {
+            **{f"{name}_multiplier": by for name, by in zip(names, scales + self.attention_multipliers, strict=True)},
+            "ssm_multipliers": list(self.part_multipliers),
+            "mlp_multipliers": list(self.mlp_multipliers),
+            "d_conv": self.kernel_size,
+            "rmsnorm": self.normed,
+        }
+
     def gaps(self, arch: Architecture) -> Iterator[str]:
         yield f"a {self.title}"
+        yield from _gaps_of_the_norm(arch) if self.normed else ()
+
+
+def _gaps_of_the_norm(arch: Architecture) -> Iterator[str]:
+    if arch.norm_eps != _STOCK_EPSILON:
+        yield f"a setting for the epsilon of the Mamba mixer's norm ({arch.norm_eps})"
 
 
 def _split(tensor: Window, sizes: Mapping[str, int]) -> Iterator[tuple[str, Window]]:

@@ -1,5 +1,6 @@
 """The architecture that a Megatron checkpoint's saved args describe."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -164,7 +165,7 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     if not describes_model(args):
         return claimed
     args = with_layers_joined(args, claimed, origin)
-    _require_sizes_of_blocks(args, claimed, origin)
+    _require_settings_of_blocks(args, claimed, origin)
     claimed_args = with_layers_joined(to_args(claimed), claimed, origin) | {
         WINDOW_THETA: claimed.window and claimed.window.rope_theta
     }
@@ -193,12 +194,19 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
     return replace(replace(claimed, **changes), rope=rope)
 
 
-def _require_sizes_of_blocks(args: Mapping[str, Any], claimed: Architecture, origin: str) -> None:
-    """Other sizes can give a block's tensors the same shapes."""
+def _require_settings_of_blocks(args: Mapping[str, Any], claimed: Architecture, origin: str) -> None:
+    """Other sizes or multipliers can leave a block's tensors with the same shapes."""
     for block in claimed.more_blocks:
-        for key, size in block.megatron_args(claimed).items():
-            if type(size) is int and args.get(key) not in (None, size):
-                raise BridgeError(f"{origin} set {key} = {args[key]}, but the config gives {size}. {ASK_FOR_MODEL}")
+        sizes = {key: size for key, size in block.megatron_args(claimed).items() if type(size) is int}
+        for key, value in (sizes | block.provider_args(claimed)).items():
+            if args.get(key) is not None and not _is_same(args[key], value):
+                raise BridgeError(f"{origin} set {key} = {args[key]}, but the config gives {value}. {ASK_FOR_MODEL}")
+
+
+def _is_same(stated: Any, value: Any) -> bool:
+    if isinstance(value, list):
+        return isinstance(stated, list | tuple) and len(stated) == len(value) and all(map(_is_same, stated, value))
+    return isinstance(stated, int | float) and math.isclose(stated, value)
 
 
 def _read(args: Config) -> Architecture:

@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 
+from mcore_bridge.architecture.dialects import SPLIT_LAYERS, respellings_in
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.survey import Survey
@@ -13,7 +15,7 @@ from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
 from mcore_bridge.formats.megatron_legacy import Legacy, Shard, open_legacy
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.boxes import Box, whole
-from mcore_bridge.mapping.layout import EXPERTS, HEAD_KEY, Layout, Placement
+from mcore_bridge.mapping.layout import EXPERTS, HEAD_KEY, Layout, Placement, without_part
 from mcore_bridge.mapping.rules import Rule
 from mcore_bridge.mapping.store import Store, TensorInfo
 from mcore_bridge.registry import Model
@@ -29,7 +31,10 @@ _FUSED_NORMS = {
     "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
     "q_layernorm.weight": "linear_q_up_proj.layer_norm_weight",
     "kv_layernorm.weight": "linear_kv_up_proj.layer_norm_weight",
+    "norm.weight": "mixer.in_proj.layer_norm_weight",
 }
+# Newer versions hold a convolution's tensors as bare parameters.
+_BARE = re.compile(r"(?<=\.conv1d)_(?=weight$|bias$)")
 _SEQUENTIAL = re.compile(r"(?P<layer>.*\.)mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<key>.*)")
 _TE_GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.(?P<key>linear_fc[12]\.(weight|bias))(?P<index>\d+)")
 _GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.weight(?P<number>[12])")
@@ -44,7 +49,8 @@ def open_megatron_legacy(path: Path, options: OpenOptions) -> Checkpoint:
     if not any(map(_GROUPED.fullmatch, parts.tensors)):  # Such a matrix holds any number of experts.
         pieces = (info for shard in saved.shards for info, _ in shard.entries.values())
         description = description.held_against(pieces, saved.folder)
-    model = description.model
+    split = SPLIT_LAYERS in respellings_in(parts.tensors, description.model.arch.hybrid)
+    model = description.model.spelled((SPLIT_LAYERS,), swift_rows=False) if split else description.model
     files = [shard.path for shard in saved.shards]
     return megatron.view_as_huggingface(
         FORMAT, saved.folder, _join(saved, model), saved.args, files, options, Account()
@@ -72,7 +78,7 @@ def _join(saved: Legacy, model: Model) -> Store:
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     sizes = saved.sizes
     for shards in saved.stages:
-        held = [dict(_pieces(shard, rules, sizes.expert_tensor)) for shard in shards]
+        held = [_in_parts(_pieces(shard, rules, sizes.expert_tensor), rules, sizes.tensor) for shard in shards]
         for name, indices in _local_experts(held).items():
             rule = rules.get(name)
             if not indices:
@@ -108,6 +114,22 @@ def _pieces(shard: Shard, rules: Mapping[str, Rule], expert_tensor: int) -> Iter
         else:
             fused = next((name.removesuffix(a) + b for a, b in _FUSED_NORMS.items() if name.endswith(f".{a}")), name)
             yield (fused if name not in rules and fused in rules else name, None), piece
+
+
+def _in_parts(pieces: Iterable[tuple[Key, Piece]], rules: Mapping[str, Rule], ranks: int) -> dict[Key, Piece]:
+    """The pieces, with each parameter that Megatron stores in parts cut into those. A rank has its rows of each."""
+    found, parts = dict(pieces), defaultdict[str, dict[str, int]](dict)
+    for name, rule in rules.items():
+        if (parameter := without_part(name)) != name:
+            parts[parameter][name] = rule.shape[0] // ranks
+    for name, index in list(found):
+        (info, location), rows = found[name, index], parts.get(_BARE.sub(".", name))
+        if rows and info.shape[:1] == (sum(rows.values()),):  # The plan refuses one of another size.
+            del found[name, index]
+            for (part, count), start in zip(rows.items(), accumulate(rows.values(), initial=0), strict=False):
+                offset = location.offset + start * location.strides[0] * info.dtype.itemsize
+                found[part, index] = TensorInfo((count, *info.shape[1:]), info.dtype), location._replace(offset=offset)
+    return found
 
 
 def _ungroup(name: str, piece: Piece, rule: Rule, parts: int) -> Iterator[Piece]:

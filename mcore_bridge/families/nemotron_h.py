@@ -28,6 +28,7 @@ class NemotronH(Family):
     megatron_model = "hybrid"
     prefix = "backbone."
     renamed = {"backbone": "model"}
+    aliases = {r"^backbone\.embedding\.": "backbone.embeddings."}  # as some versions of transformers save it
     defaults = {
         "num_key_value_heads": 8,
         "head_dim": 128,
@@ -84,6 +85,9 @@ class NemotronH(Family):
 
     def read_rope(self, config: Config) -> Rope:
         return Rope(10000.0, skipped_layers=tuple(range(config.count("num_hidden_layers"))))
+
+    def read_mtp(self, arch: Architecture, config: Config) -> Architecture:
+        return arch  # Their attention has no rope either.
 
     def embedding(self, model: blocks.Scope) -> Iterator[Rule]:
         return blocks.embedding(model, "backbone.embeddings")

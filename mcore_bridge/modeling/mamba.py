@@ -1,9 +1,11 @@
 """Megatron's Mamba mixer, also where mamba-ssm's kernels cannot run, and in the place of attention or beside it."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -24,10 +26,24 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.modeling.blocks import Layer, layers_with
 from mcore_bridge.modeling.hybrid import fits_hybrid_model
 from mcore_bridge.modeling.norms import Norm
-from mcore_bridge.modeling.packages import module_without_triton
+from mcore_bridge.modeling.packages import megatron_module
 
-mamba_mixer: Any = module_without_triton("ssm.mamba_mixer")
 _FUSED_NORM = "mixer.in_proj.layer_norm_"
+
+
+def _import_mixer() -> Any:
+    """Its module imports Triton's kernels for dynamic batching, also where Triton is not installed."""
+    kernels = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
+    if find_spec("triton") or kernels in sys.modules:
+        return megatron_module("ssm.mamba_mixer")
+    sys.modules[kernels] = mock.Mock()
+    try:
+        return megatron_module("ssm.mamba_mixer")
+    finally:
+        del sys.modules[kernels]
+
+
+mamba_mixer: Any = _import_mixer()
 
 
 def complete_layer(block: Mamba, layer: Layer) -> None:
@@ -39,7 +55,7 @@ def complete_layer(block: Mamba, layer: Layer) -> None:
         column = engine.TEColumnParallelLinear if beside else engine.TELayerNormColumnParallelLinear
         row = engine.TERowParallelLinear
     mixer = ModuleSpec(
-        module=Mixer if _has_kernels() and layer.config.params_dtype != torch.float32 else PlainMixer,
+        module=Mixer if _takes_kernels(layer.config) else PlainMixer,
         params={"block": block},
         submodules=mamba_mixer.MambaMixerSubmodules(in_proj=column, out_proj=row),
     )
@@ -71,6 +87,10 @@ def complete_model(block: Mamba, model: Any, arch: Architecture) -> None:
 def doubts(block: Mamba) -> Iterator[str]:
     if torch.cuda.is_available() and not _has_kernels():
         yield "The Mamba mixer runs in plain torch, which is slow. Install mamba-ssm and causal-conv1d to train it."
+
+
+def _takes_kernels(config: Any) -> bool:
+    return _has_kernels() and config.params_dtype != torch.float32
 
 
 def _has_kernels() -> bool:

@@ -1,12 +1,9 @@
 """Repairs what megatron-core leaves undefined where Transformer Engine or flash-linear-attention is not installed."""
 
 import importlib
-import importlib.util
-import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -42,18 +39,6 @@ def _repair_recomputation(module: Any) -> None:
 
 def megatron_module(path: str) -> Any:
     return importlib.import_module(f"megatron.core.{path}")
-
-
-def module_without_triton(path: str) -> Any:
-    """A module that imports Triton's kernels for dynamic batching, also where Triton is not installed."""
-    kernels = "megatron.core.inference.contexts.attention_context.triton.tensor_ops"
-    if importlib.util.find_spec("triton") or kernels in sys.modules:
-        return megatron_module(path)
-    sys.modules[kernels] = mock.Mock()
-    try:
-        return megatron_module(path)
-    finally:
-        del sys.modules[kernels]
 
 
 def delta_net_modules() -> list[Any]:

@@ -1,6 +1,7 @@
 """Lets the check's model load a checkpoint that has another tool's keys."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,11 @@ def stored_keys(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
     if not checkpoint.respellings:
         return {}
     models = checkpoint.model, checkpoint.model.spelled(checkpoint.respellings, swift_rows=False)
-    ours, theirs = ([without_part(place.name) for place in Placement(m.rules, layout).places] for m in models)
+    specs = [replace(layout, local=local) for local in (False, True)]  # Each has its own names for some norms.
+    ours, theirs = (
+        [without_part(place.name) for spec in specs for place in Placement(model.rules, spec).places]
+        for model in models
+    )
     return dict(zip(ours, theirs, strict=True))
 
 

@@ -21,6 +21,7 @@ SAVES = {
     "tp4": ("llama-tied", {TP: 4}),
     "ep2": ("qwen3_moe", {EP: 2}),
     "pp2-ep2-mixed": ("qwen3_moe-mixed", {PP: 2, EP: 2}),
+    "tp2-pp2-hybrid": ("nemotron_h", {TP: 2, PP: 2}),
     "tp2-ep2": ("mixtral", {TP: 2, EP: 2}),
     "tp2-ep4-whole-experts": ("mixtral", {TP: 2, EP: 4, "expert_tensor_parallel_size": 1}),
 }

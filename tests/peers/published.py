@@ -52,6 +52,13 @@ def save_published(folder, variant, dtype=torch.bfloat16, **changes):
     return folder
 
 
+def with_mixers_in_bfloat16(tensors):
+    """Megatron makes two vectors of a Mamba mixer in float32, and the peers' imports save them so."""
+    wide = {name: tensor for name, tensor in tensors.items() if name.endswith((".mixer.A_log", ".mixer.D"))}
+    assert all(torch.equal(tensor.bfloat16().to(tensor.dtype), tensor) for tensor in wide.values())
+    return tensors | {name: tensor.bfloat16() for name, tensor in wide.items()}
+
+
 def assert_same_weights(ours, theirs):
     """Two Megatron checkpoints have the same keys, shapes and values, though a peer may hold a few in another dtype."""
     ours, theirs = map(torch_dist.read_tensors, (ours, theirs))

@@ -7,9 +7,9 @@ import torch
 
 from mcore_bridge.architecture.dialects import TOOLS
 from tests.peers.peer import PeerFailed
-from tests.peers.published import assert_same_change, assert_same_weights
+from tests.peers.published import assert_same_change, assert_same_weights, with_mixers_in_bfloat16
 from tests.support.adapters import edit_adapter, save_adapter
-from tests.support.models import assert_close, assert_same_bits, logits_of, read_tensors, rope, tokens
+from tests.support.models import assert_close, assert_same_bits, edit_json, logits_of, read_tensors, rope, tokens
 from tests.support.variants.sizes import YARN
 
 pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("megatron-bridge")]
@@ -27,11 +27,15 @@ AS_IT_ASSUMES = {
     "qwen3_vl_moe": rope(mrope_section=[1, 1, 1]),
     "qwen3_5_moe_text": MTP,
     "qwen3_5": MTP,
+    "nemotron_h": {"rms_norm_eps": 1e-5},
+    "nemotron_h-latent": {"rms_norm_eps": 1e-5, "layer_norm_epsilon": 1e-5, "conv_kernel": 4, "num_experts_per_tok": 4},
+    "falcon_h1-normed": {"rms_norm_eps": 1e-5, "mamba_d_ssm": 64},
 }
 TEXT = ["llama", "llama-llama3-rope", "llama-linear-rope", "mistral", "qwen2", "qwen3", "qwen3_moe", "olmoe", "gpt_oss"]
 TEXT += ["deepseek_v3", "deepseek_v3-mtp", "glm4_moe", "glm4_moe-mtp", "glm4_moe_lite", "minimax_m2", "gemma3_text"]
 TEXT += ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+MAMBA = ["nemotron_h", "nemotron_h-latent", "falcon_h1-normed"]  # No config is rebuilt for them.
 
 
 @pytest.fixture
@@ -41,19 +45,21 @@ def model(published):
 
 def test_each_model_of_its_table_is_tried():
     """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build."""
-    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION)}
+    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION, *MAMBA)}
     assert tried | {"kimi_k2"} == TOOLS["megatron-bridge"].models.keys()
 
 
-@pytest.mark.parametrize("variant", [*TEXT, *VISION])
+@pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA])
 def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
     hf, theirs, ours = model(variant), tmp_path / "theirs", tmp_path / "ours"
     megatron_bridge("import_ckpt", hf=hf, out=theirs)
     assert not cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
     assert_same_weights(ours, theirs)
 
-    cli.ok("convert", theirs, tmp_path / "by-us")
-    assert_same_bits(tmp_path / "by-us", hf)
+    base = ("--model", hf) if variant.startswith("falcon_h1") else ()  # That provider does not name its source.
+    warnings = cli.ok("convert", theirs, tmp_path / "by-us", *base, "--json").json["warnings"]
+    assert not (base and warnings)
+    assert_same_bits(with_mixers_in_bfloat16(read_tensors(tmp_path / "by-us")), hf)
     for way in ("export_ckpt", "load_as_pretrained"):
         megatron_bridge(way, hf=hf, checkpoint=ours, out=tmp_path / way)
         exported = read_tensors(tmp_path / way)  # It leaves out GLM's copies of the embedding and the head.
@@ -72,6 +78,13 @@ def test_the_config_that_it_makes_of_our_run_config(megatron_bridge, model, cli,
     cli.ok("convert", hf, tmp_path / "ours", *DIALECT)
     megatron_bridge("export_with_its_config", hf=hf, checkpoint=tmp_path / "ours", out=tmp_path / "by-it")
     assert_close(logits_of(tmp_path / "by-it"), logits_of(hf), 1e-6)
+
+
+def test_its_multipliers_are_held_against_the_config(megatron_bridge, model, cli, tmp_path):
+    megatron_bridge("import_ckpt", hf=(hf := model("falcon_h1-normed")), out=tmp_path / "theirs")
+    edit_json(hf / "config.json", key_multiplier=0.5)
+    result = cli.ok("convert", tmp_path / "theirs", "--model", hf, "--json").json
+    assert "key_multiplier = 0.45" in " ".join(result["warnings"])
 
 
 def test_it_cannot_export_the_biases_of_a_llama_as_the_result_says(megatron_bridge, model, cli, tmp_path):
@@ -96,16 +109,18 @@ OTHERS += [
 ]
 
 
-@pytest.mark.parametrize("variant", [*TEXT, *VISION, *OTHERS])
+@pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA, *OTHERS])
 def test_its_model_of_our_run_config_computes_the_same_unless_we_warn(
     megatron_bridge, published, cli, tmp_path, variant
 ):
     changes = {"rms_norm_eps": 1e-5} if variant == "gemma3_text" else {}  # That of its last norms, as a note says.
+    changes |= AS_IT_ASSUMES[variant] if variant in MAMBA else {}
     hf, ours = published(variant, dtype=torch.float32, **changes), tmp_path / "ours"
     warnings = cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
     megatron_bridge("logits", iteration=ours / "iter_0000001", tokens=tokens().tolist(), out=tmp_path / "logits.pt")
     logits, expected = torch.load(tmp_path / "logits.pt"), logits_of(hf)
     if any("compute something else" in warning for warning in warnings):
+        assert variant not in MAMBA
         assert (logits - expected).abs().max() > 1e-3
     else:
         assert_close(logits, expected)
@@ -127,6 +142,7 @@ ADAPTERS = {
     "gemma3_text": {},
     "qwen3_5_text": {},
     "qwen3_vl": {},
+    "nemotron_h": {"target_modules": ["linear_qkv", "linear_proj", "out_proj"]},
 }
 
 

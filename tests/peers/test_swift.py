@@ -30,8 +30,11 @@ def megatron_export(swift):
 
 
 def test_each_model_of_its_table_is_tried():
-    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build."""
-    assert {variant.partition("-")[0] for variant in MODELS} | {"kimi_k2"} == TOOLS["swift"].models.keys()
+    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build.
+
+    It has nemotron_h only with a later megatron-core than this lane's.
+    """
+    assert {variant.partition("-")[0] for variant in MODELS} | {"kimi_k2", "nemotron_h"} == TOOLS["swift"].models.keys()
 
 
 @pytest.mark.parametrize(("variant", "ranks"), [*((variant, 1) for variant in MODELS), ("qwen3", 2), ("olmoe", 2)])

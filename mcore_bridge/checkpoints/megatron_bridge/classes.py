@@ -24,6 +24,7 @@ class Modules:
     hybrid: Builder | None = None
     layer_spec: str | None = None
     implied: tuple[Implied, ...] = ()  # what that spec computes, and no setting tells
+    has_blocks: bool = False  # the provider's model has the family's blocks and multipliers, set by `provider_args`
     places_windows: bool = False  # the provider has fields of its own for the windows and their rope
     vision_config: str | None = None  # the start of that class's name in transformers
 
@@ -42,6 +43,7 @@ _QWEN35_VISION = Builder(
     f"{_MODELS}qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec",
 )
 MODULES = {
+    "falcon_h1": Modules(f"{_MODELS}falcon_h1.falconh1_provider.FalconH1ModelProvider", has_blocks=True),
     "gemma3_text": Modules(
         provider=f"{_MODELS}gemma.gemma3_provider.Gemma3ModelProvider",
         layer_spec=f"{_MODELS}gemma.gemma3_provider.gemma3_layer_spec",

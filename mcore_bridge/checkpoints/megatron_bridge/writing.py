@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.architecture import hybrid
-from mcore_bridge.architecture.definition import Activation, Architecture
+from mcore_bridge.architecture.definition import Activation, Architecture, Multipliers
 from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, SPLIT_LAYERS, TOOLS, TOWER_IN_MEGATRON
 from mcore_bridge.architecture.family import layer_types
 from mcore_bridge.architecture.layers import Block
@@ -57,8 +57,9 @@ def require_buildable(model: Model) -> None:
 
 def _beyond_our_file(model: Model) -> list[Block]:
     """The blocks that would be missing from its model. Only its hybrid model's own layers are chosen by a setting."""
-    is_built = model.arch.hybrid and classes.modules_of(model.family.model_type).hybrid
-    return [block for block in model.arch.more_blocks if not (is_built and block.replaces)]
+    modules = classes.modules_of(model.family.model_type)
+    by_letter = model.arch.hybrid and modules.hybrid
+    return [block for block in model.arch.more_blocks if not (modules.has_blocks or (by_letter and block.replaces))]
 
 
 def gaps(model: Model) -> list[str]:
@@ -73,6 +74,10 @@ def gaps(model: Model) -> list[str]:
         if not isinstance(arch.rope.scaling, LinearScaling | None):
             own.append("any but linear rope scaling beside windows with a rope of their own")
         arch = replace(arch, window=None)
+    if modules.has_blocks:
+        if isinstance(arch.rope.scaling, Llama3Scaling | YarnScaling):
+            own.append("any but linear rope scaling")
+        arch = replace(arch, multipliers=Multipliers())
     if "scaled_embedding" in modules.implied:
         arch = replace(arch, multipliers=replace(arch.multipliers, embedding=1.0))
     norms = replace(
@@ -81,7 +86,9 @@ def gaps(model: Model) -> list[str]:
         qk_across_heads=arch.norms.qk_across_heads and "qk_across_heads" not in modules.implied,
     )
     tower = None if modules.vision_config else arch.tower
-    return [*own, *core_gaps(replace(arch, tower=tower, norms=norms, activation=Activation()))]
+    lacking = core_gaps(replace(arch, tower=tower, norms=norms, activation=Activation()))
+    built = tuple(block.title for block in arch.more_blocks if modules.has_blocks)
+    return [*own, *(gap for gap in lacking if not gap.endswith(built))]
 
 
 def lay_out(
@@ -126,6 +133,9 @@ def _model(model: Model, dtype: str, source: Mapping[str, Any]) -> dict[str, Any
         outer["mtp_layer_spec_transform"] = _named(classes.LATENT_MTP_SPEC)
     if provider := classes.LATENT_PROVIDER if arch.latent else modules.provider:
         own = _own_windows(arch) if modules.places_windows else {}
+        if modules.has_blocks:
+            outer = _without_llama3_scaling(outer)
+            own |= {key: value for block in arch.blocks for key, value in block.provider_args(arch).items()}
         return {"_target_": provider, **layers, **outer, **own, **source}
     config, builder, of_layers, stack = modules.hybrid or classes.GPT
     if modules.hybrid:
@@ -182,6 +192,11 @@ def _around_the_layers(arch: Architecture) -> dict[str, Any]:
     }
 
 
+def _without_llama3_scaling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the configs of `GPTModel` have these fields."""
+    return {key: value for key, value in settings.items() if not key.startswith("rope_scaling")}
+
+
 def _own_windows(arch: Architecture) -> dict[str, Any]:
     window, scaling = arch.window, arch.rope.scaling
     return {
@@ -207,7 +222,7 @@ def _as_hybrid(
     }
     if arch.delta_net:
         changes["linear_attention_freq"] = [int(letter == arch.delta_net.letter) for letter in letters]
-    around = {key: value for key, value in outer.items() if not key.startswith("rope_scaling")}
+    around = _without_llama3_scaling(outer)
     around["hybrid_layer_pattern"] = f"{letters}/" + "/".join([mtp] * arch.mtp_layers)
     if arch.tower:  # This config has them among the layers' settings.
         changes |= {key: around.pop(key) for key in ("mrope_section", "spatial_merge_size")}

@@ -7,6 +7,7 @@ import types
 # Apex's kernel for weight gradients. With Transformer Engine present, building a model insists that it imports.
 sys.modules["fused_weight_gradient_mlp_cuda"] = types.ModuleType("fused_weight_gradient_mlp_cuda")
 
+import mamba_kernels
 import torch
 from megatron.bridge import AutoBridge
 from megatron.bridge.peft.lora import LoRA
@@ -15,6 +16,7 @@ from megatron.bridge.training.model_load_save import load_megatron_model, load_t
 from megatron.bridge.training.state import GlobalState
 from megatron.core import dist_checkpointing
 from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
+from megatron.core.ssm import mamba_mixer
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.utils import unwrap_model
 from serving import OffTheGpu, serve, without_fla
@@ -110,6 +112,7 @@ def _build(bridge, *hooks):
 
 
 without_fla()
+vars(mamba_mixer).update(mamba_kernels.STAND_INS)
 if __name__ == "__main__":
     serve(
         import_ckpt, export_ckpt, export_with_its_config, load_as_pretrained, logits, save_adapter, export_adapter_ckpt

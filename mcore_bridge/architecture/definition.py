@@ -160,7 +160,8 @@ class Tower:
     both_ways: tuple[int, ...] = field(default=(), compare=False)  # the layers in which an image sees all of itself
     marked_by: str | None = field(default=None, compare=False)  # transformers' input that tells an image's tokens
     other_tokens: tuple[int, ...] = field(default=(), compare=False)  # those that stand for a video or for sound
-    stand_in: int | None = field(default=None, compare=False)  # the token that is looked up for an image's
+    stand_in: int | None = field(default=None, compare=False)  # the token that is looked up for any of those
+    idle: tuple[str, ...] = field(default=(), compare=False)  # the modules that are carried, and never run
     fused: FusedQkv | None = field(default=None, compare=False)
     published: Callable[[str], str] = field(default=str, compare=False, repr=False)  # as the family's
 

@@ -23,7 +23,8 @@ _OTHER_SPELLINGS = (
         partial(blocks.fused_experts, gate_up=f"{module}.gate_up_proj", down=f"{module}.down_proj")
         for module in ("mlp.experts", "block_sparse_moe.experts")
     ),
-    partial(blocks.separate_experts, name="mlp.experts"),
+    # Quantisers take them apart, as in the FP8 release of Llama 4.
+    *(partial(blocks.separate_experts, name=f"{block}experts") for block in ("mlp.", "feed_forward.", "")),
 )
 _WITHOUT_A_GATE = tuple(
     partial(blocks.fused_experts, gate_up=f"{module}.up_proj", down=f"{module}.down_proj")
@@ -144,18 +145,18 @@ def _with_copies(model: Model, weights: Store, account: Account) -> Store:
 
 def with_published_experts(model: Model, weights: Store, origin: object, account: Account) -> Store:
     """The weights, with the experts stacked or apart as the family's files have them."""
-    if model.arch.moe is None or (model.one_spelling_of_experts and not model.family.runs_inside):
+    if model.arch.moe is None or model.arch.moe.biased:
         return weights
     found: list[Rule] = []
     wanted: list[Rule] = []
     spellings = (*_OTHER_SPELLINGS, _TRANSPOSED) if model.family.transposed_experts else _OTHER_SPELLINGS
     spellings = spellings if model.arch.activation.gated else _WITHOUT_A_GATE
     for layer in filter(blocks.Scope.has_experts, model.family.layers(model.arch)):
-        lacking = _MATRICES - _held(weights, model.family.experts(layer))
+        lacking = _MATRICES - _held(weights, model.family.layer_rules(layer))
         for spell in spellings:
             if lacking and (keys := lacking & _held(weights, spell(layer))):
                 found += (rule for rule in spell(layer) if rule.key in keys)
-                wanted += (rule for rule in model.family.experts(layer) if rule.key in keys)
+                wanted += (rule for rule in model.family.layer_rules(layer) if rule.key in keys)
                 lacking -= keys
     if not found:
         return weights

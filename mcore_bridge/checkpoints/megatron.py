@@ -230,8 +230,8 @@ def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, An
     if arch.delta_net:
         args["mcore_bridge_dialect"] = arch.dialect
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    if not layout.stacked and not (
-        arch.tower and layout.stacked_tower and not arch.uniform_layers
-    ):  # It would number a tower's layers too.
+    # Megatron numbers these layers unasked, and if asked it would number a tower's layers too.
+    unasked = arch.delta_net or (arch.moe and len(arch.moe.layers) < arch.layers)
+    if not layout.stacked and not (arch.tower and layout.stacked_tower and unasked):
         content["non_homogeneous_layers"] = True
     return {"args": args, "checkpoint_version": 3.0, "content_metadata": content}

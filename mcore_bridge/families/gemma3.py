@@ -36,12 +36,12 @@ class Gemma3(NestedFamily, Gemma3Text):
         return Tower(
             "",
             tensors_of({"vision_tower.vision_model": encoder, "multi_modal_projector": projector}),
-            outer.count("image_token_index"),
+            token := outer.count("image_token_index"),
             (),
             SampleImage(square_image(vision), math.isqrt(outer.count("mm_tokens_per_image")) ** 2),
             config.values,
             {**vision.values, "mm_tokens_per_image": outer.get("mm_tokens_per_image")},
             both_ways=tuple(range(arch.layers)),
             marked_by="token_type_ids",
-            stand_in=0,
+            stand_in=0 if token >= arch.vocab_size else None,
         )

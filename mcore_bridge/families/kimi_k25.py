@@ -69,5 +69,6 @@ class KimiK25(NestedFamily, DeepseekV3):
             config.values,
             {**vision.values, **outer.values},
             other_tokens=(config.count("video_token_id", 163840),),
+            stand_in=0,
             fused=FusedQkv("wqkv", ("attn.q_proj", "attn.k_proj", "attn.v_proj"), heads, hidden),
         )

@@ -11,13 +11,13 @@ from mcore_bridge.architecture.layer_ends import LayerInputs, LayerScale
 from mcore_bridge.architecture.megatron_args import padded_vocab_size
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.modeling.blocks import layers_with
-from mcore_bridge.modeling.modules import whole_linear
+from mcore_bridge.modeling.modules import LinearWithExtraState, whole_linear
 from mcore_bridge.modeling.norms import Norm
 
 
 def complete_model(block: LayerInputs | LayerScale, model: Any, arch: Architecture) -> None:
     if isinstance(block, LayerInputs):
-        _Embeddings(block, model, arch.vocab_size)
+        _Embeddings(block, model, arch)
         return
     for _, layer in layers_with(block, model):
         layer.register_buffer("layer_scalar", torch.ones(1, dtype=model.config.params_dtype))
@@ -31,8 +31,9 @@ def _scaled(layer: Any, _inputs: Any, output: Any) -> tuple[Any, ...]:
 class _Embeddings:
     """Adds its modules to the model, and carries their output from the decoder's start to each layer."""
 
-    def __init__(self, block: LayerInputs, model: Any, vocab_size: int) -> None:
-        self._block, self._model, self._has_all_tokens = block, model, block.tokens >= vocab_size
+    def __init__(self, block: LayerInputs, model: Any, arch: Architecture) -> None:
+        self._block, self._model, self._has_all_tokens = block, model, block.tokens >= arch.vocab_size
+        self._stand_in = arch.tower.stand_in if arch.tower else None
         self._ids: torch.Tensor | None = None
         self._waiting: dict[int | None, torch.Tensor] = {}
         config, width = model.config, len(block.layers) * block.dim
@@ -41,7 +42,7 @@ class _Embeddings:
         model.per_layer_embedding = tensor_parallel.VocabParallelEmbedding(
             rows, width, init_method=config.init_method, config=config, tp_group=model.pg_collection.tp
         )
-        model.per_layer_model_proj = whole_linear(hidden, width, config)
+        model.per_layer_model_proj = whole_linear(hidden, width, config, LinearWithExtraState)
         model.per_layer_proj_norm = Norm(config, block.dim, eps)
         model.embedding.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
         model.decoder.register_forward_pre_hook(self._embed, with_kwargs=True)
@@ -62,6 +63,8 @@ class _Embeddings:
         if not self._has_all_tokens and ids.max() >= block.tokens:
             raise BridgeError(f"This model has {block.title} for {block.tokens:,} tokens, and not for {ids.max():,}.")
         looked_up = model.per_layer_embedding(ids).transpose(0, 1)
+        if self._stand_in is not None:  # An image's tokens take the pad token's row, which transformers never trains.
+            looked_up = torch.where((ids == self._stand_in).T.unsqueeze(-1), looked_up.detach(), looked_up)
         if len(looked_up) > len(hidden):
             looked_up = tensor_parallel.scatter_to_sequence_parallel_region(looked_up.contiguous())
         projected = (model.per_layer_model_proj(hidden) * hidden.shape[-1] ** -0.5).unflatten(-1, (-1, block.dim))

@@ -38,9 +38,19 @@ def replicated(module: Any, config: Any) -> Any:
     return module
 
 
-def whole_linear(inputs: int, outputs: int, config: Any) -> torch.nn.Linear:
+class LinearWithExtraState(torch.nn.Linear):
+    """It asks a checkpoint for the empty `_extra_state` that Megatron's linear layers have."""
+
+    def get_extra_state(self) -> None:
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        pass
+
+
+def whole_linear(inputs: int, outputs: int, config: Any, kind: type = torch.nn.Linear) -> torch.nn.Linear:
     """A linear layer without a bias that tensor parallelism does not split."""
-    linear = torch.nn.utils.skip_init(torch.nn.Linear, inputs, outputs, bias=False, dtype=config.params_dtype)
+    linear = torch.nn.utils.skip_init(kind, inputs, outputs, bias=False, dtype=config.params_dtype)
     if config.perform_initialization:
         config.init_method(linear.weight)
     return replicated(linear, config)

@@ -25,6 +25,7 @@ def without_language_model(tower: Tower, dtype: torch.dtype) -> Any:
     config = transformers.AutoConfig.for_model(**settings)
     text = config.text_config
     text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+    text.hidden_size_per_layer_input = 0  # The other table that a language model may have.
     return transformers.AutoModel.from_config(config, dtype=dtype)
 
 
@@ -32,6 +33,8 @@ def modules_of(host: Any, tower: Tower) -> torch.nn.ModuleDict:
     """The host's modules that make up the tower, with just the tensors that the family gives it."""
     names = dict.fromkeys(name.partition(".")[0] for name, _ in tower.tensors)
     modules = torch.nn.ModuleDict({name: getattr(host, name) for name in names})
+    for name in tower.idle:
+        modules[name].requires_grad_(False)  # With no gradient, only weight decay would move it.
     if fused := tower.fused:
         path = f".{fused.parts[0]}"
         for layer in [name.removesuffix(path) for name, _ in modules.named_modules() if name.endswith(path)]:

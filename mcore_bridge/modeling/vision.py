@@ -50,16 +50,17 @@ class VisionLanguageModel(CheckedModel):
         return state
 
     def forward(self, *args: Any, images: Images | None = None, arrangement: Any = None, **kwargs: Any) -> Any:
-        if not images:
-            return super().forward(*args, arrangement=arrangement, **kwargs)
-        inputs = self.name_inputs(*args, **kwargs)
-        self._require_supported(images, inputs)
+        inputs, tower = self.name_inputs(*args, **kwargs), self._tower
         ids = inputs["input_ids"]
+        if ids is not None and tower.stand_in is not None:
+            for token in (tower.image_token, *tower.other_tokens):
+                inputs["input_ids"] = inputs["input_ids"].masked_fill(ids == token, tower.stand_in)
+        if not images:
+            return super().forward(**inputs, arrangement=arrangement)
+        self._require_supported(images, inputs)
         images = {name: images[name].to(ids.device) for name in IMAGE_INPUTS if name in images}
         images["pixel_values"] = images["pixel_values"].to(self.config.params_dtype)
-        marked = ids == self._tower.image_token
-        if self._tower.stand_in is not None:
-            inputs["input_ids"] = ids.masked_fill(marked, self._tower.stand_in)
+        marked = ids == tower.image_token
         with ExitStack() as hooks:
             hooks.callback(self._to_merge.clear)
             if self._tower.both_ways:

@@ -50,7 +50,7 @@ def test_the_backbone_of_each_family(cli, tiny, tmp_path, variant):
     """As transformers saves it. An untied one has no head."""
     load_model(tiny(variant)).base_model.save_pretrained(saved := tmp_path / "backbone")
     expected, words = read_tensors(tiny(variant)), ("convert", saved, tmp_path / "out", "--to_hf")
-    for head in [name for name in expected if name.endswith("lm_head.weight")]:
+    for head in [name for name in expected if name.endswith("lm_head.weight") and name not in read_tensors(saved)]:
         cli.refuses(*words, saying="backbone without a head")
         edit_tensors(saved, lambda tensors, head=head: tensors.update({"lm_head.weight": expected[head].float()}))
     cli.ok(*words)

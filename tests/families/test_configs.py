@@ -23,6 +23,8 @@ GIVEN = {
     "glm4v_moe": {"text_config": {"hidden_size": 12288}},
     # Where these leave it out, the language model's own setting counts: their releases do, and have a head.
     **{name: {"tie_word_embeddings": False} for name in ("internvl", "kimi_k25")},
+    "mistral3": {"tie_word_embeddings": False, "text_config": {"model_type": "mistral"}},
+    "gemma4": {"vision_config": {}},
     "idefics3": {"text_config": {"model_type": "llama"}},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64, "norm_topk_prob": True},
 }
@@ -44,7 +46,8 @@ def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
         *given,
     )
     text = {key: value for key, value in full.get("text_config", full).items() if key in needed}
-    sparse = architecture({"model_type": model_type, "text_config": text} if "text_config" in full else text)
+    whole = {"model_type": model_type, "text_config": text, "vision_config": given.get("vision_config")}
+    sparse = architecture(whole if "text_config" in full else text)
     complete = architecture(full)
     assert sparse == complete and sparse.max_positions == complete.max_positions
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from mcore_bridge.live.in_memory import rules_in_memory
 from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from mcore_bridge.registry import FAMILIES
 from tests.support.adapters import EXPERTS, save_adapter, with_adapter
-from tests.support.cases import PP2, TP2, Case, Tiny, out
+from tests.support.cases import EP2, PP2, TP2, Case, Tiny, out
 from tests.support.models import (
     assert_close,
     assert_same_bits,
@@ -35,7 +36,8 @@ from tests.support.variants.vision import VARIANTS
 
 TOWERS = [name for name, family in FAMILIES.items() if isinstance(family, VisionFamily)]
 CONFIGS = Path(__file__).parents[3] / "shared" / "configs"
-PUBLISHED = ["gemma3", "qwen2_vl_7b", "qwen2.5_vl_7b", "Kimi-K2.5", "Qwen3-VL-30B-A3B-Instruct"]
+PUBLISHED = ["gemma3", "qwen2_vl_7b", "qwen2.5_vl_7b", "gemma-4-26B-A4B", "Devstral-Small-2-24B"]
+PUBLISHED += ["Llama-4-Scout-17B-16E-Instruct", "Kimi-K2.5", "Qwen3-VL-30B-A3B-Instruct"]
 TEXT = tokens() % 200  # The ids above stand for images, videos and sound.
 
 
@@ -69,6 +71,42 @@ def test_a_published_config_gives_transformers_tensors(name):
     assert_transformers_tensors(published_config(name))
 
 
+# Some of the names in each release's files. For most, transformers has others in memory.
+RELEASED_NAMES = {
+    "gemma3": ["language_model.model.norm", "vision_tower.vision_model.encoder.layers.26.self_attn.out_proj"],
+    "qwen2_vl_7b": ["model.layers.27.mlp.up_proj", "lm_head", "visual.blocks.31.attn.qkv", "visual.merger.mlp.2"],
+    "Kimi-K2.5": [
+        "language_model.model.layers.60.mlp.experts.383.down_proj",
+        "vision_tower.encoder.blocks.26.wqkv",
+        "mm_projector.proj.2",
+    ],
+    "Devstral-Small-2-24B": [
+        "language_model.model.layers.39.mlp.down_proj",
+        "language_model.lm_head",
+        "vision_tower.transformer.layers.23.feed_forward.gate_proj",
+        "multi_modal_projector.patch_merger.merging_layer",
+    ],
+    "Llama-4-Scout-17B-16E-Instruct": [
+        "language_model.model.layers.47.feed_forward.experts.gate_up_proj",
+        "language_model.lm_head",
+        "vision_model.vision_adapter.mlp.fc1",
+        "multi_modal_projector.linear_1",
+    ],
+    "gemma-4-26B-A4B": [
+        "model.language_model.layers.29.experts.gate_up_proj",
+        "model.vision_tower.encoder.layers.26.mlp.up_proj.linear",
+        "model.vision_tower.std_bias",
+        "model.embed_vision.embedding_projection",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", in_ci(RELEASED_NAMES, RELEASED_NAMES.keys() - {"Kimi-K2.5"}))
+def test_a_published_config_gives_its_releases_names(name):
+    rules = Description(published_config(name), name).model.rules
+    assert {link.far.name.removesuffix(".weight") for rule in rules for link in rule.links} >= {*RELEASED_NAMES[name]}
+
+
 @pytest.mark.parametrize("model_type", TOWERS)
 def test_a_tower_that_the_config_says_nothing_of_is_transformers_default(model_type):
     config = tiny_config(model_type).to_dict()
@@ -76,6 +114,7 @@ def test_a_tower_that_the_config_says_nothing_of_is_transformers_default(model_t
     width = "hidden_size" if model_type == "qwen2_vl" else "out_hidden_size"
     vision = {key: value for key, value in config["vision_config"].items() if key in (width, "model_type")}
     kept = {key: config[key] for key in ("model_type", "text_config", "tie_word_embeddings")}
+    kept |= {"audio_config": {}} if "audio_config" in config else {}
     assert_transformers_tensors(kept | {"vision_config": vision})
 
 
@@ -86,6 +125,8 @@ def test_a_tower_that_the_config_says_nothing_of_is_transformers_default(model_t
         ("glm4v", {"attention_bias": True, "temporal_patch_size": 1, "spatial_merge_size": 3}),
         ("internvl", {"use_absolute_position_embeddings": False, "image_size": [12, 18], "patch_size": [3, 2]}),
         ("kimi_k25", {"merge_kernel_size": [1, 3], "pos_emb_width": 7}),
+        ("llama4", {"num_channels": 1, "projector_input_dim": 9, "vision_output_dim": 7}),
+        ("mistral3-small", {"num_channels": 1}),
         ("qwen2_vl", {"mlp_ratio": 3, "in_channels": 1, "num_hidden_layers": 3}),
     ],
 )
@@ -108,6 +149,11 @@ def test_a_setting_that_cannot_be_followed_is_refused(variant, section, changes)
     config = tiny_config(variant).to_dict()
     with pytest.raises(BridgeError, match=next(iter(changes))):
         Description(config | {section: config[section] | changes}, "config.json").model.arch.require_megatron()
+
+
+def test_gemma_4_without_a_tower_is_refused():
+    with pytest.raises(BridgeError, match="gemma4_text"):
+        Description(tiny_config("gemma4").to_dict() | {"vision_config": None}, "config.json").model  # noqa: B018
 
 
 def test_a_family_that_the_config_chose_can_be_pickled():
@@ -141,29 +187,103 @@ def test_gemma_3_as_transformers_4_holds_it(cli, own, tiny, tmp_path):
     assert_same_bits(tmp_path / "out", tiny("gemma3"))
 
 
+def assert_read_as(cli, source, expected, tmp_path):
+    cli.ok("convert", source, tmp_path / "mcore")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "back")
+    assert_same_bits(tmp_path / "back", expected)
+    cli.ok("convert", source, tmp_path / "text", "--to_hf", "--text_only")
+    assert_same_language_model(tmp_path / "text", load_model(tmp_path / "back"))
+
+
+def test_mistral_3_with_its_language_model_in_fp8(cli, own, tmp_path):
+    expected, scale = read_tensors(source := own("mistral3")), torch.tensor(0.25).bfloat16()
+
+    def quantise(tensors):
+        for name in [name for name in tensors if re.match(r"language_model.*_proj\.weight", name)]:
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors |= {f"{name}_scale_inv": scale.clone(), name.replace("weight", "activation_scale"): scale * 2}
+            expected[name] = tensors[name].bfloat16() * scale
+
+    edit_tensors(source, quantise)
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_json(source / "config.json", quantization_config=scheme)
+    assert_read_as(cli, source, expected, tmp_path)
+
+
+@pytest.mark.parametrize("variant", ["llama4", "gemma4-moe"])
+def test_experts_that_a_quantiser_took_apart_are_stacked_again(cli, own, tiny, tmp_path, variant):
+    def take_apart(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.(gate_up|down)_proj$", name)]:
+            module, _, own = name.rpartition(".")
+            parts = ["down_proj"] if own == "down_proj" else ["gate_proj", "up_proj"]
+            for number, matrix in enumerate(tensors.pop(name)):
+                rows = (matrix.T if variant == "llama4" else matrix).chunk(len(parts))
+                tensors |= {
+                    f"{module}.{number}.{part}.weight": values.contiguous().clone()
+                    for part, values in zip(parts, rows, strict=True)
+                }
+
+    edit_tensors(source := own(variant), take_apart)
+    assert any(name.endswith("experts.10.up_proj.weight") for name in read_tensors(source))
+    assert_read_as(cli, source, tiny(variant), tmp_path)
+
+
+def test_gemma_4_with_the_keys_that_its_last_layers_do_not_use(cli, own, tiny, tmp_path):
+    source, name = own("gemma4"), "model.language_model.layers.{}.self_attn.k_proj.weight"
+    edit_tensors(source, lambda tensors: tensors.update({name.format(2): tensors[name.format(0)].clone()}))
+    assert name.format(2) in cli.ok("convert", source, "--dry_run").out
+    assert_read_as(cli, source, tiny("gemma4"), tmp_path)
+    assert "model.audio_tower.output_proj.bias" in read_tensors(tmp_path / "back")
+
+
+@pytest.mark.parametrize(("whole", "text"), [(True, False), (False, True)])
+@pytest.mark.parametrize("variant", ["llama4", "mistral3", "gemma4"])
+def test_the_head_is_tied_where_transformers_ties_it(variant, whole, text):
+    config = tiny_config(variant).to_dict() | {"tie_word_embeddings": whole}
+    config["text_config"]["tie_word_embeddings"] = text
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**json.loads(json.dumps(config))))
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert Description(config, "config.json").model.arch.tied_embeddings == tied
+
+
 def images(name, variant, options, exhaustive=False):
     function = "families.sees_images_as_transformers_does"
     return Case(f"{variant}-{name}", function, 2, source=Tiny(variant), options=options, exhaustive=exhaustive)
 
 
-def adapts(variant, **settings):
+def adapts(variant, exhaustive=False, **settings):
     source, function = Tiny(variant, dtype=torch.float32), "live_lora.adapts_layers_outside_the_decoder"
 
     def adapter(stage):
         return save_adapter(stage.folder / "start", source(stage), **settings)
 
-    return Case(f"{variant}-adapter", function, 2, source=source, adapter=adapter, out=out, options=TP2)
+    given = {"source": source, "adapter": adapter, "out": out, "options": TP2}
+    return Case(f"{variant}-adapter", function, 2, exhaustive=exhaustive, **given)
 
 
 SEQUENCE = {"sequence_parallel": True}
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+WITH_EXPERTS = ("gemma4-moe", "llama4", "kimi_k25", "glm4v_moe", "internvl-moe")
+IN_STAGES = (*WITH_EXPERTS, "mistral3", "mistral3-small", "qwen2_vl", "glm4v", "internvl")
+LIVE_ADAPTERS = {
+    **{name: {"target_modules": ["o_proj", "fc1"]} for name in ("gemma3", "qwen2_vl", "internvl", "llama4")},
+    **{name: {"target_modules": ["o_proj", "qkv"]} for name in ("glm4v", "glm4v_moe")},
+    **{name: {"target_modules": r".*(language_model.*o_proj|o_proj\.linear)"} for name in ("gemma4", "gemma4-moe")},
+    "mistral3": {"target_modules": "all-linear"},
+}
 ON_TWO_RANKS = [
     images("tp2-recomputed", "gemma3", TP2 | SEQUENCE | RECOMPUTED),
     images("pp2", "gemma3", PP2),
     images("tp2", "glm4v", TP2),
     images("tp2", "kimi_k25", TP2),
+    images("tp2-sequence", "gemma4", TP2 | SEQUENCE),
+    images("tp2-sequence", "gemma4-moe", TP2 | SEQUENCE),
+    *(images("pp2", variant, PP2, exhaustive=True) for variant in IN_STAGES),
+    *(images("ep2", variant, EP2, exhaustive=True) for variant in WITH_EXPERTS),
     *(images("tp2", variant, TP2, exhaustive=True) for variant in ("qwen2_vl", "glm4v_moe", "internvl-moe")),
+    *(images("tp2-sequence", variant, TP2 | SEQUENCE, exhaustive=True) for variant in ("llama4", "mistral3")),
     adapts("kimi_k25", target_modules=["o_proj", "fc1", "out_proj"], target_parameters=EXPERTS),
+    *(adapts(variant, exhaustive=True, **settings) for variant, settings in LIVE_ADAPTERS.items()),
 ]
 
 
@@ -188,6 +308,9 @@ ADAPTERS = {
     },
     "internvl-moe": {"target_modules": ["v_proj", "linear_1", "lm_head"], "target_parameters": EXPERTS},
     "glm4v": {"target_modules": ["qkv", "gate_up_proj"]},
+    "gemma4": {"target_modules": r".*(language_model.*q_proj|q_proj\.linear|embedding_projection)"},
+    "llama4": {"target_modules": ["q_proj", "fc1", "linear_1", "lm_head"]},
+    "mistral3": {"target_modules": "all-linear"},
 }
 
 

@@ -109,7 +109,8 @@ def sees_images_as_transformers_does(source, options):
         models[0].forward = partial(models[0].forward, images=images)
         training.backward(training.wrap(models), ids)
     for name, parameter in models[0].visual.named_parameters() if models[0].pre_process else ():
-        parts = {name: slice(None)}
+        assert parameter.requires_grad == ("audio" not in name), name
+        parts = {name: slice(None)} if parameter.requires_grad else {}
         if (fused := tower.fused) and fused.holds(name):
             parts = {name.replace(fused.name, p): [*chain(*rows)] for p, rows in fused.rows().items()}
         for own, rows in parts.items():

@@ -115,10 +115,11 @@ def adapts_layers_outside_the_decoder(source, adapter, out, options):
             text, images = with_sample_image(tower, tokens()[0, :10].tolist())
             ids, wrapped = torch.tensor([text]), training.wrap(models)
             labels = training.next_tokens(ids)
-            wrapped[0](ids, torch.arange(16)[None], None, labels=labels, images=images).mean().backward()
+            wrapped[0](ids, torch.arange(len(text))[None], None, labels=labels, images=images).mean().backward()
             logits = peft(ids, **transformers_inputs(tower, ids, images)).logits
             torch.nn.functional.cross_entropy(logits.mT, labels).backward()
-            expected = {name.replace(".default", ""): p.grad for name, p in peft.named_parameters() if "lora_" in name}
+            factors = {name.replace(".default", ""): p for name, p in peft.named_parameters() if "lora_" in name}
+            expected = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in factors.items()}
             torch.testing.assert_close(exported_gradients(bridge, models), expected, rtol=1e-3, atol=1e-5)
         else:  # peft had nothing for the MTP layer, whose factors are still fresh, and learn.
             assert {"lora_A" in name for name in exported.keys() - saved.keys() if exported[name].any()} == {True}

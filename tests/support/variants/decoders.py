@@ -146,6 +146,7 @@ WITHIN_REACH = {
     "ministral3": rope(**YARN | {"original_max_position_embeddings": 32}, llama_4_scaling_beta=0.3),
     "phi3-longrope": {"original_max_position_embeddings": 48},
 }
+WITHIN_REACH |= {"llama4": WITHIN_REACH["llama4_text"], "mistral3": WITHIN_REACH["ministral3"]}
 MAKERS = {
     "bailing_moe": Alias("bailing_moe", "sarvam_moe"),
     "mimo": Alias("mimo", "qwen2"),

@@ -1,7 +1,9 @@
 """Tiny models with a vision tower."""
 
+import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.variants import decoders
 from tests.support.variants.maker import Maker
 from tests.support.variants.sizes import (
     DELTA_NET,
@@ -39,6 +41,13 @@ INTERN_6B = SIGLIP | {"use_qk_norm": True, "norm_type": "rms_norm", "use_mask_to
 MOON = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 28, "patch_size": 3}
 MOON |= {"pos_emb_height": 5, "pos_emb_width": 5}
 KIMI = {"vision_config": MOON, "outer": {"projection_hidden_size": 16, "video_token_id": 201}}
+LLAMA4 = SIGLIP | {"num_attention_heads": 2, "intermediate_size": 64, "vision_output_dim": 20}
+LLAMA4 |= {"projector_input_dim": 20, "projector_output_dim": 20}
+GEMMA4 = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+GEMMA4 |= {"intermediate_size": 28, "patch_size": 3, "position_embedding_size": 11}
+SOUND = {"num_hidden_layers": 1, "hidden_size": 12, "num_attention_heads": 2, "output_proj_dims": 14}
+SOUND |= {"subsampling_conv_channels": [8, 6]}
+GEMMA4_TOKENS = {"video_token_id": 201, "audio_token_id": 200}
 
 VARIANTS = {
     "qwen2_vl": {"vision_config": QWEN2_TOWER, "num_attention_heads": 4, "head_dim": 8} | rope(mrope_section=[1, 2, 1]),
@@ -54,6 +63,16 @@ VARIANTS = {
     "internvl": {"vision_config": INTERN},
     "internvl-moe": {"vision_config": INTERN_6B, "model_type": "qwen3_moe"} | QWEN_EXPERTS,
     "kimi_k25": KIMI | SIGMOID | LATENT,
+    "mistral3": decoders.VARIANTS["ministral3"] | {"vision_config": SIGLIP, "model_type": "ministral3"},
+    "mistral3-small": {"vision_config": SIGLIP, "outer": {"multimodal_projector_bias": True}} | {"sliding_window": 5},
+    "llama4": decoders.VARIANTS["llama4_text"] | {"vision_config": LLAMA4},
+    # As the small releases, with sound and inputs for each layer, and as the large ones.
+    "gemma4": decoders.VARIANTS["gemma4_text"]
+    | {"vision_config": GEMMA4 | {"use_clipped_linears": True}, "outer": GEMMA4_TOKENS | {"audio_config": SOUND}}
+    | {"tie_word_embeddings": True, "pad_token_id": 7},
+    "gemma4-moe": decoders.VARIANTS["gemma4_text-moe"]
+    | {"vision_config": GEMMA4 | {"standardize": True}, "outer": GEMMA4_TOKENS}
+    | {"use_bidirectional_attention": "vision", "sliding_window": 3},
 }
 COVERING = ["qwen3_5_moe", "qwen3_vl_moe"]  # The second for its transposed tensors.
 
@@ -83,6 +102,17 @@ class Respelled(Maker):
         save_file(tensors, file, {"format": "pt"})
 
 
+class WithTowersBuffers(Maker):
+    """They get distinct values too. The bounds of a clipped linear layer are close enough to bite."""
+
+    def build(self, config, auto_class):
+        model, generator = super().build(config, auto_class), torch.Generator().manual_seed(3)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("_min", "_max", "std_bias", "std_scale")):
+                buffer.copy_((0.5 + torch.rand(buffer.shape, generator=generator)) * (-1 if "_min" in name else 1))
+        return model
+
+
 KIMIS_NAMES = {
     "language_model.model.blocks.": "language_model.model.layers.",
     "model.mm_projector.": "mm_projector.",
@@ -90,6 +120,7 @@ KIMIS_NAMES = {
 }
 MAKERS = {
     "gemma3": Respelled({"vision_tower.": "vision_tower.vision_model."}),
+    "gemma4": WithTowersBuffers(),
     "kimi_k25": Respelled(KIMIS_NAMES),
     "qwen3_5_moe": FusedExperts(),
     "qwen3_vl_moe": TransposedExperts(),

@@ -1,8 +1,9 @@
 """Quantised matrices as plain ones. In every scheme, a value is that of its code, times the scale of its block."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from mcore_bridge.mapping.store import Store, TensorInfo, part_of
 from mcore_bridge.transforms.floats import decode, encode, rounded
 
 Axis = TypeVar("Axis")
+_Restore = Callable[[np.ndarray, slice, np.ndarray], None]  # from the codes of some rows of a part, into an array
 
 _PART_ELEMENTS = 1 << 21  # read at once
 _STEP_ELEMENTS = 1 << 17  # computed at once, within the processor's cache
@@ -135,39 +137,58 @@ class _Part:
         self._grid = blocks_of(rows, height), range(groups.min(), groups.max() + 1)
         self._bands = np.arange(rows.start, rows.stop, rows.step) // height - self._grid[0].start
         self._groups = groups - groups.min()
+        self._groups_in_order = np.array_equal(self._groups, np.arange(len(groups)))
 
     def fill(self, out: np.ndarray) -> None:
-        coded, codes = self._coded, self._read_codes()
-        bits = self._read_grid(coded.scales, self._grid)
-        uneven = coded.zero_points or len(self._columns) // len(self._groups) % coded.meaning.per_byte
-        # Where few scales serve many codes, each product is computed and rounded once, and then looked up.
-        distinct, entries = (bits, bits) if uneven or coded.column_groups else _distinct(bits)
-        if looks_up := distinct is not bits and len(distinct) * 1024 <= codes.size:
-            products = np.empty((len(distinct), len(coded.meaning.values)), self._dtype.carrier)
-            self._round(self._scales(distinct)[:, None] * coded.meaning.values, products)
-            table, first_entries = coded.meaning.by_byte(products), entries * 256
-        else:
-            table, scales, zero_points = coded.meaning.by_byte(coded.meaning.values), self._scales(bits), self._zeros()
+        codes, bits = self._read_codes(), self._read_grid(self._coded.scales, self._grid)
+        restore = self._by_table(bits, codes.size) or self._by_arithmetic(bits)
         in_place = self._wanted == self._columns and out.flags.c_contiguous
         step = max(_STEP_ELEMENTS // len(self._columns), 1)
         for at in (slice(start, start + step) for start in range(0, len(codes), step)):
             count = len(codes[at])
             result = out[at] if in_place else np.empty((count, len(self._columns)), out.dtype)
-            if looks_up:
-                index = codes[at].reshape(count, len(self._groups), -1) + self._of_runs(first_entries, at)
-                table.take(index.reshape(count, -1), out=result.view(table.dtype), mode="wrap")
-            else:
-                values = table.take(codes[at], mode="wrap").view(np.float32).reshape(count, len(self._groups), -1)
-                if zero_points is not None:
-                    values -= self._of_runs(zero_points, at)
-                values *= self._of_runs(scales, at)
-                self._round(values.reshape(count, -1), result)
+            restore(codes[at], at, result)
             if not in_place:
                 out[at] = part_of(result, (range(count), self._wanted), (range(count), self._columns))
 
+    def _by_table(self, bits: np.ndarray, size: int) -> _Restore | None:
+        """Where few scales serve many codes, each product is computed and rounded once, and then looked up."""
+        meaning, zero_points = self._coded.meaning, self._zeros
+        distinct, entries = _distinct(bits) if zero_points is None else _all(bits)
+        if 2 * len(distinct) * len(meaning.values) > size * meaning.per_byte:
+            return None
+        values = meaning.values if zero_points is None else meaning.values - zero_points.reshape(-1, 1)
+        table = np.empty((len(distinct), len(meaning.values)), self._dtype.carrier)
+        self._round(self._scales(distinct)[:, None] * values, table)
+        whole_bytes = len(self._columns) // len(self._groups) % meaning.per_byte == 0
+        if by_byte := meaning.per_byte == 1 or (whole_bytes and len(distinct) * 256 <= size):
+            table = meaning.by_byte(table)
+        first_entries = (entries * table.shape[1]).astype(np.min_scalar_type(table.size))
+
+        def restore(codes: np.ndarray, rows: slice, out: np.ndarray) -> None:
+            runs = (codes if by_byte else _nibbles(codes)).reshape(len(codes), len(self._groups), -1)
+            index = runs + self._of_runs(first_entries, rows)
+            table.take(index.reshape(len(codes), -1), out=out.view(table.dtype), mode="wrap")
+
+        return restore
+
+    def _by_arithmetic(self, bits: np.ndarray) -> _Restore:
+        meaning, scales, zero_points = self._coded.meaning, self._scales(bits), self._zeros
+        table = meaning.by_byte(meaning.values)
+
+        def restore(codes: np.ndarray, rows: slice, out: np.ndarray) -> None:
+            values = table.take(codes, mode="wrap").view(np.float32).reshape(len(codes), len(self._groups), -1)
+            if zero_points is not None:
+                values -= self._of_runs(zero_points, rows)
+            values *= self._of_runs(scales, rows)
+            self._round(values.reshape(len(codes), -1), out)
+
+        return restore
+
     def _of_runs(self, grid: np.ndarray, rows: slice) -> np.ndarray:
         """The entry of each run of columns in these rows."""
-        return np.asarray(grid.take(self._bands[rows], axis=0).take(self._groups, axis=1)[:, :, None])
+        bands = grid.take(self._bands[rows], axis=0)
+        return np.asarray((bands if self._groups_in_order else bands.take(self._groups, axis=1, mode="wrap"))[..., None])
 
     def _round(self, products: np.ndarray, out: np.ndarray) -> None:
         if self._coded.products_in != self._dtype:
@@ -203,6 +224,7 @@ class _Part:
     def _number(self, name: str) -> np.ndarray:
         return decode(self._stored.read(name).reshape(1), self._stored.tensors[name].dtype)
 
+    @cached_property
     def _zeros(self) -> np.ndarray | None:
         if (name := self._coded.zero_points) is None:
             return None
@@ -213,15 +235,26 @@ class _Part:
         per_word = 4 * meaning.per_byte
         words = blocks_of(bands, per_word)
         by_group = np.ascontiguousarray(self._stored.read(name, (words, groups)).T).view(np.uint8)
-        return np.ascontiguousarray(
-            meaning.by_byte(meaning.values)[by_group].view(np.float32).T[bands.start - words.start * per_word :]
-        )
+        values = meaning.by_byte(meaning.values)[by_group].view(np.float32).T
+        return np.ascontiguousarray(values[bands.start - words.start * per_word :][: len(bands)])
+
+
+def _nibbles(codes: np.ndarray) -> np.ndarray:
+    """A byte for each code of four bits."""
+    pairs = codes.astype(np.uint16)
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def _all(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return bits.reshape(-1), np.arange(bits.size).reshape(bits.shape)
 
 
 def _distinct(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The scales that occur, and each block's place among them. Wide ones are all taken to differ."""
     if bits.itemsize > 2 or bits.size < 256:
-        return bits.reshape(-1), np.arange(bits.size).reshape(bits.shape)
+        return _all(bits)
     wide = bits.astype(np.intp)
     distinct = np.flatnonzero(np.bincount(wide.reshape(-1)))
     places = np.empty(distinct[-1] + 1, np.intp)

@@ -150,6 +150,7 @@ class Model:
         rules = list(self.family.rules(self.arch))
         for respelling in self.respellings:
             rules = [respelling.apply(self.arch, rule) for rule in rules]
+            rules += respelling.more(self.arch, rules[0].key_prefix)
         return rules
 
 

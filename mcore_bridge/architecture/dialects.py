@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from mcore_bridge.architecture import attention_by_kind
 from mcore_bridge.architecture.blocks import interleave
 from mcore_bridge.architecture.definition import Architecture, Dialect
 from mcore_bridge.architecture.hybrid import in_hybrid_model
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.layout import MEGATRON_TOWER, VISUAL
 from mcore_bridge.mapping.rules import Rule, stack_rows
 
@@ -18,6 +20,8 @@ class Respelling:
 
     sign: str  # a regular expression that only the names of such a checkpoint match
     apply: Callable[[Architecture, Rule], Rule]
+    # The parameters that only the tool's model has, from what the language model's keys start with.
+    more: Callable[[Architecture, str], Iterable[Rule]] = lambda _arch, _prefix: ()
 
 
 def _renamed(keys: Mapping[str, str], arch: Architecture, rule: Rule) -> Rule:
@@ -81,13 +85,14 @@ QK_NORMS = _renaming(
 )
 BARE_TOWER = Respelling(r"^visual\.(blocks|merger|patch_embed)\.", _bare_tower)
 TOWER_IN_MEGATRON = Respelling(f"^{re.escape(MEGATRON_TOWER)}", _megatron_tower)
+ATTENTION_BY_KIND = Respelling(attention_by_kind.SIGN, attention_by_kind.respelled, attention_by_kind.unread_norms)
 SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", in_hybrid_model)
 NORM_BEFORE_THE_MIXER = Respelling(
     r"(?s)\A(?=.*\.mixer\.)(?=.*\.layers\.\d+\.norm\.weight$)",
     partial(_renamed, {"mixer.in_proj.layer_norm_": "norm."}),
 )
 _NORMS = (NORMS_IN_THEIR_BLOCKS, NORMS_IN_THEIR_LINEARS, QK_NORMS, NORM_BEFORE_THE_MIXER)
-_ALL = (*_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, SPLIT_LAYERS)
+_ALL = (*_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, ATTENTION_BY_KIND, SPLIT_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ TOOLS: dict[Dialect, Tool] = {
             **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ()),
             "glm4": (NORMS_IN_THEIR_BLOCKS,),
             "nemotron_h": (NORM_BEFORE_THE_MIXER,),
+            **dict.fromkeys(("internlm3", "mimo", "ernie4_5", "hy_v3", "bailing_moe"), ()),
+            **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), ()),
             "olmoe": (QK_NORMS,),
             "minimax_m2": (QK_NORMS,),
         },
@@ -120,6 +127,11 @@ TOOLS: dict[Dialect, Tool] = {
             **dict.fromkeys((*_IN_BOTH, "mistral", "olmoe", "minimax_m2"), ()),
             **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), ()),
             **dict.fromkeys(("nemotron_h", "falcon_h1"), ()),
+            **dict.fromkeys(("mimo", "mimo_v2_flash", "ernie4_5_moe", "hy_v3", "exaone_moe"), ()),
+            **dict.fromkeys(("bailing_moe", "bailing_moe_v2", "sarvam_moe", "sarvam_mla"), ()),
+            "glm_moe_dsa": (SPLIT_LAYERS,),
+            "gemma4_text": (ATTENTION_BY_KIND,),
+            "exaone4": (NORMS_IN_THEIR_LINEARS,),
             "gemma3_text": (NORMS_IN_THEIR_LINEARS,),
             "qwen2_5_vl": (BARE_TOWER,),
             **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (TOWER_IN_MEGATRON,)),
@@ -147,3 +159,9 @@ def dialect_of(respellings: Iterable[Respelling]) -> Dialect | None:
     """That of the tool which uses any of these."""
     used = set(respellings)
     return next((name for name, tool in TOOLS.items() if any(used & set(own) for own in tool.models.values())), None)
+
+
+def require_runnable(respellings: Iterable[Respelling], way_out: str) -> None:
+    """Refuse keys under which megatron-core's loader cannot fill our model, since the tensors have other shapes."""
+    if ATTENTION_BY_KIND in respellings:
+        raise BridgeError(f"Only Megatron-Bridge's own modules can load Gemma 4 in its dialect. {way_out}")

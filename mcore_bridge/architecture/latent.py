@@ -56,8 +56,10 @@ def latent_attention(layer: Scope, name: str = "self_attn", norm: str = "input_l
         return layer.rule(f"self_attention.{module}.weight", weight, tp_axis=axis)
 
     def latent_norm(part: str, size: int) -> Iterator[Rule]:
-        stem = f"self_attention.linear_{part}_up_proj.layer_norm_"
-        return layer.norm(stem, f"{name}.{part}_a_layernorm", size, local=f"self_attention.{part}_layernorm.")
+        fused, apart = f"self_attention.linear_{part}_up_proj.layer_norm_", f"self_attention.{part}_layernorm."
+        if any(block.reads_latents for block in arch.blocks):
+            return layer.norm(apart, f"{name}.{part}_a_layernorm", size)
+        return layer.norm(fused, f"{name}.{part}_a_layernorm", size, local=apart)
 
     yield from layer.norm("input_layernorm.", norm)
     queries = arch.heads * (latent.plain_dim + latent.rope_dim)

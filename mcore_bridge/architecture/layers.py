@@ -39,6 +39,8 @@ class Block:
     counts_places: ClassVar[bool] = False
     # Whether it hands values to later layers past the residual stream, which no pipeline stage passes on.
     spans_layers: ClassVar[bool] = False
+    # Whether it takes latent attention's latents after their norms, which Megatron then cannot fuse into a linear.
+    reads_latents: ClassVar[bool] = False
     # What it needs that Transformer Engine's layers cannot do, to follow "cannot".
     beyond_engine: ClassVar[str | None] = None
     # Switches of Megatron's config that lead its layers around the block.

@@ -22,6 +22,7 @@ class Indexer(Block):
 
     title = "sparse attention"
     module = "sparse_attention"
+    reads_latents = True
     beyond_engine = "take a mask that an indexer makes"
     bypassed_by = ("flash_decode", "cache_mla_latents")
 

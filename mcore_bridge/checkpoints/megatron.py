@@ -78,6 +78,11 @@ def view_as_huggingface(
     description = describe(folder, stored, args, options, account).held_against(stored.tensors.values(), folder)
     model, origin = description.model, f"The args saved in {folder}"
     model.arch.require_megatron()
+    if args.get("head_wise_attn_gate"):  # Its linear_qkv has the key and the shape of ours.
+        raise BridgeError(
+            f"{folder} was trained with head_wise_attn_gate, whose order of rows in linear_qkv no released "
+            "megatron-core defines. Export it with the trainer that wrote it."
+        )
     model = _as_spelled(model, format_name, stored, folder, account)
     dtypes = {name: parse_float_dtype(kind, origin) for name, kind in (args.get(_ORIGINAL_DTYPES) or {}).items()}
     trained_as = description.trained_arch or model.arch
@@ -175,6 +180,8 @@ def huggingface_view(
             )
     if zeros:
         account.skipped["a zero bias that only Megatron has"] = list(dict.fromkeys(w.name for w in zeros))
+    if spare := dict.fromkeys(window.name for window in correspondence.spare):
+        account.notes.append(f"Left out the parts of {some_of(spare)} that no layer reads.")
     account.notes += (f"Trimmed {w.size[0]} padding rows from {w.name}." for w in correspondence.padding)
     return weights
 
@@ -198,6 +205,8 @@ def lay_out(
             f"Megatron has one switch for all linear biases, so {some_of(zeros)} were written as zeros. "
             "Keep them frozen: the Hugging Face model has no place for them."
         )
+    if spare := dict.fromkeys(window.name for window in correspondence.spare):
+        account.notes.append(f"The parts of {some_of(spare)} that no layer reads were written as zeros.")
     common = common_state(model.arch, main_dtype(store.tensors).name, layout)
     if offsets := correspondence.offsets:
         common["args"][_ORIGINAL_DTYPES] = {name: weights.tensors[name].dtype.name for name in offsets}

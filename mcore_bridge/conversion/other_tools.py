@@ -3,6 +3,7 @@
 from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, TOOLS
 from mcore_bridge.architecture.megatron_args import stock_gaps
 from mcore_bridge.checkpoints.checkpoint import Account
+from mcore_bridge.checkpoints.megatron_bridge.classes import ONLY_AS_PRETRAINED
 from mcore_bridge.checkpoints.megatron_bridge.writing import gaps
 from mcore_bridge.conversion.request import Writing
 from mcore_bridge.mapping.layout import Layout
@@ -15,7 +16,12 @@ def tell_of_model(model: Model, layout: Layout, writing: Writing, account: Accou
     """`model` is in the output's dialect."""
     model_type, tool = model.family.model_type, TOOLS.get(writing.dialect)
     if writing.dialect == "megatron-bridge":
-        if lacking := gaps(model):
+        if model_type in ONLY_AS_PRETRAINED:
+            account.warnings.append(
+                "Give Megatron-Bridge this output as `pretrained_checkpoint`. Its export_ckpt and load_megatron_model "
+                "build the model from run_config.yaml, which does not name this model's own modules."
+            )
+        elif lacking := gaps(model):
             account.warnings.append(f"Megatron-Bridge's model lacks {'; and '.join(lacking)}. {_SOMETHING_ELSE}")
         if model_type == "llama" and (model.arch.qkv_bias or model.arch.mlp_bias):
             account.warnings.append("Megatron-Bridge's export_ckpt has no mapping for a Llama's biases.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mcore_bridge.architecture.dialects import require_runnable
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.layouts import record_folders
@@ -73,6 +74,8 @@ def _require_possible(request: Request, inputs: Inputs, ranks: int) -> None:
         )
     if request.checking and not inputs.adapter_alone and arch.delta_net and writing.dialect == "swift":
         raise BridgeError("Only ms-swift can run a delta net in the swift dialect. Drop --test_convert_precision.")
+    if request.checking and not inputs.adapter_alone and writing.target == "megatron":
+        require_runnable(base.model.in_dialect(writing.dialect).respellings, "Drop --test_convert_precision.")
 
 
 def _with_outside_model(laid_out: LaidOut, source: Checkpoint) -> LaidOut:

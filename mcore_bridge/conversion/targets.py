@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED
+from mcore_bridge.architecture import attention_by_kind
+from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, ATTENTION_BY_KIND
 from mcore_bridge.checkpoints import huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.megatron_bridge import writing as bridge_writing
@@ -89,7 +90,8 @@ def _megatron_adapter(
 
 
 def _layout(source: Checkpoint, writing: Writing, of_adapter: bool = False) -> Layout:
-    uniform = source.model.arch.uniform_layers
+    arch, by_kind = source.model.arch, ATTENTION_BY_KIND in source.model.in_dialect(writing.dialect).respellings
+    uniform = attention_by_kind.can_be_stacked(arch) if by_kind else arch.uniform_layers
     # An adapter is always for one of the two tools.
     numbered = (of_adapter or writing.dialect != "megatron") and source.model.family.model_type in ALWAYS_NUMBERED
     stacked = writing.layer_keys == "stacked" if writing.layer_keys else uniform and not numbered

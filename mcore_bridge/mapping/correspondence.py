@@ -35,10 +35,11 @@ class Correspondence:
     copies: Mapping[str, str] = field(default_factory=dict)  # far tensors, with links, that repeat another
     offsets: Mapping[str, float] = field(default_factory=dict)  # by far tensor, what the near side adds to it
     never_rounded: frozenset[str] = frozenset()  # far tensors
+    spare: Sequence[Window] = ()  # near parts that no layer reads
 
     @property
     def blanks(self) -> list[Window]:
-        return [*self.padding, *self.zeros]
+        return [*self.padding, *self.zeros, *self.spare]
 
     def less_absent_zeros(self, names: Container[str]) -> "Correspondence":
         """The links without the zero biases that are not stored.

@@ -57,8 +57,8 @@ class Placement:
             stacked = self.layout.stacked_tower if name == MEGATRON_TOWER else self.layout.stacked
             name += rule.stack if stacked else f"{rule.stack}{rule.layer}."
             if stacked:
-                index.append(rule.layer)
-                counts.append(self._layers[rule.key_prefix, rule.stack])
+                index.append(rule.stacked_with.index(rule.layer) if rule.stacked_with else rule.layer)
+                counts.append(len(rule.stacked_with) or self._layers[rule.key_prefix, rule.stack])
         if rule.expert is not None:
             name += f"{EXPERTS}{rule.expert}." if self.layout.singleton else EXPERTS
             if not self.layout.singleton:
@@ -78,7 +78,7 @@ class Placement:
     def _require_uniform_layers(self) -> None:
         shapes: dict[int, set[tuple[str, Shape]]] = defaultdict(set)
         for rule in self.rules:
-            if rule.layer is not None and not rule.expert and rule.key_prefix != MEGATRON_TOWER:
+            if rule.layer is not None and not (rule.expert or rule.stacked_with) and rule.key_prefix != MEGATRON_TOWER:
                 shapes[rule.layer].add((rule.key, rule.shape))
         for layer, parameters in shapes.items():
             if parameters != next(iter(shapes.values())):
@@ -95,12 +95,12 @@ class Placement:
         links: list[Link] = []
         padding: list[Window] = []
         zeros: list[Window] = []
+        spare: list[Window] = []
         for rule, place in zip(self.rules, self.places, strict=True):
             info = stored.get(place.name) if stored and rule.vocabulary else None
             if info and info.shape[:1] > rule.shape[:1]:
                 place = place._replace(shape=(info.shape[0], *rule.shape[1:]))
-                spare = Window.of(place.name, place.shape).rows(rule.shape[0], info.shape[0] - rule.shape[0])
-                padding.append(spare)
+                padding.append(Window.of(place.name, place.shape).rows(rule.shape[0], info.shape[0] - rule.shape[0]))
             if rule.gated and self.layout.singleton:
                 half = rule.shape[0] // 2
                 for suffix, start in (("_w", 0), ("_v", half)):
@@ -109,12 +109,13 @@ class Placement:
                     zeros += [] if rule.links else [tensor]
             else:
                 links += (_relocate(link, place) for link in rule.links)
-                zeros += [] if rule.links else [place]
+                spare += (_relocate(Link(part, part), place).near for part in rule.spare)
+                zeros += [] if rule.links or rule.spare else [place]
         copies = copies_in(self.rules)
         for link in [link for link in links if link.far.name in copies.values()] if copies else ():
             links += (Link(link.near, link.far._replace(name=c)) for c, name in copies.items() if name == link.far.name)
         offsets = {link.far.name: rule.offset for rule in self.rules if rule.offset for link in rule.links}
-        return Correspondence(links, padding, zeros, copies, offsets, never_rounded(self.rules))
+        return Correspondence(links, padding, zeros, copies, offsets, never_rounded(self.rules), spare)
 
 
 @lru_cache(maxsize=256)

@@ -31,6 +31,8 @@ class Rule:
     offset: float = 0.0  # Megatron stores the Hugging Face value plus this
     never_rounded: bool = False  # it steers discrete choices, so a cast of the model passes it by
     stack: str = LAYERS  # what `layer` counts
+    stacked_with: tuple[int, ...] = ()  # the layers that share its tensor when they are stacked, if not all
+    spare: tuple[Window, ...] = ()  # parts that another tool's model holds and never reads
 
 
 def never_rounded(rules: Iterable[Rule]) -> frozenset[str]:

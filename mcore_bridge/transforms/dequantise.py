@@ -188,7 +188,9 @@ class _Part:
     def _of_runs(self, grid: np.ndarray, rows: slice) -> np.ndarray:
         """The entry of each run of columns in these rows."""
         bands = grid.take(self._bands[rows], axis=0)
-        return np.asarray((bands if self._groups_in_order else bands.take(self._groups, axis=1, mode="wrap"))[..., None])
+        return np.asarray(
+            (bands if self._groups_in_order else bands.take(self._groups, axis=1, mode="wrap"))[..., None]
+        )
 
     def _round(self, products: np.ndarray, out: np.ndarray) -> None:
         if self._coded.products_in != self._dtype:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mcore_bridge.architecture.dialects import TOWER_IN_MEGATRON
+from mcore_bridge.architecture.dialects import TOWER_IN_MEGATRON, require_runnable
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.layout import VISUAL, Layout, Placement, without_part
@@ -17,6 +17,7 @@ def stored_keys(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
     """For each key that the model asks for, the checkpoint's. Megatron adds the names of parts to a key itself."""
     if not checkpoint.respellings:
         return {}
+    require_runnable(checkpoint.respellings, "Compare the tensors instead, with plain `verify`.")
     models = checkpoint.model, checkpoint.model.spelled(checkpoint.respellings, swift_rows=False)
     specs = [replace(layout, local=local) for local in (False, True)]  # Each has its own names for some norms.
     ours, theirs = (

@@ -207,3 +207,27 @@ def test_the_check_runs_other_tools_keys_and_can_fail(cli, tiny, tmp_path, monke
 
     torch_dist.edit_tensors(tmp_path / "mcore", damage)
     assert cli("verify", tiny(variant), tmp_path / "mcore", "--logits").code == 1
+
+
+@pytest.mark.parametrize(
+    ("variant", "key", "shape"),
+    [
+        ("gemma4_text-moe", "decoder.layers.self_attention_global.linear_qkv.weight", (2, 192, 32)),
+        ("gemma4_text", "decoder.layers.3.self_attention_global.linear_qkv.weight", (256, 32)),
+    ],
+)
+def test_gemma4s_rows_that_no_layer_reads(cli, tiny, tmp_path, variant, key, shape):
+    ours = tmp_path / "ours"
+    assert "written as zeros" in cli.ok("convert", tiny(variant), ours, *BRIDGE).out
+    assert torch_dist.read_tensors(ours)[key].shape == shape
+    assert "that no layer reads" in cli.ok("convert", ours, tmp_path / "back").out
+    assert_same_bits(tmp_path / "back", tiny(variant))
+    cli.refuses("convert", tiny(variant), tmp_path / "x", *BRIDGE, "--test_convert_precision", saying="own modules")
+    cli.refuses("verify", tiny(variant), ours, "--logits", saying="plain `verify`")
+
+
+def test_head_gates_in_an_order_that_is_not_known_are_refused(cli, mcore):
+    root = mcore("step3p5")
+    with torch_dist.editing_args(root) as args:
+        args.head_wise_attn_gate = True
+    cli.refuses("convert", root, saying="head_wise_attn_gate")

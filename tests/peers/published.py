@@ -13,7 +13,16 @@ SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "rope_theta": 500.0}
 # The peers read these, and transformers 5 does not save them.
 KEYS = {
-    "deepseek_v3": SIGMOID,
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32"), SIGMOID),
+    "glm_moe_dsa": SIGMOID | {"indexer_rope_interleave": True},
+    "hy_v3": {"first_k_dense_replace": 1, "moe_router_use_sigmoid": True, "qk_norm": True},
+    "mimo": {"architectures": ["MiMoForCausalLM"]},
+    "bailing_moe": {"architectures": ["BailingMoeV2ForCausalLM"], "score_function": "sigmoid"},
+    "sarvam_moe": {"architectures": ["SarvamMoEForCausalLM"], "num_experts": 12, "num_shared_experts": 1}
+    | {"rope_theta": 500.0},
+    "mimo_v2_flash": {"rope_theta": 5e6, "swa_rope_theta": 1e4, "swa_num_key_value_heads": 4, "sliding_window_size": 4}
+    | {"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1], "layernorm_epsilon": 1e-3}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "partial_rotary_factor": 0.334},
     "minimax_m2": {
         "use_qk_norm": True,
         "qk_norm_type": "per_layer",
@@ -26,6 +35,10 @@ KEYS = {
 SHAPES = {
     "qwen2_moe": {"mlp_only_layers": []},
     "olmoe": {"num_key_value_heads": 8},
+    "ernie4_5": {"use_bias": False},  # ms-swift drops them.
+    "ernie4_5_moe": {"moe_layer_end_index": 3},
+    "bailing_moe": {"n_shared_experts": 1},
+    "sarvam_moe": {"n_shared_experts": 1, "attention_bias": False},
     "glm4_moe": {"n_shared_experts": 1},
 }
 

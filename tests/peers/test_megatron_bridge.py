@@ -9,7 +9,16 @@ from mcore_bridge.architecture.dialects import TOOLS
 from tests.peers.peer import PeerFailed
 from tests.peers.published import assert_same_change, assert_same_weights, with_mixers_in_bfloat16
 from tests.support.adapters import edit_adapter, save_adapter
-from tests.support.models import assert_close, assert_same_bits, edit_json, logits_of, read_tensors, rope, tokens
+from tests.support.models import (
+    assert_close,
+    assert_same_bits,
+    edit_json,
+    edit_tensors,
+    logits_of,
+    read_tensors,
+    rope,
+    tokens,
+)
 from tests.support.variants.sizes import YARN
 
 pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("megatron-bridge")]
@@ -22,6 +31,7 @@ AS_IT_ASSUMES = {
     "gemma3_text": {"num_hidden_layers": 7, "layer_types": None},
     "gpt_oss": {"swiglu_limit": 7.0}
     | rope(**YARN | {"factor": 32.0, "original_max_position_embeddings": 4096}, truncate=False),
+    "sarvam_mla": {"rms_norm_eps": 1e-6},
     "glm4_moe_lite": {"rms_norm_eps": 1e-6},
     "deepseek_v3-mtp": {"rms_norm_eps": 1e-6},
     "qwen3_vl_moe": rope(mrope_section=[1, 1, 1]),
@@ -29,6 +39,7 @@ AS_IT_ASSUMES = {
     "qwen3_5": MTP,
     "nemotron_h": {"rms_norm_eps": 1e-5},
     "nemotron_h-latent": {"rms_norm_eps": 1e-5, "layer_norm_epsilon": 1e-5, "conv_kernel": 4, "num_experts_per_tok": 4},
+    "gemma4_text": {"vocab_size": 256, "vocab_size_per_layer_input": 256},
     "falcon_h1-normed": {"rms_norm_eps": 1e-5, "mamba_d_ssm": 64},
 }
 TEXT = ["llama", "llama-llama3-rope", "llama-linear-rope", "mistral", "qwen2", "qwen3", "qwen3_moe", "olmoe", "gpt_oss"]
@@ -36,6 +47,9 @@ TEXT += ["deepseek_v3", "deepseek_v3-mtp", "glm4_moe", "glm4_moe-mtp", "glm4_moe
 TEXT += ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 MAMBA = ["nemotron_h", "nemotron_h-latent", "falcon_h1-normed"]  # No config is rebuilt for them.
+PLAIN = ["hy_v3", "exaone_moe", "mimo-mtp", "bailing_moe-mtp", "sarvam_moe", "sarvam_mla"]  # Nor for these.
+# Our run_config.yaml cannot give its model of these.
+PRETRAINED = ["exaone4", "ernie4_5_moe", "glm_moe_dsa", "mimo_v2_flash", "gemma4_text", "gemma4_text-moe"]
 
 
 @pytest.fixture
@@ -44,12 +58,12 @@ def model(published):
 
 
 def test_each_model_of_its_table_is_tried():
-    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build."""
-    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION, *MAMBA)}
-    assert tried | {"kimi_k2"} == TOOLS["megatron-bridge"].models.keys()
+    """Two are only other names, of deepseek_v3 and of bailing_moe."""
+    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION, *MAMBA, *PLAIN, *PRETRAINED)}
+    assert tried | {"kimi_k2", "bailing_moe_v2"} == TOOLS["megatron-bridge"].models.keys()
 
 
-@pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA])
+@pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA, *PLAIN])
 def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
     hf, theirs, ours = model(variant), tmp_path / "theirs", tmp_path / "ours"
     megatron_bridge("import_ckpt", hf=hf, out=theirs)
@@ -70,6 +84,24 @@ def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
         cli.ok("convert", theirs, tmp_path / "rebuilt")
         assert_close(logits_of(tmp_path / "rebuilt"), logits_of(tmp_path / "by-us"), 1e-6)
         assert (tmp_path / "rebuilt/tokenizer.json").read_bytes() == next(theirs.rglob("tokenizer.json")).read_bytes()
+
+
+@pytest.mark.parametrize("variant", PRETRAINED)
+def test_both_ways_where_it_builds_the_model_itself(megatron_bridge, model, cli, tmp_path, variant):
+    hf, theirs, ours = model(variant), tmp_path / "theirs", tmp_path / "ours"
+    plain = read_tensors(hf)
+    if variant == "gemma4_text":  # The releases have these, though no layer reads them.
+        unread = {f"model.layers.{n}.self_attn.k_norm.weight": torch.ones(size) for n, size in ((2, 6), (3, 16))}
+        edit_tensors(hf, lambda tensors: tensors.update({name: t.bfloat16() for name, t in unread.items()}))
+    megatron_bridge("import_ckpt", hf=hf, out=theirs)
+    base = ("--model", hf) if variant == "ernie4_5_moe" else ()  # It routes by the sigmoid, which is another model.
+    cli.ok("convert", theirs, tmp_path / "by-us", *base)
+    assert_same_bits(tmp_path / "by-us", plain)
+
+    assert cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
+    megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours, out=tmp_path / "by-it")
+    exported = read_tensors(tmp_path / "by-it")
+    assert_same_bits({name: exported[name].to(tensor.dtype) for name, tensor in plain.items()}, plain)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next"])
@@ -109,7 +141,7 @@ OTHERS += [
 ]
 
 
-@pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA, *OTHERS])
+@pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA, *OTHERS, *PLAIN])
 def test_its_model_of_our_run_config_computes_the_same_unless_we_warn(
     megatron_bridge, published, cli, tmp_path, variant
 ):

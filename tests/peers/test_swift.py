@@ -14,6 +14,9 @@ pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("swif
 MODELS = ["llama", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss", "deepseek_v2", "deepseek_v3-mtp"]
 MODELS += ["dots1", "glm4", "glm4_moe", "glm4_moe-mtp", "glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_next-mtp"]
 MODELS += ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+MODELS += ["internlm3", "mimo-mtp", "ernie4_5", "hy_v3", "bailing_moe-mtp", "deepseek_v32", "glm_moe_dsa-mtp"]
+OWN_CODE = ["internlm3", "mimo-mtp", "bailing_moe-mtp"]  # Its export runs the code that their releases bring.
+CHANGES = {"mimo-mtp": {"num_nextn_predict_layers": 0}}  # It leaves MiMo's layer for that at its random start.
 
 
 @pytest.fixture
@@ -39,14 +42,15 @@ def test_each_model_of_its_table_is_tried():
 
 @pytest.mark.parametrize(("variant", "ranks"), [*((variant, 1) for variant in MODELS), ("qwen3", 2), ("olmoe", 2)])
 def test_both_ways(megatron_export, published, cli, tmp_path, variant, ranks):
-    hf, ours = published(variant), tmp_path / "ours"
+    hf, ours = published(variant, **CHANGES.get(variant, {})), tmp_path / "ours"
     theirs = megatron_export(hf, tmp_path / "theirs", ranks, to_mcore=True)
     assert not cli.ok("convert", hf, ours, "--dialect", "swift", "--json").json["warnings"]
     assert_same_weights(ours, theirs)
     cli.ok("convert", theirs, tmp_path / "by-us")
     assert_same_bits(tmp_path / "by-us", hf)
-    exported = megatron_export(hf, tmp_path / "by-it", ranks, mcore_model=ours, to_hf=True)
-    assert_same_bits(without_its_quirks(read_tensors(exported), variant), hf)
+    if variant not in OWN_CODE:
+        exported = megatron_export(hf, tmp_path / "by-it", ranks, mcore_model=ours, to_hf=True)
+        assert_same_bits(without_its_quirks(read_tensors(exported), variant), hf)
 
 
 def without_its_quirks(tensors, variant):

@@ -62,11 +62,15 @@ MODULES = {
     "qwen3_5_moe": Modules(hybrid=_QWEN35_VISION, vision_config="Qwen3_5Moe"),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Modules(hybrid=_QWEN35)),
 }
+# It has modules of its own for these, which it builds from the Hugging Face config, and our file does not name.
+ONLY_AS_PRETRAINED = ("exaone4", "gemma4_text", "glm_moe_dsa", "mimo_v2_flash")
 # The configs whose class tells the family: that of a model without experts, and that of one with them.
 FAMILIES_OF_CONFIGS = {_QWEN35.config: ("qwen3_5_text", "qwen3_5_moe_text")}
 # Providers with this in their name apply these settings in layers of their own, and do not mean what Megatron's do.
 OWN_MEANINGS = {
-    "gemma": ("window_size", "window_attn_skip_freq", "softmax_scale", "rotary_seq_len_interpolation_factor")
+    "gemma": ("window_size", "window_attn_skip_freq", "softmax_scale", "rotary_seq_len_interpolation_factor"),
+    "mimov2": ("window_size", "window_attn_skip_freq", "rotary_base"),
+    "gemma4": ("rotary_base", "rotary_percent", "moe_router_pre_softmax"),
 }
 
 LATENT_PROVIDER = f"{_MODELS}mla_provider.MLAModelProvider"

@@ -18,8 +18,9 @@ from megatron.core import dist_checkpointing
 from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 from megatron.core.ssm import mamba_mixer
 from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.moe import moe_layer
 from megatron.core.utils import unwrap_model
-from serving import OffTheGpu, serve, without_fla
+from serving import OffTheGpu, serve, with_published_code, without_fla
 
 WITHOUT_KERNELS = {"gdn_kernel_backend": "torch", "attention_backend": AttnBackend.unfused}
 WITHOUT_KERNELS |= {"deterministic_mode": True, "moe_permute_fusion": False}
@@ -113,6 +114,9 @@ def _build(bridge, *hooks):
 
 without_fla()
 vars(mamba_mixer).update(mamba_kernels.STAND_INS)
+with_published_code()
+# GLM-5 asks for DeepEP's kernels to move tokens between experts. No dispatcher has parameters.
+moe_layer.MoEFlexTokenDispatcher = type("WithoutDeepEp", (moe_layer.MoEAlltoAllTokenDispatcher,), {})
 if __name__ == "__main__":
     serve(
         import_ckpt, export_ckpt, export_with_its_config, load_as_pretrained, logits, save_adapter, export_adapter_ckpt

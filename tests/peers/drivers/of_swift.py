@@ -1,7 +1,7 @@
 """ms-swift's `megatron export`, which runs ModelScope's mcore-bridge."""
 
 import torch.distributed as dist
-from serving import OffTheGpu, serve, without_fla
+from serving import OffTheGpu, serve, with_published_code, without_fla
 from swift.megatron import megatron_export_main
 
 # No hub is asked, and Apex's kernel for weight gradients is not needed.
@@ -16,5 +16,6 @@ def export(**flags):
 
 
 without_fla()
+with_published_code()
 if __name__ == "__main__":
     serve(export)

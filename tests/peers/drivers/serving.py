@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 SECONDS_FOR_A_CALL = 240
+OWN_CODE = ("mimo", "bailing_moe", "bailing_moe_v2", "sarvam_moe", "sarvam_mla", "internlm3")
 
 
 def without_fla():
@@ -25,6 +26,15 @@ def without_fla():
     for module in (package, *(getattr(package, name) for name in ("common", "gdn") if hasattr(package, name))):
         module.HAVE_FLA, module.chunk_gated_delta_rule = True, NotImplemented
         module.l2norm = lambda x, dim=-1, eps=1e-6: x * torch.rsqrt(x.square().sum(dim, keepdim=True) + eps)
+
+
+def with_published_code():
+    """These models bring a config class of their own, which only holds what config.json says."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    for name in OWN_CODE:
+        fields = {"model_type": name, "max_position_embeddings": 4096}  # The base class asks for that before it is set.
+        AutoConfig.register(name, type("OwnConfig", (PreTrainedConfig,), fields), exist_ok=True)
 
 
 class OffTheGpu(TorchFunctionMode):

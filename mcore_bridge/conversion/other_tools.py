@@ -1,5 +1,6 @@
 """What to tell of a Megatron output: whether ms-swift and Megatron-Bridge load it, and else which flag would do."""
 
+from mcore_bridge.architecture import hybrid
 from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, TOOLS
 from mcore_bridge.architecture.megatron_args import stock_gaps
 from mcore_bridge.checkpoints.checkpoint import Account
@@ -27,7 +28,7 @@ def tell_of_model(model: Model, layout: Layout, writing: Writing, account: Accou
             account.warnings.append("Megatron-Bridge's export_ckpt has no mapping for a Llama's biases.")
         if model.arch.norms.after and model.arch.norm_eps != 1e-5:
             account.notes.append("Megatron-Bridge's norms after attention and the MLP have an epsilon of 1e-5.")
-    elif (tool is None or model_type not in tool.models) and (lacking := stock_gaps(model.arch)):
+    elif (tool is None or model_type not in tool.models or model.arch.hybrid) and (lacking := stock_gaps(model.arch)):
         account.warnings.append(
             f"Stock Megatron lacks {'; and '.join(lacking)}. {_SOMETHING_ELSE} A model from Bridge.build_model has "
             "all of it."
@@ -39,6 +40,11 @@ def tell_of_model(model: Model, layout: Layout, writing: Writing, account: Accou
         account.warnings.append(f"{tool.name} {tool.version} converts no {model_type} model to or from Megatron.{only}")
     elif _has_local_keys(model, layout):
         account.warnings.append(f"{tool.name} cannot load the keys of the local layer spec. Drop --transformer_impl.")
+    elif writing.dialect == "swift" and model.arch.hybrid and hybrid.MLP in hybrid.pattern(model.arch):
+        account.warnings.append(
+            f"{tool.name} {tool.version} leaves a hybrid's layers with a plain MLP out of its imports and exports. "
+            "Convert what it trains with mcore-bridge."
+        )
 
 
 def tell_of_adapter(model: Model, writing: Writing, account: Account) -> None:

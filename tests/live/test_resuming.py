@@ -20,6 +20,7 @@ pytestmark = pytest.mark.oracle
 BUCKETS = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "bucket_size": 3000}
 GATHERING = BUCKETS | {"overlap_param_gather": True}
 LORA = {"r": 4, "target_modules": "all-linear", "modules_to_save": ["norm"]}
+BESIDE_MIXERS = {"r": 4, "target_modules": ["q_proj", "up_proj", "down_proj"]}
 NEW_ROWS = {"r": 4, "target_modules": ["q_proj", "down_proj"], "trainable_token_indices": [*range(203, 270)]}
 GROWN = {"lora": NEW_ROWS, "vocab_size": 270}
 
@@ -35,6 +36,10 @@ CASES = [
     case("vpp2", "qwen2", PP2 | VPP2, ddp=BUCKETS),
     case("dp2-delta-net-and-tower", "qwen3_5_moe", {}, ddp={"use_distributed_optimizer": True}, dtype="bfloat16"),
     case("tp2-to-pp2", "qwen2", TP2, then=PP2, ddp=BUCKETS, padded_buckets=True),
+    case("hybrid-tp2-to-pp2", "nemotron_h", TP2, then=PP2, ddp=BUCKETS),
+    case("hybrid-dp2-bfloat16", "falcon_h1-normed", {}, ddp=BUCKETS, dtype="bfloat16", exhaustive=True),
+    case("hybrid-ep2-to-tp2", "granitemoehybrid", EP2, then=TP2, ddp=BUCKETS, exhaustive=True),
+    case("hybrid-lora-tp2-to-pp2", "nemotron_h-dense", TP2, then=PP2, ddp=BUCKETS, lora=BESIDE_MIXERS, exhaustive=True),
     case("dp2-to-tp2-unsplit", "gemma3_text", {}, then=TP2, ddp=BUCKETS, then_ddp={}),
     case("pp2-unsplit-to-dp2", "qwen2", PP2, then={}, then_ddp=GATHERING),
     case("ep2-to-tp2", "qwen3_moe", EP2, then=TP2, ddp=BUCKETS),

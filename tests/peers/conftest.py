@@ -20,6 +20,11 @@ def swift(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def swift_on_newer(tmp_path_factory):
+    yield from started("NEWER_SWIFT_PYTHON", "of_swift", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
 def megatron_bridge(tmp_path_factory):
     yield from started("MEGATRON_BRIDGE_PYTHON", "of_megatron_bridge", tmp_path_factory)
 

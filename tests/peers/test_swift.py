@@ -5,7 +5,7 @@ import torch
 
 from mcore_bridge.architecture.dialects import TOOLS
 from tests.peers.peer import PeerFailed
-from tests.peers.published import assert_same_change, assert_same_weights
+from tests.peers.published import assert_same_change, assert_same_weights, with_mixers_in_bfloat16
 from tests.support.adapters import save_adapter
 from tests.support.models import assert_same_bits, read_json, read_tensors
 
@@ -17,12 +17,14 @@ MODELS += ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 MODELS += ["internlm3", "mimo-mtp", "ernie4_5", "hy_v3", "bailing_moe-mtp", "deepseek_v32", "glm_moe_dsa-mtp"]
 OWN_CODE = ["internlm3", "mimo-mtp", "bailing_moe-mtp"]  # Its export runs the code that their releases bring.
 CHANGES = {"mimo-mtp": {"num_nextn_predict_layers": 0}}  # It leaves MiMo's layer for that at its random start.
+HYBRIDS = ["nemotron_h"]  # It has them only with megatron-core's `HybridModel`.
 
 
 @pytest.fixture
-def megatron_export(swift):
+def megatron_export(request):
     def run(hf, out, ranks=1, **flags):
         config = read_json(hf / "config.json")
+        swift = request.getfixturevalue("swift_on_newer" if config["model_type"] in HYBRIDS else "swift")
         if layers := config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers"):
             flags["mtp_num_layers"] = layers
         flags |= {"model_type": config["model_type"], "torch_dtype": "bfloat16", "tensor_model_parallel_size": ranks}
@@ -33,11 +35,8 @@ def megatron_export(swift):
 
 
 def test_each_model_of_its_table_is_tried():
-    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build.
-
-    It has nemotron_h only with a later megatron-core than this lane's.
-    """
-    assert {variant.partition("-")[0] for variant in MODELS} | {"kimi_k2", "nemotron_h"} == TOOLS["swift"].models.keys()
+    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build."""
+    assert {variant.partition("-")[0] for variant in MODELS + HYBRIDS} | {"kimi_k2"} == TOOLS["swift"].models.keys()
 
 
 @pytest.mark.parametrize(("variant", "ranks"), [*((variant, 1) for variant in MODELS), ("qwen3", 2), ("olmoe", 2)])
@@ -51,6 +50,26 @@ def test_both_ways(megatron_export, published, cli, tmp_path, variant, ranks):
     if variant not in OWN_CODE:
         exported = megatron_export(hf, tmp_path / "by-it", ranks, mcore_model=ours, to_hf=True)
         assert_same_bits(without_its_quirks(read_tensors(exported), variant), hf)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("ranks", "changes"), [(1, {"num_nextn_predict_layers": 1}), (2, {})])
+def test_a_hybrid_both_ways(megatron_export, published, cli, tmp_path, ranks, changes):
+    hf, ours = published("nemotron_h", hybrid_override_pattern="MEM*ME", **changes), tmp_path / "ours"
+    theirs = megatron_export(hf, tmp_path / "theirs", ranks, to_mcore=True)
+    assert not cli.ok("convert", hf, ours, "--dialect", "swift", "--json").json["warnings"]
+    assert_same_weights(ours, theirs)
+    cli.ok("convert", theirs, tmp_path / "by-us")
+    for folder in (tmp_path / "by-us", megatron_export(hf, tmp_path / "by-it", ranks, mcore_model=ours, to_hf=True)):
+        assert_same_bits(with_mixers_in_bfloat16(read_tensors(folder)), hf)
+
+
+@pytest.mark.exhaustive
+def test_it_leaves_out_a_hybrids_plain_mlp_as_the_result_says(megatron_export, published, cli, tmp_path):
+    hf, ours = published("nemotron_h"), tmp_path / "ours"
+    assert "plain MLP" in " ".join(cli.ok("convert", hf, ours, "--dialect", "swift", "--json").json["warnings"])
+    exported = read_tensors(megatron_export(hf, tmp_path / "by-it", mcore_model=ours, to_hf=True))
+    assert read_tensors(hf).keys() - exported.keys() == {name for name in read_tensors(hf) if ".layers.1." in name}
 
 
 def without_its_quirks(tensors, variant):

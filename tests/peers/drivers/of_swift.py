@@ -1,5 +1,8 @@
 """ms-swift's `megatron export`, which runs ModelScope's mcore-bridge."""
 
+import sys
+
+import mamba_kernels
 import torch.distributed as dist
 from serving import OffTheGpu, serve, with_published_code, without_fla
 from swift.megatron import megatron_export_main
@@ -17,5 +20,7 @@ def export(**flags):
 
 without_fla()
 with_published_code()
+if mixer := sys.modules.get("megatron.core.ssm.mamba_mixer"):
+    vars(mixer).update(mamba_kernels.STAND_INS)
 if __name__ == "__main__":
     serve(export)

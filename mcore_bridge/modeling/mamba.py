@@ -152,6 +152,9 @@ class PlainMixer(Mixer):
             )
         return super().forward(hidden)
 
+    def refresh_cache(self) -> None:
+        """Version 0.21 copies parameters for its decoding kernels on each `eval()`, and needs einops for that."""
+
     def _ssm_training(self, projected: torch.Tensor, *_: Any, batch_first: bool = False, **more: Any) -> torch.Tensor:
         own = more.get("runtime_cp") or self.cp
         channels, states = own.d_inner_local_tpcp, own.ngroups_local_tpcp * self.d_state

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from einops import rearrange
+from functorch.einops import rearrange
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.ssm import mamba_block
@@ -109,6 +109,7 @@ def computes_through_the_kernels(source, reference, options):
     ids, expected = torch.load(reference)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mamba, "_takes_kernels", lambda config: True)
+        patch.setattr(mamba.mamba_context_parallel, "HAVE_EINOPS", True)  # It comes with mamba-ssm.
         for name, value in (mamba_kernels.STAND_INS | {"HAVE_EINOPS": True, "rearrange": rearrange}).items():
             patch.setattr(mamba.mamba_mixer, name, value, raising=False)
         _, models = loaded(source, **options)

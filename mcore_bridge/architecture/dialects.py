@@ -10,8 +10,9 @@ from mcore_bridge.architecture.blocks import interleave
 from mcore_bridge.architecture.definition import Architecture, Dialect
 from mcore_bridge.architecture.hybrid import in_hybrid_model
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.layout import MEGATRON_TOWER, VISUAL
-from mcore_bridge.mapping.rules import Rule, stack_rows
+from mcore_bridge.mapping.layout import MEGATRON_TOWER, TOWERS_AT_THE_TOP, VISUAL
+from mcore_bridge.mapping.links import Link, Window
+from mcore_bridge.mapping.rules import EXPERTS, Rule, stack_rows
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,43 @@ def _renaming(keys: Mapping[str, str]) -> Respelling:
 
 def _bare_tower(arch: Architecture, rule: Rule) -> Rule:
     return replace(rule, key=rule.key.removeprefix("visual.")) if rule.key_prefix == VISUAL else rule
+
+
+def _tower_at_the_top(arch: Architecture, rule: Rule) -> Rule:
+    if rule.key_prefix != VISUAL or not rule.key.startswith(TOWERS_AT_THE_TOP):
+        return rule
+    module, _, key = rule.key.partition(".")
+    return replace(rule, key_prefix=f"{module}.", key=key.removeprefix("vision_model."))
+
+
+def _megatron_projector(arch: Architecture, rule: Rule) -> Rule:
+    """Gemma 3's projector as Megatron modules. transformers holds its matrix as [inputs, outputs]."""
+    if rule.key != "mm_input_projection_weight":
+        return _renamed({"mm_soft_emb_norm.": "mm_soft_embed_norm."}, arch, rule)
+    shape = rule.shape[::-1]
+    link = Link(Window.of("", shape), rule.links[0].far._replace(axes=(1, 0)))
+    return replace(rule, key="proj.weight", shape=shape, links=(link,))
+
+
+# ms-swift gives Gemma 4's own modules transformers' names, and has the experts in a second MLP.
+_GEMMA4_KEYS = {
+    "post_self_attn_layernorm.": "post_attention_layernorm.",
+    "post_mlp_layernorm.": "post_feedforward_layernorm.",
+    "per_layer_embedding.": "embed_tokens_per_layer.",
+    "per_layer_model_proj.": "per_layer_model_projection.",
+    "per_layer_proj_norm.": "per_layer_projection_norm.",
+    "pre_shared_expert_layernorm.": "mlp.linear_fc1.layer_norm_",
+    "mlp.shared_experts.": "mlp.",
+    "mlp.post_shared_expert_layernorm.": "post_feedforward_layernorm_1.",
+    "mlp.post_moe_layernorm.": "post_feedforward_layernorm_2.",
+    "pre_mlp_layernorm.": "experts_mlp.pre_feedforward_layernorm_2.",
+    "mlp.router.weight": "experts_mlp.router.weight",
+    "mlp.router.": "experts_mlp.",
+}
+
+
+def _experts_in_a_second_mlp(arch: Architecture, rule: Rule) -> Rule:
+    return _renamed(_GEMMA4_KEYS, arch, rule) if rule.expert is None else replace(rule, experts=f"experts_{EXPERTS}")
 
 
 # transformers' stacks of modules in Qwen3's tower, and Megatron's.
@@ -83,8 +121,13 @@ NORMS_IN_THEIR_LINEARS = _renaming(
 QK_NORMS = _renaming(
     {"self_attention.q_layernorm.": "self_attention.q_norm.", "self_attention.k_layernorm.": "self_attention.k_norm."}
 )
+GEMMA4_IN_SWIFT = Respelling(
+    r"decoder\.layers\.(\d+\.)?(post_feedforward_layernorm|experts_mlp)\.", _experts_in_a_second_mlp
+)
 BARE_TOWER = Respelling(r"^visual\.(blocks|merger|patch_embed)\.", _bare_tower)
 TOWER_IN_MEGATRON = Respelling(f"^{re.escape(MEGATRON_TOWER)}", _megatron_tower)
+TOWER_AT_THE_TOP = Respelling(r"^vision_tower\.", _tower_at_the_top)
+PROJECTOR_IN_MEGATRON = Respelling(r"^multi_modal_projector\.mm_soft_embed_norm\.", _megatron_projector)
 ATTENTION_BY_KIND = Respelling(attention_by_kind.SIGN, attention_by_kind.respelled, attention_by_kind.unread_norms)
 SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", in_hybrid_model)
 NORM_BEFORE_THE_MIXER = Respelling(
@@ -92,7 +135,8 @@ NORM_BEFORE_THE_MIXER = Respelling(
     partial(_renamed, {"mixer.in_proj.layer_norm_": "norm."}),
 )
 _NORMS = (NORMS_IN_THEIR_BLOCKS, NORMS_IN_THEIR_LINEARS, QK_NORMS, NORM_BEFORE_THE_MIXER)
-_ALL = (*_NORMS, BARE_TOWER, TOWER_IN_MEGATRON, ATTENTION_BY_KIND, SPLIT_LAYERS)
+_OF_TOWERS = (BARE_TOWER, TOWER_IN_MEGATRON, TOWER_AT_THE_TOP, PROJECTOR_IN_MEGATRON)
+_ALL = (*_NORMS, *_OF_TOWERS, GEMMA4_IN_SWIFT, ATTENTION_BY_KIND, SPLIT_LAYERS)
 
 
 @dataclass(frozen=True)
@@ -104,7 +148,8 @@ class Tool:
 
 _IN_BOTH = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "gpt_oss")
 # Both tools list these models' layers with experts, and Megatron then numbers the layers even if all are alike.
-ALWAYS_NUMBERED = ("deepseek_v2", "deepseek_v3", "kimi_k2", "dots1", "glm4_moe", "glm4_moe_lite")
+ALWAYS_NUMBERED: tuple[str, ...] = ("deepseek_v2", "deepseek_v3", "kimi_k2", "dots1", "glm4_moe", "glm4_moe_lite")
+ALWAYS_NUMBERED += ("glm4v_moe", "kimi_k25")
 TOOLS: dict[Dialect, Tool] = {
     "swift": Tool(
         "ms-swift",
@@ -112,7 +157,9 @@ TOOLS: dict[Dialect, Tool] = {
         {
             **dict.fromkeys((*_IN_BOTH, *ALWAYS_NUMBERED, "qwen2_moe"), ()),
             **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ()),
-            "glm4": (NORMS_IN_THEIR_BLOCKS,),
+            **dict.fromkeys(("qwen2_vl", "internvl", "llama4"), ()),
+            **dict.fromkeys(("glm4", "glm4v"), (NORMS_IN_THEIR_BLOCKS,)),
+            "gemma4": (GEMMA4_IN_SWIFT,),
             "nemotron_h": (NORM_BEFORE_THE_MIXER,),
             **dict.fromkeys(("internlm3", "mimo", "ernie4_5", "hy_v3", "bailing_moe"), ()),
             **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), ()),
@@ -131,9 +178,12 @@ TOOLS: dict[Dialect, Tool] = {
             **dict.fromkeys(("bailing_moe", "bailing_moe_v2", "sarvam_moe", "sarvam_mla"), ()),
             "glm_moe_dsa": (SPLIT_LAYERS,),
             "gemma4_text": (ATTENTION_BY_KIND,),
+            "gemma4": (ATTENTION_BY_KIND, TOWER_AT_THE_TOP),
             "exaone4": (NORMS_IN_THEIR_LINEARS,),
             "gemma3_text": (NORMS_IN_THEIR_LINEARS,),
-            "qwen2_5_vl": (BARE_TOWER,),
+            "gemma3": (NORMS_IN_THEIR_LINEARS, TOWER_AT_THE_TOP, PROJECTOR_IN_MEGATRON),
+            **dict.fromkeys(("qwen2_5_vl", "glm4v_moe"), (BARE_TOWER,)),
+            **dict.fromkeys(("mistral3", "kimi_k25"), (TOWER_AT_THE_TOP,)),
             **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (TOWER_IN_MEGATRON,)),
             **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (SPLIT_LAYERS,)),
             **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), (TOWER_IN_MEGATRON, SPLIT_LAYERS)),

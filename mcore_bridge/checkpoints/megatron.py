@@ -25,10 +25,10 @@ from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.layout import (
     EMBEDDING_KEY,
+    FOREIGN,
     HEAD_BIAS_KEY,
     HEAD_KEY,
     MEGATRON_TOWER,
-    VISUAL,
     Layout,
     Placement,
     extra_state_keys,
@@ -156,7 +156,7 @@ def without_prefix(store: Store) -> Store:
     names = (WRAPPED.sub("", name) for name in store.tensors if "word_embeddings." in name)
     prefixes = [name.removesuffix(EMBEDDING_KEY) for name in names if name.endswith(EMBEDDING_KEY)]
     # Beside a tower, the language model has a prefix of its own.
-    if any(VISUAL in name or MEGATRON_TOWER in name for name in store.tensors):
+    if any(tower in name for name in store.tensors for tower in (*FOREIGN, MEGATRON_TOWER)):
         prefixes = [prefix.removesuffix("language_model.") for prefix in prefixes]
     if len(prefixes) != 1 or not prefixes[0] or not all(name.startswith(prefixes[0]) for name in store.tensors):
         return store

@@ -15,8 +15,8 @@ from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
 from mcore_bridge.formats.megatron_legacy import Legacy, Shard, open_legacy
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.boxes import Box, whole
-from mcore_bridge.mapping.layout import EXPERTS, HEAD_KEY, Layout, Placement, without_part
-from mcore_bridge.mapping.rules import Rule
+from mcore_bridge.mapping.layout import HEAD_KEY, Layout, Placement, without_part
+from mcore_bridge.mapping.rules import EXPERTS, Rule
 from mcore_bridge.mapping.store import Store, TensorInfo
 from mcore_bridge.registry import Model
 

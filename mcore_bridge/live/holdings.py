@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mcore_bridge.live.shards import Shard
-from mcore_bridge.mapping.layout import EXPERTS
+from mcore_bridge.mapping.rules import EXPERTS
 from mcore_bridge.transfer.ranks import Ranks
 
 

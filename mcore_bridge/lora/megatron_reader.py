@@ -108,6 +108,8 @@ def _as_spelled(sites: Sites, saved: TorchDist, layout: Layout, swift: bool) -> 
     names = [TRAINED_WHOLE.sub("", WRAPPED.sub("", name)) for name in saved.weights.tensors]
     shown = respellings_in(names)
     joined = sites.under(sites.model.spelled(shown, swift))
+    if swift and not _has_places_for(joined, layout, saved.weights):  # It may lack the tensors that show the spelling.
+        return sites.under(sites.model.in_dialect("swift"))
     if swift or SPLIT_LAYERS in shown or SPLIT_LAYERS not in sites.model.in_dialect("megatron-bridge").respellings:
         return joined
     split = sites.under(sites.model.spelled((*shown, SPLIT_LAYERS), swift))

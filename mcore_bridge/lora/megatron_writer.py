@@ -15,7 +15,7 @@ from mcore_bridge.lora.fusion import alpha_for, common_scale, fused_a, fused_b, 
 from mcore_bridge.lora.megatron_names import bridge_factor_key, factor_key, rows_by_rank, saved_key
 from mcore_bridge.lora.sites import Linear, Sites
 from mcore_bridge.mapping.dtypes import FLOAT32
-from mcore_bridge.mapping.layout import VISUAL, Layout, Placement, extra_state_key
+from mcore_bridge.mapping.layout import FOREIGN, VISUAL, Layout, Placement, extra_state_key
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.rules import Rule, never_rounded
 from mcore_bridge.mapping.store import JoinedStore, Store, TensorInfo
@@ -113,7 +113,7 @@ def to_megatron(
 
 def _require_linears_alone(adapter: Adapter, sites: Sites) -> None:
     """Megatron-Bridge saves only routers' biases whole, and has no factors for a table or transformers' modules."""
-    foreign = (linear for linear in sites.linears if linear.is_embedding or linear.rule.key_prefix == VISUAL)
+    foreign = (linear for linear in sites.linears if linear.is_embedding or linear.rule.key_prefix in FOREIGN)
     changed = [site.name for linear in foreign for site in linear.sites if site in adapter.factors]
     if changed := [*changed, *sorted(adapter.replaced.tensors.keys() - never_rounded(sites.rules))]:
         raise BridgeError(

@@ -7,7 +7,7 @@ import numpy as np
 
 from mcore_bridge.architecture.family import Family
 from mcore_bridge.mapping.boxes import Shape
-from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY, MEGATRON_TOWER, VISUAL
+from mcore_bridge.mapping.layout import EMBEDDING_KEY, FOREIGN, HEAD_KEY, MEGATRON_TOWER
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule, copies_in
 from mcore_bridge.registry import Model
@@ -42,8 +42,8 @@ class Linear:
     def factor_rule(self, suffix: str, name: str, shape: Shape) -> Rule:
         """A factor that lies beside this matrix in Megatron, and is the whole tensor `name` on the far side."""
         link, rule = Link(Window.of("", shape), Window.of(name, shape)), self.rule
-        key = self.module + suffix
-        return Rule(key, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix, stack=rule.stack)
+        factor = Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix)
+        return replace(factor, stack=rule.stack, experts=rule.experts)
 
     @property
     def module(self) -> str:
@@ -55,7 +55,7 @@ class Linear:
 
     @property
     def in_tower(self) -> bool:
-        return self.rule.key_prefix in (VISUAL, MEGATRON_TOWER)
+        return self.rule.key_prefix in (*FOREIGN, MEGATRON_TOWER)
 
     @property
     def in_mtp(self) -> bool:

@@ -16,9 +16,14 @@ from mcore_bridge.mapping.store import TensorInfo
 
 EMBEDDING_KEY, HEAD_KEY = "embedding.word_embeddings.weight", "output_layer.weight"
 HEAD_BIAS_KEY = "output_layer.bias"
-EXPERTS = "mlp.experts.experts."
 VISUAL = "visual."  # transformers' own modules
 MEGATRON_TOWER = "vision_model."  # Megatron-Bridge's
+# Its other towers are transformers' modules, whose own names take the place of `VISUAL`.
+_PROJECTORS = ("multi_modal_projector.", "mm_projector.", "embed_vision.", "embed_audio.")
+TOWERS_AT_THE_TOP = ("vision_tower.", "audio_tower.", *_PROJECTORS)
+FOREIGN = (VISUAL, *TOWERS_AT_THE_TOP)
+# Gemma 3's projector there is of Megatron's modules: a linear layer and a norm.
+_MEGATRON_PROJECTOR = ("multi_modal_projector.proj.weight", "multi_modal_projector.mm_soft_embed_norm.weight")
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Placement:
                 index.append(rule.stacked_with.index(rule.layer) if rule.stacked_with else rule.layer)
                 counts.append(len(rule.stacked_with) or self._layers[rule.key_prefix, rule.stack])
         if rule.expert is not None:
-            name += f"{EXPERTS}{rule.expert}." if self.layout.singleton else EXPERTS
+            name += f"{rule.experts}{rule.expert}." if self.layout.singleton else rule.experts
             if not self.layout.singleton:
                 index.append(rule.expert)
                 counts.append(self._experts)
@@ -146,12 +151,15 @@ def extra_state_keys(placement: Placement) -> list[str]:
     objects are ignored, so that layout gets them all.
     """
     keys: list[str] = []
-    for place in (place for place in placement.places if not place.name.startswith(VISUAL)):
+    for place in placement.places:
+        if place.name.startswith(FOREIGN) and not place.name.startswith(_MEGATRON_PROJECTOR):
+            continue
         module, _, parameter = without_part(place.name).rpartition(".")
         kind = module.rpartition(".")[2]
         modules = [module] if kind.startswith("linear_") or kind.endswith("_proj") else []
+        modules += [module] if place.name == _MEGATRON_PROJECTOR[0] else []
         if not placement.layout.local:
-            modules += [module] if kind.endswith("norm") else []
+            modules += [module] if "norm" in kind or kind.startswith("per_layer_") else []
             modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []
         if parameter == "weight":
             keys += (extra_state_key(name, place) for name in modules)

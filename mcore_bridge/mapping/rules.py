@@ -7,6 +7,7 @@ from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.links import Link, Window
 
 LAYERS = "decoder.layers."
+EXPERTS = "mlp.experts.experts."
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Rule:
     offset: float = 0.0  # Megatron stores the Hugging Face value plus this
     never_rounded: bool = False  # it steers discrete choices, so a cast of the model passes it by
     stack: str = LAYERS  # what `layer` counts
+    experts: str = EXPERTS  # what `expert` counts
     stacked_with: tuple[int, ...] = ()  # the layers that share its tensor when they are stacked, if not all
     spare: tuple[Window, ...] = ()  # parts that another tool's model holds and never reads
 

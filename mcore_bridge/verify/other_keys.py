@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from mcore_bridge.architecture.dialects import TOWER_IN_MEGATRON, require_runnable
+from mcore_bridge.architecture.dialects import PROJECTOR_IN_MEGATRON, TOWER_IN_MEGATRON, require_runnable
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.layout import VISUAL, Layout, Placement, without_part
+from mcore_bridge.modeling.tower_modules import key_of
 from mcore_bridge.transforms.floats import decode
 
 
@@ -29,7 +30,7 @@ def stored_keys(checkpoint: Checkpoint, layout: Layout) -> dict[str, str]:
 
 def has_megatron_tower(checkpoint: Checkpoint) -> bool:
     """Our tower is transformers' module, so megatron-core's loader cannot fill it from such a checkpoint."""
-    return TOWER_IN_MEGATRON in checkpoint.respellings
+    return bool({TOWER_IN_MEGATRON, PROJECTOR_IN_MEGATRON} & set(checkpoint.respellings))
 
 
 def fill_tower(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
@@ -37,5 +38,5 @@ def fill_tower(chunks: Sequence[Any], checkpoint: Checkpoint) -> None:
     assert tower is not None
     for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
         if name.startswith(VISUAL):
-            info = weights.tensors[own := tower.prefix + name.removeprefix(VISUAL)]
+            info = weights.tensors[own := tower.prefix + key_of(tower, name.removeprefix(VISUAL))]
             parameter.data.copy_(torch.from_numpy(decode(weights.read(own, whole(info.shape)), info.dtype)))

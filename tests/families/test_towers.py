@@ -309,6 +309,7 @@ ADAPTERS = {
     "internvl-moe": {"target_modules": ["v_proj", "linear_1", "lm_head"], "target_parameters": EXPERTS},
     "glm4v": {"target_modules": ["qkv", "gate_up_proj"]},
     "gemma4": {"target_modules": r".*(language_model.*q_proj|q_proj\.linear|embedding_projection)"},
+    "gemma4-moe": {"target_modules": r".*language_model.*up_proj"},  # Its names do not show whose spelling it has.
     "llama4": {"target_modules": ["q_proj", "fc1", "linear_1", "lm_head"]},
     "mistral3": {"target_modules": "all-linear"},
 }
@@ -324,6 +325,26 @@ def test_an_adapter_merges_and_comes_back_from_megatron(cli, tiny, tmp_path, var
     cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore")
     cli.ok("convert", tmp_path / "mcore", tmp_path / "back", "--to_hf", "--merge_lora", "false")
     assert_close(logits_with_an_image(with_adapter(source, tmp_path / "back"), source), expected)
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_of_gemma_4s_experts_has_ms_swifts_keys(cli, tiny, tmp_path):
+    source = tiny("gemma4-moe", dtype=torch.float32)
+    adapter = save_adapter(tmp_path / "adapter", source, target_modules=[], target_parameters=EXPERTS)
+    cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore")
+    assert b"experts_mlp.experts.experts.linear_fc1.lora_A" in (tmp_path / "mcore/iter_0000001/.metadata").read_bytes()
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "merged", "--to_hf")
+    assert_close(load_model(tmp_path / "merged")(TEXT).logits, with_adapter(source, adapter)(TEXT).logits)
+
+
+DIALECTS = dict.fromkeys(("gemma3", "glm4v_moe", "kimi_k25", "mistral3"), "megatron-bridge")
+DIALECTS |= dict.fromkeys(("gemma4", "gemma4-moe", "glm4v"), "swift")
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("variant", in_ci(DIALECTS, ("gemma3",)))
+def test_the_check_runs_a_peers_keys(cli, tiny, tmp_path, variant):
+    cli.ok("convert", tiny(variant), tmp_path / "mcore", "--dialect", DIALECTS[variant], "--test_convert_precision")
 
 
 def assert_same_language_model(alone, whole):

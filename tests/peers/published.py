@@ -23,6 +23,7 @@ KEYS = {
     "mimo_v2_flash": {"rope_theta": 5e6, "swa_rope_theta": 1e4, "swa_num_key_value_heads": 4, "sliding_window_size": 4}
     | {"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1], "layernorm_epsilon": 1e-3}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "partial_rotary_factor": 0.334},
+    "glm4v_moe": {"use_qk_norm": False},
     "minimax_m2": {
         "use_qk_norm": True,
         "qk_norm_type": "per_layer",
@@ -30,6 +31,11 @@ KEYS = {
         "scoring_func": "sigmoid",
     },
     **{kind: {"full_attention_interval": 2} for kind in ("qwen3_next", "qwen3_5", "qwen3_5_moe")},
+}
+# The processor that ms-swift loads asks the tokenizer for these.
+PROCESSORS_TOKENS = {
+    "internvl": ("context_image_token", "video_token", "start_image_token", "end_image_token"),
+    "gemma4": ("image_token", "video_token", "audio_token", "boi_token", "eoi_token", "boa_token", "eoa_token"),
 }
 # The peers fail on their own import of any other.
 SHAPES = {
@@ -39,6 +45,7 @@ SHAPES = {
     "ernie4_5_moe": {"moe_layer_end_index": 3},
     "bailing_moe": {"n_shared_experts": 1},
     "sarvam_moe": {"n_shared_experts": 1, "attention_bias": False},
+    "glm4v_moe": {"n_shared_experts": 1},
     "glm4_moe": {"n_shared_experts": 1},
 }
 
@@ -61,6 +68,7 @@ def save_published(folder, variant, dtype=torch.bfloat16, **changes):
     engine = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
     engine.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
+    special["extra_special_tokens"] = dict(zip(PROCESSORS_TOKENS.get(kind, ()), words[::-1], strict=False))
     PreTrainedTokenizerFast(tokenizer_object=engine, **special).save_pretrained(folder)
     return folder
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from mcore_bridge.architecture.dialects import TOOLS
+from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.peers.peer import PeerFailed
 from tests.peers.published import assert_same_change, assert_same_weights, with_mixers_in_bfloat16
 from tests.support.adapters import edit_adapter, save_adapter
@@ -14,42 +16,50 @@ from tests.support.models import (
     assert_same_bits,
     edit_json,
     edit_tensors,
+    load_model,
     logits_of,
     read_tensors,
     rope,
     tokens,
 )
 from tests.support.variants.sizes import YARN
+from tests.support.variants.vision import SIGLIP
 
 pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("megatron-bridge")]
 
 COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)")
 DIALECT = "--dialect", "megatron-bridge"
 MTP = {"mtp_num_hidden_layers": 1}
+MINISTRALS_YARN = {"factor": 16.0, "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
+MINISTRALS_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 # Its own import sets these to the published models' values, whatever the config says.
 AS_IT_ASSUMES = {
     "gemma3_text": {"num_hidden_layers": 7, "layer_types": None},
+    "gemma3": {"num_hidden_layers": 7, "layer_types": None, "vision_config": SIGLIP | {"vision_use_head": False}},
     "gpt_oss": {"swiglu_limit": 7.0}
     | rope(**YARN | {"factor": 32.0, "original_max_position_embeddings": 4096}, truncate=False),
     "sarvam_mla": {"rms_norm_eps": 1e-6},
     "glm4_moe_lite": {"rms_norm_eps": 1e-6},
     "deepseek_v3-mtp": {"rms_norm_eps": 1e-6},
+    "mistral3": {"rms_norm_eps": 1e-5} | rope(**YARN | MINISTRALS_YARN),
     "qwen3_vl_moe": rope(mrope_section=[1, 1, 1]),
     "qwen3_5_moe_text": MTP,
     "qwen3_5": MTP,
     "nemotron_h": {"rms_norm_eps": 1e-5},
     "nemotron_h-latent": {"rms_norm_eps": 1e-5, "layer_norm_epsilon": 1e-5, "conv_kernel": 4, "num_experts_per_tok": 4},
-    "gemma4_text": {"vocab_size": 256, "vocab_size_per_layer_input": 256},
+    **{name: {"vocab_size": 256, "vocab_size_per_layer_input": 256} for name in ("gemma4_text", "gemma4")},
+    "gemma4-moe": {"tie_word_embeddings": True},
     "falcon_h1-normed": {"rms_norm_eps": 1e-5, "mamba_d_ssm": 64},
 }
 TEXT = ["llama", "llama-llama3-rope", "llama-linear-rope", "mistral", "qwen2", "qwen3", "qwen3_moe", "olmoe", "gpt_oss"]
 TEXT += ["deepseek_v3", "deepseek_v3-mtp", "glm4_moe", "glm4_moe-mtp", "glm4_moe_lite", "minimax_m2", "gemma3_text"]
 TEXT += ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
-VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "glm4v_moe", "mistral3"]
 MAMBA = ["nemotron_h", "nemotron_h-latent", "falcon_h1-normed"]  # No config is rebuilt for them.
 PLAIN = ["hy_v3", "exaone_moe", "mimo-mtp", "bailing_moe-mtp", "sarvam_moe", "sarvam_mla"]  # Nor for these.
 # Our run_config.yaml cannot give its model of these.
 PRETRAINED = ["exaone4", "ernie4_5_moe", "glm_moe_dsa", "mimo_v2_flash", "gemma4_text", "gemma4_text-moe"]
+PRETRAINED += ["gemma4", "gemma4-moe"]
 
 
 @pytest.fixture
@@ -58,9 +68,9 @@ def model(published):
 
 
 def test_each_model_of_its_table_is_tried():
-    """Two are only other names, of deepseek_v3 and of bailing_moe."""
+    """Two are only other names, of deepseek_v3 and of bailing_moe. kimi_k25's tower needs the release's own code."""
     tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION, *MAMBA, *PLAIN, *PRETRAINED)}
-    assert tried | {"kimi_k2", "bailing_moe_v2"} == TOOLS["megatron-bridge"].models.keys()
+    assert tried | {"kimi_k2", "bailing_moe_v2", "kimi_k25"} == TOOLS["megatron-bridge"].models.keys()
 
 
 @pytest.mark.parametrize("variant", [*TEXT, *VISION, *MAMBA, *PLAIN])
@@ -90,8 +100,9 @@ def test_both_ways(megatron_bridge, model, cli, tmp_path, variant):
 def test_both_ways_where_it_builds_the_model_itself(megatron_bridge, model, cli, tmp_path, variant):
     hf, theirs, ours = model(variant), tmp_path / "theirs", tmp_path / "ours"
     plain = read_tensors(hf)
-    if variant == "gemma4_text":  # The releases have these, though no layer reads them.
-        unread = {f"model.layers.{n}.self_attn.k_norm.weight": torch.ones(size) for n, size in ((2, 6), (3, 16))}
+    if variant in ("gemma4_text", "gemma4"):  # The releases have these, though no layer reads them.
+        layers = "model.language_model.layers" if variant == "gemma4" else "model.layers"
+        unread = {f"{layers}.{n}.self_attn.k_norm.weight": torch.ones(size) for n, size in ((2, 6), (3, 16))}
         edit_tensors(hf, lambda tensors: tensors.update({name: t.bfloat16() for name, t in unread.items()}))
     megatron_bridge("import_ckpt", hf=hf, out=theirs)
     base = ("--model", hf) if variant == "ernie4_5_moe" else ()  # It routes by the sigmoid, which is another model.
@@ -145,7 +156,7 @@ OTHERS += [
 def test_its_model_of_our_run_config_computes_the_same_unless_we_warn(
     megatron_bridge, published, cli, tmp_path, variant
 ):
-    changes = {"rms_norm_eps": 1e-5} if variant == "gemma3_text" else {}  # That of its last norms, as a note says.
+    changes = {"rms_norm_eps": 1e-5} if "gemma3" in variant else {}  # That of its last norms, as a note says.
     changes |= AS_IT_ASSUMES[variant] if variant in MAMBA else {}
     hf, ours = published(variant, dtype=torch.float32, **changes), tmp_path / "ours"
     warnings = cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
@@ -156,6 +167,19 @@ def test_its_model_of_our_run_config_computes_the_same_unless_we_warn(
         assert (logits - expected).abs().max() > 1e-3
     else:
         assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("variant", ["gemma3", "glm4v_moe", "mistral3", "mistral3-small"])
+def test_its_model_of_our_run_config_sees_an_image(megatron_bridge, published, cli, tmp_path, variant):
+    changes = {"sliding_window": 5} if variant == "gemma3" else {}  # As in the releases, an image fits in the window.
+    hf, ours = published(variant, dtype=torch.float32, rms_norm_eps=1e-5, **changes), tmp_path / "ours"
+    assert not cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
+    tower = Description.of_folder(hf).model.arch.tower
+    row, image = with_sample_image(tower, (1 + tokens()[0] % 199).tolist())  # It takes GLM's token 0 for padding.
+    torch.save(image, saved := tmp_path / "image.pt")
+    megatron_bridge("logits", iteration=ours / "iter_0000001", tokens=[row], image=saved, out=tmp_path / "logits.pt")
+    expected = load_model(hf)(ids := torch.tensor([row]), **transformers_inputs(tower, ids, image)).logits
+    assert_close(torch.load(tmp_path / "logits.pt"), expected)
 
 
 def test_it_rejects_the_default_output_as_the_result_says(megatron_bridge, model, cli, tmp_path):

@@ -14,6 +14,8 @@ pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("swif
 MODELS = ["llama", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss", "deepseek_v2", "deepseek_v3-mtp"]
 MODELS += ["dots1", "glm4", "glm4_moe", "glm4_moe-mtp", "glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_next-mtp"]
 MODELS += ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+MODELS += ["llama4"]
+TOWERS = ["qwen2_vl", "glm4v", "glm4v_moe", "internvl"]  # Their keys depart in no way that the others' do not.
 MODELS += ["internlm3", "mimo-mtp", "ernie4_5", "hy_v3", "bailing_moe-mtp", "deepseek_v32", "glm_moe_dsa-mtp"]
 OWN_CODE = ["internlm3", "mimo-mtp", "bailing_moe-mtp"]  # Its export runs the code that their releases bring.
 CHANGES = {"mimo-mtp": {"num_nextn_predict_layers": 0}}  # It leaves MiMo's layer for that at its random start.
@@ -35,11 +37,23 @@ def megatron_export(request):
 
 
 def test_each_model_of_its_table_is_tried():
-    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build."""
-    assert {variant.partition("-")[0] for variant in MODELS + HYBRIDS} | {"kimi_k2"} == TOOLS["swift"].models.keys()
+    """kimi_k2 is DeepSeek-V3 under another name, which transformers cannot build.
+
+    kimi_k25's tower needs the release's own code.
+    """
+    tried = {variant.partition("-")[0] for variant in (*MODELS, *TOWERS, *HYBRIDS, "gemma4")}
+    assert tried | {"kimi_k2", "kimi_k25"} == TOOLS["swift"].models.keys()
 
 
-@pytest.mark.parametrize(("variant", "ranks"), [*((variant, 1) for variant in MODELS), ("qwen3", 2), ("olmoe", 2)])
+@pytest.mark.parametrize(
+    ("variant", "ranks"),
+    [
+        *((variant, 1) for variant in MODELS),
+        *(pytest.param(variant, 1, marks=pytest.mark.exhaustive) for variant in TOWERS),
+        ("qwen3", 2),
+        ("olmoe", 2),
+    ],
+)
 def test_both_ways(megatron_export, published, cli, tmp_path, variant, ranks):
     hf, ours = published(variant, **CHANGES.get(variant, {})), tmp_path / "ours"
     theirs = megatron_export(hf, tmp_path / "theirs", ranks, to_mcore=True)
@@ -72,12 +86,21 @@ def test_it_leaves_out_a_hybrids_plain_mlp_as_the_result_says(megatron_export, p
     assert read_tensors(hf).keys() - exported.keys() == {name for name in read_tensors(hf) if ".layers.1." in name}
 
 
+@pytest.mark.parametrize("variant", [pytest.param("gemma4", marks=pytest.mark.exhaustive), "gemma4-moe"])
+def test_it_loads_gemma_4_though_it_cannot_save_it(megatron_export, published, cli, tmp_path, variant):
+    """Its own save stacks the layers, whose sizes differ."""
+    hf, ours = published(variant), tmp_path / "ours"
+    assert not cli.ok("convert", hf, ours, "--dialect", "swift", "--json").json["warnings"]
+    exported = megatron_export(hf, tmp_path / "by-it", mcore_model=ours, to_hf=True)
+    assert_same_bits(without_its_quirks(read_tensors(exported), variant), hf)
+
+
 def without_its_quirks(tensors, variant):
-    """It exports sinks as float32, and GLM-4's gate and up projections apart, which transformers cannot load."""
+    """It exports sinks and Gemma 4's multipliers as float32, and GLM-4's gate and up projections apart."""
     for name in list(tensors):
-        if name.endswith(".sinks"):
+        if name.endswith((".sinks", ".layer_scalar", "router.scale", ".per_expert_scale")):
             tensors[name] = tensors[name].bfloat16()
-        if variant == "glm4" and ".gate_proj." in name:
+        if variant in ("glm4", "glm4v") and ".layers." in name and ".gate_proj." in name:
             halves = tensors.pop(name), tensors.pop(name.replace("gate_proj", "up_proj"))
             tensors[name.replace("gate_proj", "gate_up_proj")] = torch.cat(halves)
     return tensors

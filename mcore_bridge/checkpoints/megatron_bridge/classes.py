@@ -1,9 +1,11 @@
 """Megatron-Bridge's names for what it builds a model from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mcore_bridge.architecture.layers import Block
 from mcore_bridge.architecture.saved_args import Implied
+from mcore_bridge.architecture.scores import GrowingQueries
 
 _MODELS = "megatron.bridge.models."
 _TRANSFORMER = f"{_MODELS}transformer_config.TransformerConfig"
@@ -26,7 +28,7 @@ class Modules:
     implied: tuple[Implied, ...] = ()  # what that spec computes, and no setting tells
     has_blocks: bool = False  # the provider's model has the family's blocks and multipliers, set by `provider_args`
     places_windows: bool = False  # the provider has fields of its own for the windows and their rope
-    vision_config: str | None = None  # the start of that class's name in transformers
+    blocks: tuple[type[Block], ...] = ()  # those that `layer_spec` is there for. A model without them has none.
 
 
 GPT = Builder(f"{_MODELS}gpt.model_config.BridgeGPTModelConfig", f"{_MODELS}gpt.gpt_builder.GPTModelBuilder")
@@ -42,28 +44,37 @@ _QWEN35_VISION = Builder(
     f"{_MODELS}qwen_vl.qwen35_vl_config.Qwen35VLTransformerConfig",
     f"{_MODELS}qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec",
 )
+_GEMMA3 = Modules(
+    provider=f"{_MODELS}gemma.gemma3_provider.Gemma3ModelProvider",
+    layer_spec=f"{_MODELS}gemma.gemma3_provider.gemma3_layer_spec",
+    implied=("norms_after", "scaled_embedding", "gated_gelu"),
+    places_windows=True,
+)
 MODULES = {
     "falcon_h1": Modules(f"{_MODELS}falcon_h1.falconh1_provider.FalconH1ModelProvider", has_blocks=True),
-    "gemma3_text": Modules(
-        provider=f"{_MODELS}gemma.gemma3_provider.Gemma3ModelProvider",
-        layer_spec=f"{_MODELS}gemma.gemma3_provider.gemma3_layer_spec",
-        implied=("norms_after", "scaled_embedding", "gated_gelu"),
-        places_windows=True,
+    "gemma3_text": _GEMMA3,
+    "gemma3": replace(_GEMMA3, provider=f"{_MODELS}gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider"),
+    "glm4v_moe": Modules(f"{_MODELS}glm_vl.glm_45v_provider.GLM45VModelProvider"),
+    "kimi_k25": Modules(f"{_MODELS}kimi_vl.kimi_k25_vl_provider.KimiK25VLModelProvider"),
+    "mistral3": Modules(
+        provider=f"{_MODELS}ministral3.ministral3_provider.Ministral3ModelProvider",
+        layer_spec=f"{_MODELS}ministral3.ministral3_provider.ministral_layer_spec",
+        blocks=(GrowingQueries,),
     ),
     "minimax_m2": Modules(
         layer_spec=f"{_MODELS}minimax_m2.minimax_m2_provider.minimax_m2_layer_spec", implied=("qk_across_heads",)
     ),
     "nemotron_h": Modules(hybrid=_HYBRID),
     "olmoe": Modules(layer_spec=f"{_MODELS}olmoe.olmoe_provider.olmoe_layer_spec", implied=("qk_across_heads",)),
-    "qwen2_5_vl": Modules(f"{_MODELS}qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider", vision_config="Qwen2_5_VL"),
-    "qwen3_vl": Modules(f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider", vision_config="Qwen3VL"),
-    "qwen3_vl_moe": Modules(f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider", vision_config="Qwen3VLMoe"),
-    "qwen3_5": Modules(hybrid=_QWEN35_VISION, vision_config="Qwen3_5"),
-    "qwen3_5_moe": Modules(hybrid=_QWEN35_VISION, vision_config="Qwen3_5Moe"),
+    "qwen2_5_vl": Modules(f"{_MODELS}qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider"),
+    "qwen3_vl": Modules(f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider"),
+    "qwen3_vl_moe": Modules(f"{_MODELS}qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider"),
+    "qwen3_5": Modules(hybrid=_QWEN35_VISION),
+    "qwen3_5_moe": Modules(hybrid=_QWEN35_VISION),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Modules(hybrid=_QWEN35)),
 }
 # It has modules of its own for these, which it builds from the Hugging Face config, and our file does not name.
-ONLY_AS_PRETRAINED = ("exaone4", "gemma4_text", "glm_moe_dsa", "mimo_v2_flash")
+ONLY_AS_PRETRAINED = ("exaone4", "gemma4", "gemma4_text", "glm_moe_dsa", "mimo_v2_flash")
 # The configs whose class tells the family: that of a model without experts, and that of one with them.
 FAMILIES_OF_CONFIGS = {_QWEN35.config: ("qwen3_5_text", "qwen3_5_moe_text")}
 # Providers with this in their name apply these settings in layers of their own, and do not mean what Megatron's do.
@@ -73,6 +84,7 @@ OWN_MEANINGS = {
     "gemma4": ("rotary_base", "rotary_percent", "moe_router_pre_softmax"),
 }
 
+PLAIN_SPEC = f"{_MODELS}gpt_provider.default_layer_spec"
 LATENT_PROVIDER = f"{_MODELS}mla_provider.MLAModelProvider"
 LATENT_SPEC = f"{_MODELS}deepseek.attention.get_deepseek_decoder_block_spec"
 LATENT_MTP_SPEC = f"{_MODELS}deepseek.attention.replace_mla_self_attention"

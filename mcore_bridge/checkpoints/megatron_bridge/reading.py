@@ -73,7 +73,7 @@ def _derived(model: dict[str, Any]) -> dict[str, Any]:
 def _of_its_modules(model: dict[str, Any], provider: str) -> dict[str, Any]:
     """The family whose modules the run used, or else the name of modules that we do not know."""
     spec = _name(model.get("transformer_layer_spec"))
-    if model.get("vision_config"):
+    if model.get("vision_config") or model.get("image_token_id") is not None:
         return {OWN_MODULES: "a vision tower"}
     for config, (dense, sparse) in classes.FAMILIES_OF_CONFIGS.items():
         if provider == _name(config):

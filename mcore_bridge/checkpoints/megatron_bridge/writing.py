@@ -8,12 +8,12 @@ from typing import Any
 
 from mcore_bridge.architecture import hybrid
 from mcore_bridge.architecture.definition import Activation, Architecture, Multipliers
-from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, SPLIT_LAYERS, TOOLS, TOWER_IN_MEGATRON
+from mcore_bridge.architecture.dialects import ALWAYS_NUMBERED, SPLIT_LAYERS, TOOLS
 from mcore_bridge.architecture.family import layer_types
 from mcore_bridge.architecture.layers import Block
 from mcore_bridge.architecture.megatron_args import VOCAB_MULTIPLE, core_gaps, to_args
 from mcore_bridge.architecture.rope import LinearScaling, Llama3Scaling, YarnScaling
-from mcore_bridge.checkpoints.megatron_bridge import classes
+from mcore_bridge.checkpoints.megatron_bridge import classes, towers
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import run_config
 from mcore_bridge.formats.huggingface.hub import split_revision
@@ -38,7 +38,6 @@ _ACTIVATIONS = {
     "quick_gelu": "megatron.core.fusions.fused_bias_geglu.quick_gelu",
     "relu2": "megatron.core.activations.squared_relu",
 }
-_SPECIAL_TOKENS = ("video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
 def require_buildable(model: Model) -> None:
@@ -59,7 +58,8 @@ def _beyond_our_file(model: Model) -> list[Block]:
     """The blocks that would be missing from its model. Only its hybrid model's own layers are chosen by a setting."""
     modules = classes.modules_of(model.family.model_type)
     by_letter = model.arch.hybrid and modules.hybrid
-    return [block for block in model.arch.more_blocks if not (modules.has_blocks or (by_letter and block.replaces))]
+    others = (block for block in model.arch.more_blocks if type(block) not in modules.blocks)
+    return [block for block in others if not (modules.has_blocks or (by_letter and block.replaces))]
 
 
 def gaps(model: Model) -> list[str]:
@@ -68,8 +68,9 @@ def gaps(model: Model) -> list[str]:
     own = [block.title for block in _beyond_our_file(model) if not any(block.gaps(arch))]
     if SPLIT_LAYERS in model.respellings and not modules.hybrid:
         own.append("the hybrid model's layers, whose keys the output has")
-    if arch.tower and arch.rope.scaling:
-        own.append("rope scaling in a model with a vision tower")
+    if arch.tower and arch.tower.rope_axes and arch.rope.scaling:
+        own.append("scaling of a multimodal rope")
+    arch = replace(arch, more_blocks=tuple(block for block in arch.more_blocks if type(block) not in modules.blocks))
     if modules.places_windows:
         if not isinstance(arch.rope.scaling, LinearScaling | None):
             own.append("any but linear rope scaling beside windows with a rope of their own")
@@ -85,7 +86,7 @@ def gaps(model: Model) -> list[str]:
         after=arch.norms.after and "norms_after" not in modules.implied,
         qk_across_heads=arch.norms.qk_across_heads and "qk_across_heads" not in modules.implied,
     )
-    tower = None if modules.vision_config else arch.tower
+    tower = None if model.family.model_type in towers.SETTINGS else arch.tower
     lacking = core_gaps(replace(arch, tower=tower, norms=norms, activation=Activation()))
     built = tuple(block.title for block in arch.more_blocks if modules.has_blocks)
     return [*own, *(gap for gap in lacking if not gap.endswith(built))]
@@ -123,15 +124,18 @@ def _with_engine(spec: str) -> dict[str, Any]:
 def _model(model: Model, dtype: str, source: Mapping[str, Any]) -> dict[str, Any]:
     arch, model_type = model.arch, model.family.model_type
     modules = classes.modules_of(model_type)
-    layers, outer = _layers(arch, model_type, dtype), _around_the_layers(arch) | _tower(model, modules)
+    layers, outer = _layers(arch, model_type, dtype), _around_the_layers(arch)
+    if arch.tower:
+        outer |= towers.settings_of(arch.tower, model_type, source["hf_model_id"])
     if modules.layer_spec:
-        outer["transformer_layer_spec"] = _named(modules.layer_spec)
+        needed = arch.more_blocks or not modules.blocks
+        outer["transformer_layer_spec"] = _named(modules.layer_spec if needed else classes.PLAIN_SPEC)
     if arch.latent:
         layers["q_lora_rank"] = arch.latent.q_rank  # None is not its default.
         layers["kv_channels"] = arch.latent.rope_dim  # Its export makes that the config's head_dim.
         outer["transformer_layer_spec"] = _with_engine(classes.LATENT_SPEC)
         outer["mtp_layer_spec_transform"] = _named(classes.LATENT_MTP_SPEC)
-    if provider := classes.LATENT_PROVIDER if arch.latent else modules.provider:
+    if provider := modules.provider or (arch.latent and classes.LATENT_PROVIDER):
         own = _own_windows(arch) if modules.places_windows else {}
         if modules.has_blocks:
             outer = _without_llama3_scaling(outer)
@@ -227,22 +231,3 @@ def _as_hybrid(
     if arch.tower:  # This config has them among the layers' settings.
         changes |= {key: around.pop(key) for key in ("mrope_section", "spatial_merge_size")}
     return {**layers, **changes}, around
-
-
-def _tower(model: Model, modules: classes.Modules) -> dict[str, Any]:
-    tower, model_type = model.arch.tower, model.family.model_type
-    if tower is None or modules.vision_config is None:
-        return {}
-    module = f"transformers.models.{model_type}.configuration_{model_type}"
-    vision = {key: value for key, value in tower.config["vision_config"].items() if "dtype" not in key}
-    settings = {
-        "position_embedding_type": "mrope",
-        "scatter_embedding_sequence_parallel": False,
-        "mrope_section": [tower.rope_axes.count(axis) for axis in range(3)],
-        "vision_config": {"_target_": f"{module}.{modules.vision_config}VisionConfig", **vision},
-        "image_token_id": tower.image_token,
-        **{key: tower.config[key] for key in _SPECIAL_TOKENS if tower.config.get(key) is not None},
-    }
-    if TOWER_IN_MEGATRON in model.respellings:  # Any other tower is transformers' own module.
-        settings["spatial_merge_size"] = tower.settings["spatial_merge_size"]
-    return settings

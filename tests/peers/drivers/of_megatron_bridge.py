@@ -3,6 +3,7 @@
 import os
 import sys
 import types
+from pathlib import Path
 
 # Apex's kernel for weight gradients. With Transformer Engine present, building a model insists that it imports.
 sys.modules["fused_weight_gradient_mlp_cuda"] = types.ModuleType("fused_weight_gradient_mlp_cuda")
@@ -61,15 +62,19 @@ def load_as_pretrained(hf, checkpoint, out):
         bridge.save_hf_pretrained(models, out, show_progress=False, strict=False)
 
 
-def logits(iteration, tokens, out):
+def logits(iteration, tokens, out, image=None):
     """Those of the model that run_config.yaml alone describes."""
     os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
     load_tokenizer(iteration).tokenize("w5")
     with temporary_distributed_context(), torch.no_grad():
-        (model,) = load_megatron_model(iteration, use_cpu_init=True, mp_overrides=WITHOUT_KERNELS)
-        ids = torch.tensor(tokens)
+        described = Path(iteration, "run_config.yaml").read_text()
+        backend = {"attention_backend": AttnBackend.auto} if "Gemma3VL" in described else {}  # It insists.
+        (model,) = load_megatron_model(iteration, use_cpu_init=True, mp_overrides=WITHOUT_KERNELS | backend)
+        ids, inputs = torch.tensor(tokens), torch.load(image) if image else {}
+        if "GLM45V" in described:
+            inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int() * bool(image)
         positions = None if hasattr(model, "language_model") else torch.arange(ids.shape[1]).expand_as(ids)
-        output = model.eval()(input_ids=ids, position_ids=positions, attention_mask=None)
+        output = model.eval()(input_ids=ids, position_ids=positions, attention_mask=None, **inputs)
         torch.save(output[0] if isinstance(output, tuple) else output, out)
 
 

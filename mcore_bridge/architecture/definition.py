@@ -29,6 +29,11 @@ class Routing:
     balancing_bias: bool = False  # added to the scores only to choose the experts
     scale: float = 1.0
     groups: ExpertGroups | None = None
+    sqrt_softplus: bool = False  # in the place of a softmax
+
+    @property
+    def softmax(self) -> bool:
+        return not (self.sigmoid or self.sqrt_softplus)
 
 
 @dataclass(frozen=True)
@@ -209,6 +214,7 @@ class Architecture:
     more_blocks: tuple[Block, ...] = ()  # those that have no field of their own
     unlike: tuple[Unlike, ...] = ()
     hybrid: bool = field(default=False, compare=False)  # Megatron's model for it has one block to a layer
+    halved: bool = field(default=False, compare=False)  # it is that model too, with two layers for each of these
 
     def require_megatron(self) -> None:
         """Refuse the settings that Megatron lacks. Each job that reads, writes or builds a Megatron model calls it."""
@@ -228,7 +234,7 @@ class Architecture:
         """Whether all layers have the same parameters, so that Megatron can stack them."""
         partial = (len({*block.layers} - {MTP}) < self.layers for block in self.blocks if block.changes_parameters)
         mixed = self.moe is not None and len(self.moe.layers) < self.layers
-        return not (self.delta_net or self.hybrid or self.unlike or mixed or any(partial))
+        return not (self.delta_net or self.hybrid or self.halved or self.unlike or mixed or any(partial))
 
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer in self.moe.layers
@@ -267,6 +273,14 @@ class Architecture:
     def kinds_of_layer(self) -> list["Architecture"]:
         """`at` for all layers, with each result once."""
         return list(dict.fromkeys(map(self.at, (*range(self.layers), None)))) if self.unlike else [self]
+
+    @property
+    def streams(self) -> int:
+        return max((block.streams for block in self.more_blocks), default=1)
+
+    @property
+    def in_hybrid_model(self) -> bool:
+        return self.hybrid or self.halved
 
     @property
     def recurrent_block(self) -> Block | None:

@@ -173,7 +173,7 @@ TOOLS: dict[Dialect, Tool] = {
         {
             **dict.fromkeys((*_IN_BOTH, "mistral", "olmoe", "minimax_m2"), ()),
             **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), ()),
-            **dict.fromkeys(("nemotron_h", "falcon_h1"), ()),
+            **dict.fromkeys(("nemotron_h", "falcon_h1", "deepseek_v4"), ()),
             **dict.fromkeys(("mimo", "mimo_v2_flash", "ernie4_5_moe", "hy_v3", "exaone_moe"), ()),
             **dict.fromkeys(("bailing_moe", "bailing_moe_v2", "sarvam_moe", "sarvam_mla"), ()),
             "glm_moe_dsa": (SPLIT_LAYERS,),

@@ -74,8 +74,9 @@ class Family:
     transposed_experts: ClassVar[bool] = False
     # The section of the config that describes the language model, if that is not the top level.
     section: ClassVar[str | None] = None
-    # Megatron's class for it: `GPTModel`, or the hybrid model, which has one block to a layer.
-    megatron_model: ClassVar[Literal["gpt", "hybrid"]] = "gpt"
+    # Megatron's class for it: `GPTModel`, or the hybrid model, which has one block to a layer. "halves" is that one
+    # for a family whose own layers have both attention and an MLP.
+    megatron_model: ClassVar[Literal["gpt", "hybrid", "halves"]] = "gpt"
 
     def for_config(self, config: Config) -> "Family":
         """The family that reads this config: itself, unless the config chooses among several language models."""
@@ -89,7 +90,7 @@ class Family:
         text = config.section(str(self.section)) if nested else config
         given = {key: text.get(other) for other, key in self.synonyms.items() if text.get(other) is not None}
         text = text.holding({**shared, **self.defaults, **text.values, **given})
-        arch = replace(self.read(text), hybrid=self.megatron_model == "hybrid")
+        arch = replace(self.read(text), hybrid=self.megatron_model == "hybrid", halved=self.megatron_model == "halves")
         arch = replace(arch, tower=self.read_tower(config, text, arch))
         for own in arch.kinds_of_layer:
             if own.heads % own.kv_heads:
@@ -200,7 +201,7 @@ class Family:
 
     def rules(self, arch: Architecture) -> Iterator[Rule]:
         rules = self._language_model(arch)
-        rules = (in_hybrid_model(arch, rule) for rule in rules) if arch.hybrid else rules
+        rules = (in_hybrid_model(arch, rule) for rule in rules) if arch.in_hybrid_model else rules
         return with_tower(rules, arch) if arch.tower else rules
 
     def _language_model(self, arch: Architecture) -> Iterator[Rule]:

@@ -12,7 +12,7 @@ from mcore_bridge.mapping.layout import MEGATRON_TOWER
 from mcore_bridge.mapping.rules import Rule
 
 ATTENTION, MLP, EXPERTS = "*", "-", "E"
-_FINAL_NORM, _IN_MTP = "decoder.final_layernorm.", "transformer_layer."
+_FINAL_NORM, _IN_MTP, _CONNECTION = "decoder.final_layernorm.", "transformer_layer.", "hyper_connection."
 
 
 def halves(arch: Architecture) -> Iterator[tuple[int, Place]]:
@@ -22,10 +22,12 @@ def halves(arch: Architecture) -> Iterator[tuple[int, Place]]:
         yield from ((layer, place) for place in (places[:1] if arch.hybrid else places))
 
 
-def letter(arch: Architecture, layer: int, place: Place) -> str:
+def letter(arch: Architecture, layer: int | None, place: Place) -> str:
     if (block := arch.block_in(place, layer)) and block.letter:
         return block.letter
-    return ATTENTION if place == "attention" else EXPERTS if arch.has_experts(layer) else MLP
+    if place == "attention":
+        return ATTENTION
+    return EXPERTS if arch.has_experts(arch.layers - 1 if layer is None else layer) else MLP
 
 
 def pattern(arch: Architecture) -> str:
@@ -33,13 +35,15 @@ def pattern(arch: Architecture) -> str:
 
 
 def mtp_pattern(arch: Architecture) -> str:
-    return ATTENTION + (EXPERTS if arch.has_experts(arch.layers - 1) else MLP)
+    return "".join(letter(arch, None, place) for place in PLACES)
 
 
 def hybrid_args(arch: Architecture) -> dict[str, Any]:
-    """Megatron-LM's arguments for an architecture whose own layers are the hybrid model's."""
+    """Megatron-LM's arguments for an architecture that is built as the hybrid model."""
     letters = "/".join([pattern(arch), *[mtp_pattern(arch)] * arch.mtp_layers])
-    args = {"is_hybrid_model": True, "hybrid_override_pattern": letters}
+    args: dict[str, Any] = {"is_hybrid_model": True, "hybrid_override_pattern": letters}
+    if arch.halved:
+        args |= {"num_layers": 2 * arch.layers, "moe_layer_freq": [int(kind == EXPERTS) for kind in pattern(arch)]}
     no_rope = len(arch.rope.skipped_layers) == arch.layers
     return args | ({"position_embedding_type": "none", "no_rope_freq": None} if no_rope else {})
 
@@ -62,6 +66,9 @@ def in_hybrid_model(arch: Architecture, rule: Rule) -> Rule:
     if rule.key_prefix == MEGATRON_TOWER:
         return rule
     second = rule.expert is not None or _is_of_the_mlp(rule.key)
+    if arch.halved and arch.streams > 1 and (rule.layer is not None or rule.key_prefix.endswith(f".{_IN_MTP}")):
+        _, own, rest = rule.key.partition(_CONNECTION)  # Each of its layers is inside that layer's hyper-connection.
+        rule = replace(rule, key=own + rest) if own else replace(rule, inside="inner_layer.")
     if rule.key_prefix.endswith(f".{_IN_MTP}"):
         return replace(rule, key_prefix=rule.key_prefix.replace(_IN_MTP, f"mtp_model_layer.layers.{int(second)}."))
     if rule.layer is None:

@@ -45,11 +45,28 @@ class Block:
     beyond_engine: ClassVar[str | None] = None
     # Switches of Megatron's config that lead its layers around the block.
     bypassed_by: ClassVar[tuple[str, ...]] = ()
+    # The fields of `Parallel` that must be 1.
+    unsplit: ClassVar[tuple[str, ...]] = ()
+    # The first version of megatron-core that has its modules. Files convert without them.
+    needs: ClassVar[tuple[int, int]] = (0, 0)
+    # Whether it looks the tokens up, which only the first pipeline stage has.
+    reads_tokens: ClassVar[bool] = False
+    # Whether it has values for each token that no added token could be given.
+    fixes_vocabulary: ClassVar[bool] = False
+
+    @property
+    def streams(self) -> int:
+        """How many residual streams pass from layer to layer."""
+        return 1
 
     @property
     def reach(self) -> int | None:
         """The number of tokens up to which it has no effect, if there is one."""
         return None
+
+    def unreached(self, length: int) -> Iterator[tuple[str, int]]:
+        """Its parts that have no effect on so few tokens, each with the number up to which it has none."""
+        yield from [(self.title, self.reach)] if self.reach is not None and length <= self.reach else ()
 
     def rules(self, layer: "Scope") -> Iterator[Rule]:
         """Its parameters in one of its layers."""

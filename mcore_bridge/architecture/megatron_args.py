@@ -72,7 +72,7 @@ def to_args(arch: Architecture, tensor_parallel: int = 1) -> dict[str, Any]:
         args |= _latent_args(arch.latent, arch)
     for block in arch.blocks:
         args |= block.megatron_args(arch)
-    if arch.hybrid:
+    if arch.in_hybrid_model:
         args |= hybrid_args(arch)
     return args
 
@@ -105,8 +105,9 @@ def _moe_args(moe: Moe, arch: Architecture) -> dict[str, Any]:
         "moe_router_load_balancing_type": "aux_loss" if moe.aux_loss_coeff else "none",
         "moe_aux_loss_coeff": moe.aux_loss_coeff,
     }
-    if routing.sigmoid:
-        args |= {"moe_router_score_function": "sigmoid", "moe_router_dtype": "fp32"}
+    if routing.sigmoid or routing.sqrt_softplus:
+        function = "sigmoid" if routing.sigmoid else "sqrtsoftplus"
+        args |= {"moe_router_score_function": function, "moe_router_dtype": "fp32"}
     if routing.balancing_bias:
         args |= {"moe_router_enable_expert_bias": True, "moe_router_dtype": "fp32"}
     if routing.scale != 1:
@@ -228,7 +229,7 @@ def core_gaps(arch: Architecture) -> Iterator[str]:
         yield "YaRN on a part of each head"
     if arch.moe and (groups := arch.moe.routing.groups) and groups.judged_by != arch.moe.top_k // groups.chosen:
         yield f"groups of experts that are judged by their best {groups.judged_by}"
-    if arch.moe and arch.moe.routing.balancing_bias and not arch.moe.routing.sigmoid:
+    if arch.moe and arch.moe.routing.balancing_bias and arch.moe.routing.softmax:
         yield "a balancing bias on softmax scores"
     if arch.latent and arch.latent.norm_eps != arch.norm_eps:
         yield f"an epsilon of their own for the latents' norms ({arch.latent.norm_eps})"

@@ -66,6 +66,9 @@ class Parallel:
 
         `custom_pipeline`: other options place the layers, and Megatron checks those itself.
         """
+        for block in arch.blocks:
+            for name in (name for name in block.unsplit if getattr(self, name) > 1):
+                raise BridgeError(f"This model has {block.title}, which cannot be split that way. Set {name}=1.")
         for own in arch.kinds_of_layer:
             _require_divisor("tensor_model_parallel_size", self.tensor, self._split_sizes(own))
         if arch.moe:
@@ -86,7 +89,19 @@ class Parallel:
                     "Set pipeline_model_parallel_size=1."
                 )
         if not custom_pipeline:
-            self._check_pipeline(arch.layers)
+            self._check_pipeline(2 * arch.layers if arch.halved else arch.layers)
+            self._check_first_stage(arch)
+
+    def _check_first_stage(self, arch: Architecture) -> None:
+        parts, last = 2 if arch.halved else 1, self.num_layers_in_last_pipeline_stage or 0
+        usual = (parts * arch.layers - last) // max(self.pipeline_model_parallel_size - bool(last), 1)
+        held = (self.num_layers_in_first_pipeline_stage or usual) // (self.virtual or 1)
+        for block in (block for block in arch.blocks if block.reads_tokens and self.pipeline_model_parallel_size > 1):
+            if held < (needed := parts * (max(block.layers) + 1)):
+                raise BridgeError(
+                    f"This model has {block.title}, and only the first pipeline stage has the tokens. Set "
+                    f"num_layers_in_first_pipeline_stage to at least {needed * (self.virtual or 1)}."
+                )
 
     def _split_sizes(self, arch: Architecture) -> dict[str, int]:
         split = {"MLP channels": arch.ffn_size or 0}

@@ -197,7 +197,7 @@ def architecture_as_trained(args: Mapping[str, Any], claimed: Architecture, orig
 def _require_settings_of_blocks(args: Mapping[str, Any], claimed: Architecture, origin: str) -> None:
     """Other sizes or multipliers can leave a block's tensors with the same shapes."""
     for block in claimed.more_blocks:
-        sizes = {key: size for key, size in block.megatron_args(claimed).items() if type(size) is int}
+        sizes = {key: size for key, size in block.megatron_args(claimed).items() if type(size) in (int, float)}
         for key, value in (sizes | block.provider_args(claimed)).items():
             if args.get(key) is not None and not _is_same(args[key], value):
                 raise BridgeError(f"{origin} set {key} = {args[key]}, but the config gives {value}. {ASK_FOR_MODEL}")
@@ -336,7 +336,7 @@ def _read_moe(args: Config, layers: int) -> Moe | None:
         top_k=args.count("moe_router_topk"),
         ffn_size=args.count("moe_ffn_hidden_size", args.get("ffn_hidden_size")),
         layers=sparse,
-        normalize_top_k=routing.sigmoid or not args.flag("moe_router_pre_softmax"),
+        normalize_top_k=not routing.softmax or not args.flag("moe_router_pre_softmax"),
         aux_loss_coeff=float(aux_loss) if isinstance(aux_loss, int | float) else 0.0,
         routing=routing,
         shared=SharedExpert(shared, args.flag("moe_shared_expert_gate")) if shared else None,
@@ -350,6 +350,7 @@ def _read_routing(args: Config) -> Routing:
     chosen = args.count("moe_router_group_topk", count)
     return Routing(
         sigmoid=args.get("moe_router_score_function") == "sigmoid",
+        sqrt_softplus=args.get("moe_router_score_function") == "sqrtsoftplus",
         balancing_bias=args.flag("moe_router_enable_expert_bias"),
         scale=args.number("moe_router_topk_scaling_factor", 1.0),
         groups=ExpertGroups(count, chosen, args.count("moe_router_topk") // chosen) if chosen < count else None,

@@ -133,7 +133,7 @@ def _as_spelled(model: Model, format_name: str, stored: Store, folder: Path, acc
             f"{folder} does not show whether its rows are in the megatron or the swift dialect, as only {FORMAT} "
             f"does. Load it in the trainer that wrote it, and save it with --ckpt-format {FORMAT}."
         )
-    respellings = respellings_in(stored.tensors, model.arch.hybrid)
+    respellings = respellings_in(stored.tensors, model.arch.in_hybrid_model)
     model = model.spelled(respellings, has_swift_rows(stored.tensors))
     if respellings == (SPLIT_LAYERS,) and not model.arch.delta_net:
         account.notes.append("The checkpoint is a hybrid model's, in which attention and the MLP are a layer each.")
@@ -214,7 +214,9 @@ def lay_out(
         if rounded := rounded_by_offset(weights, offsets):
             account.warnings.append(f"Even float32 rounds {some_of(rounded)} minus 1, by at most 2^-24 of it.")
     objects = extra_state_keys(placement)
-    if model.arch.hybrid or SPLIT_LAYERS in model.respellings:  # Unlike GPTModel, it asks for its output layer's.
+    if (
+        model.arch.in_hybrid_model or SPLIT_LAYERS in model.respellings
+    ):  # Unlike GPTModel, it asks for its output layer's.
         objects.append(f"{model.rules[0].key_prefix}output_layer._extra_state/shard_0_1")
     return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
 

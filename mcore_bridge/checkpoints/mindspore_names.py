@@ -42,9 +42,10 @@ _CACHES = (".key_past", ".value_past", ".key_cache", ".value_cache")
 
 
 def are_mindformers(names: Collection[str]) -> bool:
-    """Whether a file with these tensors is MindFormers'. InternLM2 shares some of its names, but not these two."""
-    internlm2 = any(name == "model.tok_embeddings.weight" or ".attention.wqkv." in name for name in names)
-    return not internlm2 and any(map(is_mindformers_name, names))
+    """Whether a file with these tensors is MindFormers'. InternLM2 and DeepSeek-V4 share some of its names."""
+    theirs = (".attention.wqkv.", ".attn_norm.")
+    other = any(name == "model.tok_embeddings.weight" or any(part in name for part in theirs) for name in names)
+    return not other and any(map(is_mindformers_name, names))
 
 
 def is_mindformers_name(name: str) -> bool:

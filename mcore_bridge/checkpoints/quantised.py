@@ -93,9 +93,10 @@ def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     chosen = {
         far.name
         for rule, far in matrices
-        if rule.key_prefix != VISUAL and "linear_" in rule.key and rule.key.endswith(".weight")
+        if rule.key_prefix != VISUAL and "linear_" in rule.key and rule.key.endswith((".weight", "_o_group_proj"))
         if far.axes == (0, 1) and len(far.shape) == 2
         if "linear_weights_proj" not in rule.key  # Servers keep the weights of an indexer's heads in float32.
+        if "compressor." not in rule.key
     }
     if not chosen:
         raise BridgeError(f"A {model.family.model_type} model has no matrices that servers take in FP8.")

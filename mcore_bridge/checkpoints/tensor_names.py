@@ -40,7 +40,7 @@ class Landmarks:
         rules = (*family.embedding(whole), *family.output(whole), *of_blocks)
         ends = [link.far.name for rule in rules for link in rule.links]
         ends += family.mtp.outer_tensors(arch) if family.mtp else ()
-        embedding, *others = (name.rpartition(".")[0] + "." for name in ends)
+        embedding, *others = ("".join(name.rpartition(".")[:2]) or name for name in ends)  # or a bare tensor
         if tower := arch.tower:
             others += (f"{tower.prefix}{name.partition('.')[0]}." for name, _ in tower.tensors)
         layers = layer.prefix.removesuffix("0.")
@@ -65,7 +65,7 @@ class Landmarks:
 
     def prefixes(self, names: Collection[str], modules: Collection[str], restored: str = "") -> set[str]:
         """What stands before any of these modules, whose names may lack `restored` at their start."""
-        last = "|".join(re.escape(module.split(".")[-2]) for module in modules)
+        last = "|".join(re.escape(module.split(".")[-2]) for module in modules if "." in module)
         ending = re.compile(rf"(?:.*?\.)??(?:{last})\.")
         paths = {match[0] for name in names if (match := ending.match(name))}
 
@@ -87,7 +87,7 @@ class Place:
         """For each of the `stored` names that belongs to the model, its name there."""
         marks, found = self.landmarks, {}
         modules = (marks.embedding, marks.layers, *marks.others)
-        roots = (*HEADS, *{module.partition(".")[0] + "." for module in modules})
+        roots = (*HEADS, *{"".join(module.partition(".")[:2]) for module in modules})
         for name in stored:
             plain = marks.unwrapped(name)
             if plain.startswith(self.prefix):

@@ -22,6 +22,11 @@ _USUAL_MULTIPLES = [rows * ranks for rows in (1, 64, 128) for ranks in range(1, 
 def with_vocab_size(description: Description, size: int, origin: str) -> Description:
     if size == description.model.arch.vocab_size:
         return description
+    if block := next((block for block in description.model.arch.blocks if block.fixes_vocabulary), None):
+        raise BridgeError(
+            f"{origin} asks for {size:,} tokens, but this model has {block.title}, for exactly its "
+            f"{description.model.arch.vocab_size:,}. Keep that size, and give new tokens the ids of unused ones."
+        )
     config = with_text_settings(description.model.family, description.config, {"vocab_size": size})
     return description.with_config(config).noting("vocab_size", origin)
 

@@ -43,7 +43,7 @@ class Linear:
         """A factor that lies beside this matrix in Megatron, and is the whole tensor `name` on the far side."""
         link, rule = Link(Window.of("", shape), Window.of(name, shape)), self.rule
         factor = Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix)
-        return replace(factor, stack=rule.stack, experts=rule.experts)
+        return replace(factor, stack=rule.stack, experts=rule.experts, inside=rule.inside)
 
     @property
     def module(self) -> str:
@@ -162,4 +162,5 @@ class Sites:
 
 def _takes_adapter(rule: Rule) -> bool:
     whole_rows = (link.near.size[1:] == _site(link.far).size[1:] == rule.shape[1:] for link in rule.links)
-    return len(rule.shape) == 2 and rule.key.endswith(".weight") and bool(rule.links) and all(whole_rows)
+    is_module = rule.expert is not None or all(link.far.name.endswith(".weight") for link in rule.links)
+    return len(rule.shape) == 2 and rule.key.endswith(".weight") and bool(rule.links) and is_module and all(whole_rows)

@@ -150,7 +150,7 @@ def _require_tensors(stored: Mapping[str, TensorInfo], wanted: Mapping[str, list
         instead = f" It holds {some_of(extra)}, which that model has no place for." if extra else ""
         raise BridgeError(
             f"{origin} lacks tensors that the model's config calls for: {some_of(missing)}.{instead} "
-            + (_NO_HEAD if len(missing) == 1 and missing[0].endswith("lm_head.weight") and not extra else _CHECK_BOTH)
+            + (_NO_HEAD if len(missing) == 1 and missing[0].endswith("head.weight") and not extra else _CHECK_BOTH)
         )
     for name, windows in wanted.items():
         if stored[name].shape != windows[0].shape:

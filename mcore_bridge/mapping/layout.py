@@ -64,6 +64,7 @@ class Placement:
             if stacked:
                 index.append(rule.stacked_with.index(rule.layer) if rule.stacked_with else rule.layer)
                 counts.append(len(rule.stacked_with) or self._layers[rule.key_prefix, rule.stack])
+        name += rule.inside
         if rule.expert is not None:
             name += f"{rule.experts}{rule.expert}." if self.layout.singleton else rule.experts
             if not self.layout.singleton:
@@ -158,6 +159,7 @@ def extra_state_keys(placement: Placement) -> list[str]:
         kind = module.rpartition(".")[2]
         modules = [module] if kind.startswith("linear_") or kind.endswith("_proj") else []
         modules += [module] if place.name == _MEGATRON_PROJECTOR[0] else []
+        modules = [] if kind == "mapping_proj" else modules  # A hyper-connection's is torch's own linear layer.
         if not placement.layout.local:
             modules += [module] if "norm" in kind or kind.startswith("per_layer_") else []
             modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []

@@ -30,11 +30,12 @@ class Rule:
     key_prefix: str = ""  # what its name starts with, outside the decoder or in a model with a vision tower
     copies: tuple[str, ...] = ()  # further Hugging Face tensors that equal its only one
     offset: float = 0.0  # Megatron stores the Hugging Face value plus this
-    never_rounded: bool = False  # it steers discrete choices, so a cast of the model passes it by
+    never_rounded: bool = False  # it steers discrete choices or is float32 in any model, so a cast passes it by
     stack: str = LAYERS  # what `layer` counts
     experts: str = EXPERTS  # what `expert` counts
     stacked_with: tuple[int, ...] = ()  # the layers that share its tensor when they are stacked, if not all
     spare: tuple[Window, ...] = ()  # parts that another tool's model holds and never reads
+    inside: str = ""  # what follows the layer's number, where another module is wrapped around the layer
 
 
 def never_rounded(rules: Iterable[Rule]) -> frozenset[str]:

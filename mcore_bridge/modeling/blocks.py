@@ -1,7 +1,8 @@
 """Puts an architecture's blocks into Megatron's model. Each names the file here that knows how.
 
 That file may define `complete_layer(block, layer)`, which edits a layer's spec, `complete_model(block, model, arch)`,
-which gets the built model, and `doubts(block)`, which says what a user who trains it on this machine should know.
+which gets the built model, `settings(block)`, which gives defaults for Megatron's config, and `doubts(block)`, which
+says what a user who trains it on this machine should know.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from mcore_bridge.architecture.definition import Architecture
-from mcore_bridge.architecture.layers import MTP, Block
+from mcore_bridge.architecture.layers import MTP, PLACES, Block, Place
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,27 @@ def complete_model(model: Any, arch: Architecture) -> None:
         complete(model, arch)
 
 
+def settings(arch: Architecture) -> dict[str, Any]:
+    return {name: value for find in _functions("settings", arch.blocks) for name, value in find().items()}
+
+
 def doubts(arch: Architecture) -> list[str]:
     return [doubt for find in _functions("doubts", arch.blocks) for doubt in find()]
 
 
-def layers_with(block: Block, model: Any) -> Iterator[tuple[int | None, Any]]:
-    """This rank's built layers that have the block, each with its index. The model has one for each of ours."""
-    numbered = ((layer.layer_number - 1, layer) for layer in model.decoder.layers)
-    yield from ((index, layer) for index, layer in numbered if index in block.layers)
+def layers_with(block: Block, model: Any, place: Place = "attention") -> Iterator[tuple[int | None, Any]]:
+    """This rank's built layers that have the block, each with its index.
+
+    Where Megatron has two layers for each of ours, it is the one with that `place`.
+    """
+    arch, half = model.architecture, PLACES.index(place)
+    for layer in model.decoder.layers:
+        index, own = divmod(layer.layer_number - 1, 2) if arch.halved else (layer.layer_number - 1, half)
+        if index in block.layers and own == half:
+            yield index, getattr(layer, "inner_layer", layer)
     for outer in model.mtp.layers if MTP in block.layers and getattr(model, "mtp_process", False) else ():
-        yield None, getattr(outer, "mtp_model_layer", None) or outer.transformer_layer  # The second is 0.16's name.
+        layer = getattr(outer, "mtp_model_layer", None) or outer.transformer_layer  # The second is 0.16's name.
+        yield None, layer.layers[half].inner_layer if arch.halved else layer
 
 
 def _functions(name: str, blocks: Iterable[Block]) -> Iterator[Callable[..., Any]]:

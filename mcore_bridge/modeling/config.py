@@ -18,6 +18,8 @@ from mcore_bridge.architecture.megatron_args import to_args
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.architecture.rope import YarnScaling
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.modeling import blocks
+from mcore_bridge.modeling.libraries import require_modules
 
 _ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
@@ -38,8 +40,10 @@ def require_fields(options: Mapping[str, Any], kind: Any) -> None:
 def transformer_config(
     arch: Architecture, parallel: Parallel, dtype: torch.dtype, overrides: Mapping[str, Any]
 ) -> TransformerConfig:
+    require_modules(arch)
     kind = MLATransformerConfig if arch.latent else TransformerConfig
     settings = {
+        **blocks.settings(arch),
         **_computing(arch, kind),
         **vars(parallel),
         "virtual_pipeline_model_parallel_size": parallel.virtual,

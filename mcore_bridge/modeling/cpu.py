@@ -95,6 +95,7 @@ def _cuda_stand_ins() -> list[_Replacement]:
         (torch.cuda, "current_stream", lambda device=None: stream),
         (torch.cuda, "default_stream", lambda device=None: stream),
         (torch.cuda, "stream", nullcontext),
+        (torch.cuda.nvtx, "range", nullcontext),
     ]
 
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import fields
 from functools import wraps
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ from unittest import mock
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.ssm import mamba_block
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
@@ -19,6 +21,7 @@ from mcore_bridge.architecture import hybrid
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.layers import NoAttention, NoMlp
 from mcore_bridge.architecture.rope import YarnScaling
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.modeling import absent
 from mcore_bridge.modeling.arrangement import Arrangement
 from mcore_bridge.modeling.blocks import Layer
@@ -41,13 +44,18 @@ def fits_hybrid_model(arch: Architecture, config: TransformerConfig) -> bool:
         or config.account_for_embedding_in_pipeline_split
         or config.account_for_loss_in_pipeline_split
     )
-    other_rope = arch.rope.interleaved or isinstance(arch.rope.scaling, YarnScaling)
+    other_rope = not arch.latent and (arch.rope.interleaved or isinstance(arch.rope.scaling, YarnScaling))
     too_old = not _IS_NEWER and (arch.mtp_layers or config.recompute_granularity == "full")
-    return arch.hybrid and not (places_layers or other_rope or too_old)
+    return arch.in_hybrid_model and not (places_layers or other_rope or too_old)
 
 
 def build_hybrid(config: TransformerConfig, block: Any, mtp_block_spec: Any, arch: Architecture, **options: Any) -> Any:
     """Takes the arguments of `GPTModel`, which stands in where the hybrid model cannot do what is asked."""
+    if arch.halved and not fits_hybrid_model(arch, config):
+        raise BridgeError(
+            "This model is built only as Megatron's hybrid model, here without virtual stages, a pipeline layout and "
+            "the account_for options. Place its layers with num_layers_in_first_pipeline_stage and the like."
+        )
     if not fits_hybrid_model(arch, config):
         return GptWithHybridKeys(config, block, mtp_block_spec=mtp_block_spec, **options)
     layers = _stack(block.layer_specs, config)
@@ -56,6 +64,9 @@ def build_hybrid(config: TransformerConfig, block: Any, mtp_block_spec: Any, arc
         layers.final_norm, layers.mtp_block_spec = block.layer_norm, mtp_block_spec
         if mtp_block_spec:
             layers.mtp_stack_submodules = _stack(list(_mtp_halves(mtp_block_spec, arch, config)))
+            for outer in (spec.submodules for spec in mtp_block_spec.layer_specs):
+                outer.e_proj = outer.eh_proj  # These two take its place where there are several streams.
+                outer.h_proj = _LinearOfStreams if outer.eh_proj is ColumnParallelLinear else outer.eh_proj
         options["hybrid_layer_pattern"] = _with_stages(arch, config)
     else:
         options["hybrid_override_pattern"] = hybrid.pattern(arch)
@@ -68,9 +79,16 @@ def build_hybrid(config: TransformerConfig, block: Any, mtp_block_spec: Any, arc
 def _stack(specs: Sequence[Any], config: TransformerConfig | None = None) -> Any:
     """Megatron has one spec for each kind of layer. These give each layer the next of `specs`."""
     queue = ModuleSpec(module=_NextLayer, params={"specs": iter(specs), "shared": config})
-    kinds = ("mamba_layer", "attention_layer", "mlp_layer", "moe_layer", "gdn_layer")
     stack = mamba_block.MambaStackSubmodules
-    return stack(**{kind: queue for kind in kinds if hasattr(stack, kind)})
+    return stack(**{kind.name: queue for kind in fields(stack) if kind.name.endswith("_layer")})
+
+
+class _LinearOfStreams(ColumnParallelLinear):
+    """The local spec's layer has no gradient for an input with a fourth axis."""
+
+    def forward(self, streams: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        output, bias = super().forward(streams.flatten(1, 2))
+        return output.unflatten(1, streams.shape[1:3]), bias
 
 
 class _NextLayer:

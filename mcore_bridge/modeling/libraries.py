@@ -3,7 +3,8 @@
 from importlib import import_module
 from traceback import walk_tb
 
-from mcore_bridge.errors import BrokenInstallation, first_line
+from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.errors import BridgeError, BrokenInstallation, first_line
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.pairings import Installation, import_obstacle, installed_versions
 
@@ -34,6 +35,19 @@ def require_library(name: str) -> None:
         unknown = f"{own.failure.rstrip('.')}. {advice}, in a version that fits the other packages."
         cause = (name == "megatron-core" and import_obstacle(own)) or unknown
         raise BrokenInstallation(f"{name} cannot be imported: {cause}") from error
+
+
+def require_modules(arch: Architecture) -> None:
+    """Refuse to build a model whose modules the installed megatron-core lacks."""
+    from megatron.core import package_info
+
+    for block in arch.blocks:
+        if block.needs > (package_info.MAJOR, package_info.MINOR):
+            raise BridgeError(
+                f"This model has {block.title}, and building it needs megatron-core {block.needs[0]}.{block.needs[1]} "
+                f"or later, not {package_info.__version__}. Its files convert under any version, without "
+                "--test_convert_precision, --logits and --via model."
+            )
 
 
 def _optional_package_in(error: Exception) -> str | None:

@@ -46,7 +46,7 @@ def build_chunks(arch: Architecture, config: TransformerConfig) -> list[GPTModel
 def _build_chunk(arch: Architecture, config: TransformerConfig, stage: int | None) -> GPTModel:
     args = to_args(arch)
     kind = partial(VisionLanguageModel, tower=arch.tower) if arch.tower else CheckedModel
-    if arch.hybrid:
+    if arch.in_hybrid_model:
         from mcore_bridge.modeling.hybrid import build_hybrid  # Megatron's modules for it take a while to import.
 
         kind = partial(build_hybrid, arch=arch)

@@ -9,9 +9,13 @@ from contextlib import ExitStack, contextmanager
 # Optional packages that it lacks, its own defaults, and its own use of torch. No caller of ours can act on them.
 _NOTICES = re.compile(
     r"(Transformer Engine and Apex|Apex|absl\.logging) (is|are) not installed|No CUDA runtime is found"
-    r"|full scope is deprecated|GPTModel IS DEPRECATED"
+    r"|full scope is deprecated|GPTModel IS DEPRECATED|DSv4 hybrid mode is enabled|HyperConnections are enabled"
+    r"|Hash MoE initialized with a placeholder"
 )
-_LOGGERS = ("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension")
+_LOGGERS = (
+    *("megatron.core.models.gpt.gpt_model", "torch.utils.cpp_extension"),
+    *("megatron.core.transformer.transformer_config", "megatron.core.transformer.moe.router"),
+)
 
 
 @contextmanager

@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.router import TopKRouter
 
-from mcore_bridge.architecture.definition import ExpertGroups
+from mcore_bridge.architecture.definition import Architecture, ExpertGroups
+from mcore_bridge.architecture.routing import HashRouting
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.modeling.blocks import layers_with
+
+
+def complete_model(block: HashRouting, model: Any, arch: Architecture) -> None:
+    for _, layer in layers_with(block, model, "mlp"):
+        layer.mlp.router.tid2eid = layer.mlp.router.tid2eid.long()  # as in the release, and so in an export
 
 
 class Router(TopKRouter):

@@ -13,8 +13,9 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 
 from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.layers import NoAttention, NoMlp
 from mcore_bridge.architecture.rope import Rope
-from mcore_bridge.modeling import blocks, modules
+from mcore_bridge.modeling import absent, blocks, modules
 from mcore_bridge.modeling.attention import LatentAttentionWithPlainQueries, LocalAttention
 from mcore_bridge.modeling.config import layer_config
 from mcore_bridge.modeling.experts import GroupedExperts
@@ -34,7 +35,8 @@ def block_spec(arch: Architecture, config: TransformerConfig, stage: int | None)
     else:
         first = get_transformer_layer_offset(config, vp_stage=stage)
         indices = range(first, first + len(block.layer_specs))
-    block.layer_specs = [_complete(spec, arch, config, n) for n, spec in zip(indices, block.layer_specs, strict=True)]
+    complete = _complete_half if arch.halved else _complete
+    block.layer_specs = [complete(spec, arch, config, n) for n, spec in zip(indices, block.layer_specs, strict=True)]
     return block
 
 
@@ -61,6 +63,7 @@ def _stock(config: TransformerConfig) -> TransformerConfig:
     # The local spec's own grouped experts need a CUDA extension, and newer versions have none.
     stock.moe_grouped_gemm = config.moe_grouped_gemm and _uses_engine(config)
     stock.experimental_attention_variant = None  # Megatron has such specs only for Transformer Engine.
+    stock.enable_mhc_connections = False  # The hybrid model puts them around its layers.
     return stock
 
 
@@ -76,6 +79,13 @@ def _complete(spec: Any, arch: Architecture, config: TransformerConfig, index: i
     _complete_residuals(layer)
     blocks.complete_layer(layer)
     return layer.spec
+
+
+def _complete_half(spec: Any, arch: Architecture, config: TransformerConfig, number: int) -> Any:
+    index, is_mlp = divmod(number, 2)
+    half = blocks.Layer(_complete(spec, arch, config, index), arch, config, index)
+    absent.complete_layer(NoAttention(()) if is_mlp else NoMlp(()), half)
+    return half.spec
 
 
 class LayerWithOwnConfig(TransformerLayer):

@@ -43,9 +43,8 @@ def _beyond_the_tokens(arch: Architecture, run: Run) -> Iterator[str]:
     length, longest, scaling = len(run.tokens), longest_sequence(arch), arch.rope.scaling
     if arch.window and length <= arch.window.size < longest:
         yield f"the sliding window of {arch.window.size:,} tokens"
-    for block in arch.blocks:
-        if block.reach is not None and length <= block.reach < longest:
-            yield f"{block.title}, past {block.reach:,} tokens"
+    for part, reach in (unreached for block in arch.blocks for unreached in block.unreached(length)):
+        yield from [f"{part}, past {reach:,} tokens"] if reach < longest else ()
     if scaling and length < longest:
         yield f"the {TYPE_NAMES[type(scaling)]} rope scaling at positions past {length:,}"
     for kind in (value for name, value in arch.deferred.items() if name.endswith(".rope_type")):

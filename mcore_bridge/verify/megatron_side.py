@@ -98,10 +98,17 @@ def _watch_routers(chunks: Sequence[Any], tokens: int) -> Choices:
         start = parallel_state.get_tensor_model_parallel_rank() * len(sent) if router.config.sequence_parallel else 0
         choices[layer] = set(sent[: max(tokens - start, 0)].nonzero()[:, 1].tolist())
 
-    for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
+    for index, layer in (numbered for chunk in chunks for numbered in _last_parts(chunk)):
         if router := router_of(layer):
-            router.register_forward_hook(partial(note, layer.layer_number - 1))
+            router.register_forward_hook(partial(note, index))
     return choices
+
+
+def _last_parts(chunk: Any) -> Iterator[tuple[int, Any]]:
+    """Megatron's layers with which those of the architecture end, each with that one's index."""
+    parts = 2 if chunk.architecture.halved else 1
+    ends = (layer for layer in chunk.decoder.layers if layer.layer_number % parts == 0)
+    return ((layer.layer_number // parts - 1, layer) for layer in ends)
 
 
 def _speaks_for_stage() -> bool:
@@ -116,6 +123,7 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
     layout = Layout.detect([], names)
     content = {"non_homogeneous_layers": not layout.stacked, "singleton_local_shards": layout.singleton}
     shifted = subject.checkpoint.model.arch.norms.zero_centered
+    kept = tuple({rule.key for rule in subject.checkpoint.model.rules if rule.never_rounded})
     keys, tower_apart = (
         other_keys.stored_keys(subject.checkpoint, layout),
         other_keys.has_megatron_tower(subject.checkpoint),
@@ -126,7 +134,7 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
         if tower_apart and (not chosen or chosen(VISUAL)):
             other_keys.fill_tower(chunks, subject.checkpoint)
         for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
-            if not chosen or chosen(name):
+            if (not chosen or chosen(name)) and not name.endswith(kept):
                 round_weights([parameter], subject.round_to, -1.0 if shifted and name.endswith(_SHIFTED) else 0.0)
 
     with loadable(saved.folder) as folder:
@@ -141,14 +149,15 @@ def _run_pipeline(chunks: Sequence[Any], ids: torch.Tensor, ties: RouterTies | N
     length = ids.shape[1] // (config.tensor_model_parallel_size if config.sequence_parallel else 1)
     positions = torch.arange(ids.shape[1], device=ids.device).unsqueeze(0)
     for chunk in chunks:
-        for layer in chunk.decoder.layers:
+        for index, layer in _last_parts(chunk):
             if ties:
-                ties.watch(layer, parallel_state.get_tensor_model_parallel_rank() * length if collect else 0)
-            record(trace, layer_name(layer.layer_number - 1), layer, collect)
+                ties.watch(layer, index, parallel_state.get_tensor_model_parallel_rank() * length if collect else 0)
+            record(trace, layer_name(index), layer, collect)
         if chunk.pre_process:
             record(trace, EMBEDDING, chunk.embedding, collect)
         else:
-            hidden = torch.empty(length, 1, config.hidden_size, dtype=config.params_dtype, device=ids.device)
+            width = chunk.architecture.streams * config.hidden_size
+            hidden = torch.empty(length, 1, width, dtype=config.params_dtype, device=ids.device)
             dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
         output = chunk(ids, positions, None, runtime_gather_output=True, **extra)

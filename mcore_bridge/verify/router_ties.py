@@ -19,7 +19,7 @@ _MOST_TOKENS = 0.1  # If more of a layer's tokens differ, that is no accident.
 
 def router_of(layer: Any) -> Any:
     """None for a layer without experts. A hybrid model's may have no MLP at all."""
-    return getattr(getattr(layer, "mlp", None), "router", None)
+    return getattr(getattr(getattr(layer, "inner_layer", layer), "mlp", None), "router", None)
 
 
 class RouterTies:
@@ -32,16 +32,16 @@ class RouterTies:
         self._expected, self._run = expected, run
         self.found: dict[str, list[int]] = {}
 
-    def watch(self, layer: Any, first_token: int) -> None:
+    def watch(self, layer: Any, index: int, first_token: int) -> None:
         """Record a router's choices. `first_token` is where this rank's part of the sequence starts."""
-        if router := router_of(layer):
+        if (router := router_of(layer)) and not getattr(router, "is_hash_layer", False):  # A table has no ties.
             inputs: list[torch.Tensor] = []
             router.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
             # First, since a streamed layer's own hook gives its weights up.
-            layer.register_forward_hook(partial(self._excuse, router, inputs, first_token), prepend=True)
+            layer.register_forward_hook(partial(self._excuse, router, inputs, first_token, index), prepend=True)
 
-    def _excuse(self, router: Any, inputs: list[torch.Tensor], first: int, layer: Any, _: Any, output: Any) -> None:
-        hidden, name = output[0] if isinstance(output, tuple) else output, layer_name(layer.layer_number - 1)
+    def _excuse(self, router: Any, inputs: list[torch.Tensor], first: int, index: int, *call: Any) -> None:
+        hidden, name = call[-1][0] if isinstance(call[-1], tuple) else call[-1], layer_name(index)
         expected = self._expected[name][first : first + len(hidden)]
         departed = ~(token_errors(expected, flatten(hidden)[: len(expected)]) <= self._run.tolerance)
         tied = self._unstable(router, inputs.pop())[: len(expected)]

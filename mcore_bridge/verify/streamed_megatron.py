@@ -24,6 +24,8 @@ def hollow_matrices() -> Iterator[None]:
     """Within the block, Megatron's layers are built without memory for their weights."""
 
     def hook(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
+        if getattr(parameter, "keep_in_fp32", False):  # These are small, and Megatron initialises them in any case.
+            return
         if parameter is not None and parameter.dim() > 1 and type(module).__module__.startswith("megatron."):
             _hollow(parameter)
 

@@ -60,6 +60,7 @@ def record(trace: Trace, name: str, module: Any, collect: Callable[[torch.Tensor
 
 def flatten(hidden: torch.Tensor) -> torch.Tensor:
     """The batch is one sequence, so it does not matter which of the first two axes counts it."""
+    hidden = hidden.flatten(2) if hidden.ndim > 3 else hidden  # A token's residual streams lie side by side.
     return hidden.detach().reshape(-1, hidden.shape[-1]).to("cpu", torch.float32, copy=True)
 
 

@@ -26,6 +26,7 @@ from mcore_bridge.formats.huggingface.reader import INDEX
 from mcore_bridge.lora.reference import SIDE_WEIGHTS
 from mcore_bridge.lora.sites import Sites
 from mcore_bridge.lora.vocabulary import resized
+from mcore_bridge.mapping.rules import never_rounded
 from mcore_bridge.modeling.ranks import device
 from mcore_bridge.modeling.vision import transformers_inputs
 from mcore_bridge.registry import Model
@@ -68,7 +69,10 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
                 f"transformers does not find {some_of(sorted(missing))} in {subject.shown.path}, and would "
                 "make them up. Check a copy with plain names instead: mcore-bridge convert SOURCE --to_hf."
             )
-        round_weights(model.parameters(), subject.round_to)
+        kept = never_rounded(checkpoint.model.rules) if subject.round_to else ()
+        round_weights(
+            (p for name, p in model.named_parameters() if family.published(name) not in kept), subject.round_to
+        )
         return model.to(place).eval()
 
     trace: Trace = {}
@@ -80,7 +84,9 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
                 load(auto_class, folder, trust_remote_code=remote), subject.adapters, checkpoint.model
             )
         layers = layers_of(model, arch.layers)
-        layers[0].register_forward_pre_hook(lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])))
+        layers[0].register_forward_pre_hook(
+            lambda _, inputs: trace.__setitem__(EMBEDDING, flatten(inputs[0])[:, : arch.hidden_size])  # one stream
+        )
         for index, layer in enumerate(layers):
             record(trace, layer_name(index), layer)
         if arch.head:  # Its scores for every token, before any pooling.

@@ -13,7 +13,6 @@ from transformers import AutoModelForSequenceClassification
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from tests.support.models import (
-    BALANCING_BIAS,
     FAMILY_VARIANTS,
     assert_close,
     assert_same_bits,
@@ -43,8 +42,8 @@ def convert(cli, tiny, tmp_path):
 def test_the_state_dict_of_a_live_model(convert, tiny, tmp_path, variant):
     """It has tied copies, and experts as transformers holds rather than saves them."""
     model = load_model(tiny(variant))
-    biases = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(BALANCING_BIAS)}
-    result = convert(model.bfloat16().state_dict() | biases, model=variant)
+    wide = {name: tensor for name, tensor in model.state_dict().items() if (tensor.bfloat16() != tensor).any()}
+    result = convert(model.bfloat16().state_dict() | wide, model=variant)
     assert not any("left out" in note for note in result["notes"])
     assert_same_bits(tmp_path / "hf", tiny(variant))
 

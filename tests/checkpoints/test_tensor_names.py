@@ -7,7 +7,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.models import FAMILY_VARIANTS, assert_same_bits, edit_tensors, load_model, read_tensors, save_tiny
+from tests.support.models import (
+    FAMILY_VARIANTS,
+    assert_same_bits,
+    edit_tensors,
+    in_float32,
+    load_model,
+    read_tensors,
+    save_tiny,
+)
 from tests.support.zero import write_zero
 
 UNLIKE = ("llama", "mixtral", "gpt2", "qwen2_5_vl", "idefics3")  # in how their tensors are named
@@ -50,11 +58,11 @@ def test_the_backbone_of_each_family(cli, tiny, tmp_path, variant):
     """As transformers saves it. An untied one has no head."""
     load_model(tiny(variant)).base_model.save_pretrained(saved := tmp_path / "backbone")
     expected, words = read_tensors(tiny(variant)), ("convert", saved, tmp_path / "out", "--to_hf")
-    for head in [name for name in expected if name.endswith("lm_head.weight") and name not in read_tensors(saved)]:
+    for head in [name for name in expected if name.endswith("head.weight") and name not in read_tensors(saved)]:
         cli.refuses(*words, saying="backbone without a head")
         edit_tensors(saved, lambda tensors, head=head: tensors.update({"lm_head.weight": expected[head].float()}))
     cli.ok(*words)
-    assert_same_bits(tmp_path / "out", {name: tensor.float() for name, tensor in expected.items()})
+    assert_same_bits(tmp_path / "out", in_float32(expected))
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "qwen2_5_vl"])

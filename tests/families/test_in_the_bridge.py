@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.blocks import has_tensor_parallelism
 from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, against_transformers, out
 from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
 
@@ -29,6 +30,7 @@ CASES = [
     *(
         against_transformers(f"{name}-tp2", 2, name, parallel_sizes(name, **TP2), exhaustive=exhaustive)
         for name, exhaustive in each_family()
+        if has_tensor_parallelism(name)
     ),
     *(
         against_transformers(f"{name}-ep2", 2, name, EP2, exhaustive=exhaustive)

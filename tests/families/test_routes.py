@@ -8,13 +8,15 @@ from tests.support.models import assert_close, assert_same_bits, logits_of
 
 @pytest.mark.slow
 @pytest.mark.oracle
-@pytest.mark.parametrize("variant", ["deepseek_v3-mtp", "gpt_oss", "qwen3_next-mtp", "gemma2", "gpt2", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "variant", ["deepseek_v3-mtp", "gpt_oss", "qwen3_next-mtp", "gemma2", "gpt2", "qwen3_vl", "deepseek_v4-drafting"]
+)
 def test_the_check_a_layer_at_a_time(cli, mcore, tiny, variant):
     assert cli.ok("verify", tiny(variant), mcore(variant), "--logits", "--max_memory", "1MB", "--json").json["streamed"]
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("variant", ["deepseek_v3-mtp", "idefics3"])
+@pytest.mark.parametrize("variant", ["deepseek_v3-mtp", "idefics3", "deepseek_v4-drafting"])
 def test_through_the_model(cli, mcore, tiny, tmp_path, variant):
     cli.ok("convert", mcore(variant, via="model"), tmp_path / "back", "--via", "model")
     assert_same_bits(tmp_path / "back", tiny(variant))
@@ -24,6 +26,7 @@ def test_through_the_model(cli, mcore, tiny, tmp_path, variant):
     ("variant", "modules"),
     [
         ("deepseek_v3", ["q_a_proj", "kv_b_proj", "o_proj"]),
+        ("deepseek_v4", ["q_a_proj", "q_b_proj", "kv_proj", "gate_proj", "o_b_proj"]),
         ("phi3", ["qkv_proj", "gate_up_proj"]),
         ("qwen3_next", ["q_proj", "out_proj"]),
         ("gpt2", ["c_attn", "c_proj"]),

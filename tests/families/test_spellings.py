@@ -13,6 +13,7 @@ from tests.support.models import (
     assert_same_bits,
     edit_json,
     edit_tensors,
+    in_float32,
     load_model,
     read_json,
     read_tensors,
@@ -31,8 +32,7 @@ def test_experts_as_transformers_holds_them_in_memory(cli, own, tiny, variant):
     state = {name: tensor.clone() for name, tensor in load_model(folder).state_dict().items()}
     assert any(name.endswith("experts.down_proj") for name in state)
     save_file(state, folder / "model.safetensors")
-    expected = {name: tensor.float() for name, tensor in read_tensors(tiny(variant)).items()}
-    assert_same_bits(there_and_back(cli, folder)[0], expected)
+    assert_same_bits(there_and_back(cli, folder)[0], in_float32(read_tensors(tiny(variant))))
 
 
 def test_only_the_mtp_layers_experts_are_fused(cli, own, tiny):

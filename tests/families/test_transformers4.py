@@ -13,7 +13,7 @@ from tests.support.torchrun import ROOT
 from tests.support.variants.sizes import YARN
 
 PYTHON = os.environ.get("TRANSFORMERS4_PYTHON")
-ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25", "nemotron_h")
+ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25", "nemotron_h", "deepseek_v4")
 # Within what the code of 4.57 can compute; docs/formats.md has the list.
 CHANGES = {
     "deepseek_v2": rope(**YARN),

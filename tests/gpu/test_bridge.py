@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 from mcore_bridge.modeling.engine import default_spec, engine_obstacle
 from tests.gpu.cards import needs_cards
 from tests.support.adapters import save_adapter
-from tests.support.blocks import architecture_of, has_stages
+from tests.support.blocks import architecture_of, has_stages, has_tensor_parallelism
 from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out, packable
 from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel_sizes
 
@@ -86,6 +86,7 @@ def all_projections(model):
     modules = [name for name in matrices if ("proj" in name or ".c_" in name) and ".in_proj" not in name]
     if model.config.model_type in ("nemotron_h", "falcon_h1"):  # peft refuses their mixers' last layer.
         modules = [name for name in modules if not name.endswith(".out_proj")]
+    modules = [name for name in modules if not name.endswith(".o_a_proj")]  # DeepSeek-V4's is no plain linear layer.
     experts = {name.partition(".experts.")[2] for name, p in inside.items() if ".experts." in name and p.ndim == 3}
     parameters = [f"experts.{name}" for name in sorted(experts)]
     return {"target_modules": "|".join(modules), "target_parameters": parameters or None}
@@ -93,6 +94,7 @@ def all_projections(model):
 
 KINDS = trains, loads, adapts
 MODELS = [Tiny(variant) for variant in (*COVERING, "deepseek_v3")]  # The last for a latent model that is stock.
+BY_TENSOR = [model for model in MODELS if has_tensor_parallelism(model.variant)]
 MOE = [model for model in MODELS if architecture_of(model).moe]
 OTHER_FAMILIES = [Tiny(name) for name in FAMILY_VARIANTS if name not in [model.variant for model in MODELS]]
 ON_ONE = [
@@ -112,7 +114,7 @@ ON_ONE = [
     *(scores(per_token, "one", {}) for per_token in HEADS),
 ]
 ON_TWO = [
-    *(kind(model, "tp2", TP2) for kind in KINDS for model in MODELS),
+    *(kind(model, "tp2", TP2) for kind in KINDS for model in BY_TENSOR),
     *(
         kind(DENSE_LATENT, f"tp2-dense{name}", TP2 | spec)
         for kind in (trains, adapts)
@@ -123,7 +125,7 @@ ON_TWO = [
         for kind in (trains, adapts)
         for variant in ("gpt2", "gemma3_text", "qwen3_5_text")
     ),
-    *(packs(model, "tp2", TP2) for model in MODELS),
+    *(packs(model, "tp2", TP2) for model in BY_TENSOR),
     packs(Tiny("qwen3_moe"), "tp2", TP2, function="scores_tokens"),
     trains(Tiny("qwen3_5_text"), "tp2", TP2),
     trains(Tiny("deepseek_v3"), "tp2-local", TP2 | LOCAL),

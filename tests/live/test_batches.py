@@ -11,7 +11,7 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
 from mcore_bridge import Bridge, BridgeError
 from mcore_bridge.modeling.vision import with_sample_image
 from tests.support import training
-from tests.support.blocks import has_stages
+from tests.support.blocks import has_stages, has_tensor_parallelism
 from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out, packable
 from tests.support.models import (
     COVERING,
@@ -40,7 +40,7 @@ def case(function, variant, layout, options, suffix="", **more):
 
 CASES = [
     *(case("trains_packed", variant, "one", {}, exhaustive=left_out) for variant, left_out in each_family()),
-    *(case("trains_packed", variant, "tp2", TP2) for variant in COVERING),
+    *(case("trains_packed", variant, "tp2", TP2) for variant in filter(has_tensor_parallelism, COVERING)),
     *(case("trains_packed", variant, "pp2", PP2) for variant in filter(has_stages, COVERING)),
     *(case("trains_packed", variant, "ep2", EP2) for variant in WITH_EXPERTS),
     case("trains_packed", "gpt2", "tp2-sequence", TP2 | SEQUENCE),

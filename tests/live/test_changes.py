@@ -8,7 +8,7 @@ import torch
 
 from mcore_bridge import BridgeError
 from mcore_bridge.live import changes
-from tests.support.blocks import architecture_of, has_stages
+from tests.support.blocks import architecture_of, has_stages, has_tensor_parallelism
 from tests.support.cases import EP2, ETP1, PP2, TP2, VPP2, Case, Tiny
 from tests.support.manual import example
 from tests.support.models import FAMILY_VARIANTS, assert_same_bits, each_family, load_model, parallel_sizes
@@ -44,6 +44,7 @@ CASES = [
         if not left_out
         and (name != "ep2" or architecture_of(Tiny(variant)).moe)
         and (name != "pp2" or has_stages(variant))
+        and (name != "tp2" or has_tensor_parallelism(variant))
     ),
     Case("tp2-replicas", "changes.follows_in_each_form", 4, exhaustive=True, source=MOE, options=TP2 | EP2 | ETP1),
     Case("vpp2", "changes.follows", 2, source=Tiny("qwen2"), options=PP2 | VPP2),

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
-from tests.support.blocks import has_stages
-from tests.support.cases import TP2, Case, Tiny, out
+from tests.support.blocks import has_stages, has_tensor_parallelism
+from tests.support.cases import PP2, TP2, Case, Tiny, out
 from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
 
 pytestmark = pytest.mark.oracle
@@ -31,7 +31,9 @@ SHARDED = [
         if has_stages(name)
         else stock_load(f"{name}-tp2", name, TP2, ranks=2, exhaustive=exhaustive)
         for name, exhaustive in each_family()
+        if has_tensor_parallelism(name)
     ),
+    stock_load("deepseek_v4-drafting-pp2", "deepseek_v4-drafting", PP2, ranks=2),
     *(stock_load(f"{name}-tp2-ep2", name, parallel_sizes(name, **TP2_EP2)) for name in MOE),
     stock_load("engine-keys-tp2-pp2", "qwen3", TP2_PP2, {}),
     stock_load("engine-keys-tp2-ep2-etp1", "qwen3_moe", TP2_EP2 | {"expert_tensor_parallel_size": 1}, {}),

@@ -60,6 +60,7 @@ PLAIN = ["hy_v3", "exaone_moe", "mimo-mtp", "bailing_moe-mtp", "sarvam_moe", "sa
 # Our run_config.yaml cannot give its model of these.
 PRETRAINED = ["exaone4", "ernie4_5_moe", "glm_moe_dsa", "mimo_v2_flash", "gemma4_text", "gemma4_text-moe"]
 PRETRAINED += ["gemma4", "gemma4-moe"]
+LARGEST = ["deepseek_v4-drafting"]
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def model(published):
 
 def test_each_model_of_its_table_is_tried():
     """Two are only other names, of deepseek_v3 and of bailing_moe. kimi_k25's tower needs the release's own code."""
-    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION, *MAMBA, *PLAIN, *PRETRAINED)}
+    tried = {variant.partition("-")[0] for variant in (*TEXT, *VISION, *MAMBA, *PLAIN, *PRETRAINED, *LARGEST)}
     assert tried | {"kimi_k2", "bailing_moe_v2", "kimi_k25"} == TOOLS["megatron-bridge"].models.keys()
 
 
@@ -113,6 +114,19 @@ def test_both_ways_where_it_builds_the_model_itself(megatron_bridge, model, cli,
     megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours, out=tmp_path / "by-it")
     exported = read_tensors(tmp_path / "by-it")
     assert_same_bits({name: exported[name].to(tensor.dtype) for name, tensor in plain.items()}, plain)
+
+
+@pytest.mark.parametrize("variant", LARGEST)
+def test_the_largest_both_ways(megatron_bridge, model, cli, tmp_path, variant):
+    """It holds DeepSeek-V4's table of experts in int32, and no config is rebuilt for these."""
+    hf, theirs, ours = model(variant), tmp_path / "theirs", tmp_path / "ours"
+    megatron_bridge("import_ckpt", hf=hf, out=theirs)
+    assert not cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
+    assert_same_weights(ours, theirs)
+    cli.ok("convert", theirs, tmp_path / "by-us")
+    megatron_bridge("export_ckpt", hf=hf, checkpoint=ours, out=tmp_path / "by-it")
+    for exported in map(read_tensors, (tmp_path / "by-us", tmp_path / "by-it")):
+        assert_same_bits(exported | {name: t.long() for name, t in exported.items() if "tid2eid" in name}, hf)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next"])

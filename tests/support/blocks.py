@@ -87,3 +87,8 @@ def architecture_of(model):
 def has_stages(variant):
     """Whether pipeline parallelism can split it."""
     return not any(block.spans_layers for block in architecture_of(Tiny(variant)).blocks)
+
+
+@cache
+def has_tensor_parallelism(variant):
+    return not any("tensor_model_parallel_size" in block.unsplit for block in architecture_of(Tiny(variant)).blocks)

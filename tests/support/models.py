@@ -69,6 +69,10 @@ def widen_balancing_biases(tensors):
     tensors |= {name: tensor.float() * 1.001 for name, tensor in tensors.items() if name.endswith(BALANCING_BIAS)}
 
 
+def in_float32(tensors):
+    return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+
+
 def tokens(length=16, batch=2):
     return torch.randint(SIZES["vocab_size"], (batch, length), generator=torch.Generator().manual_seed(1))
 

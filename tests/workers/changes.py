@@ -16,7 +16,7 @@ from tests.workers.exports import loaded, traffic
 
 
 def bits(tensor):
-    return tensor.reshape(-1).view({2: torch.int16, 4: torch.int32}[tensor.itemsize])
+    return tensor.reshape(-1).view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
 
 
 def nudge(models, seed, share=0.05, only=""):

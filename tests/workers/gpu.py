@@ -106,7 +106,8 @@ def trains(source, reference, out, options):
     assert models[0].config.transformer_impl == options.get("transformer_impl", default_spec(architecture_of(source)))
     if architecture_of(source).moe and options.get("moe_grouped_gemm", True):
         grouped = "GroupedExperts" if models[0].config.transformer_impl == "local" else "TEGroupedMLP"
-        assert type(models[0].decoder.layers[-1].mlp.experts).__name__ == grouped
+        last = models[0].decoder.layers[-1]
+        assert type(getattr(last, "inner_layer", last).mlp.experts).__name__ == grouped
     ids, logits = torch.load(reference)
     assert_close(training.forward(models, ids)[..., :203], logits)
     tensors = dict(bridge.export_weights(models, dtype=torch.bfloat16, bucket_size="16KiB"))

@@ -23,6 +23,7 @@ from tests.support.models import (
     assert_close,
     assert_config_kept,
     assert_same_bits,
+    in_float32,
     load_model,
     logits_of,
     read_tensors,
@@ -72,7 +73,7 @@ def matches_transformers(source, reference, out, options, computes=True):
     assert all(order == orders[0] for order in orders) and len(exported) == len(original)
     on_first = dict(bridge.export_weights(models, rank0_only=True, device="cpu", bucket_size="8KiB"))
     if dist.get_rank() == 0:
-        assert_same_bits(on_first, {name: tensor.float() for name, tensor in original.items()})
+        assert_same_bits(on_first, in_float32(original))
     else:
         assert not on_first
 

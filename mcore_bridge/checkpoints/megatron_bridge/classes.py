@@ -50,7 +50,13 @@ _GEMMA3 = Modules(
     implied=("norms_after", "scaled_embedding", "gated_gelu"),
     places_windows=True,
 )
+_V4 = f"{_MODELS}deepseek.deepseek_v4_config.DeepSeekV4"
+_ENGINE_STACK = f"{_MODELS}hybrid.hybrid_provider.transformer_engine_hybrid_stack_spec"
 MODULES = {
+    "deepseek_v4": Modules(
+        hybrid=Builder(f"{_V4}ModelConfig", f"{_V4}ModelBuilder", f"{_V4}TransformerConfig", _ENGINE_STACK),
+        has_blocks=True,
+    ),
     "falcon_h1": Modules(f"{_MODELS}falcon_h1.falconh1_provider.FalconH1ModelProvider", has_blocks=True),
     "gemma3_text": _GEMMA3,
     "gemma3": replace(_GEMMA3, provider=f"{_MODELS}gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider"),

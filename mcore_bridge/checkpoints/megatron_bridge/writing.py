@@ -130,12 +130,12 @@ def _model(model: Model, dtype: str, source: Mapping[str, Any]) -> dict[str, Any
     if modules.layer_spec:
         needed = arch.more_blocks or not modules.blocks
         outer["transformer_layer_spec"] = _named(modules.layer_spec if needed else classes.PLAIN_SPEC)
-    if arch.latent:
+    if arch.latent and not modules.hybrid:
         layers["q_lora_rank"] = arch.latent.q_rank  # None is not its default.
         layers["kv_channels"] = arch.latent.rope_dim  # Its export makes that the config's head_dim.
         outer["transformer_layer_spec"] = _with_engine(classes.LATENT_SPEC)
         outer["mtp_layer_spec_transform"] = _named(classes.LATENT_MTP_SPEC)
-    if provider := modules.provider or (arch.latent and classes.LATENT_PROVIDER):
+    if provider := modules.provider or (arch.latent and not modules.hybrid and classes.LATENT_PROVIDER):
         own = _own_windows(arch) if modules.places_windows else {}
         if modules.has_blocks:
             outer = _without_llama3_scaling(outer)
@@ -224,6 +224,8 @@ def _as_hybrid(
         "moe_layer_freq": [int(letter == hybrid.EXPERTS) for letter in letters],
         "mtp_hybrid_override_pattern": mtp,
     }
+    if arch.latent:
+        changes["dsa_kernel_backend"] = "none"  # The default is refused on a machine without its kernels.
     if arch.delta_net:
         changes["linear_attention_freq"] = [int(letter == arch.delta_net.letter) for letter in letters]
     around = _without_llama3_scaling(outer)

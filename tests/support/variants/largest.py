@@ -1,5 +1,68 @@
 """Tiny models with more than one residual stream."""
 
-VARIANTS = {}
-COVERING = []
-MAKERS = {}
+import re
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.variants.maker import Maker
+from tests.support.variants.sizes import YARN
+
+# A test's 16 tokens are four small pools, of which the indexer keeps two. With many heads, none of its scores tie at 0.
+V4 = {"head_dim": 16, "num_key_value_heads": 1, "q_lora_rank": 20, "qk_rope_head_dim": 6, "sliding_window": 5}
+V4 |= {"o_groups": 2, "o_lora_rank": 10, "index_n_heads": 24, "index_head_dim": 8, "index_topk": 2}
+V4 |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "num_hash_layers": 1}
+V4 |= {"compress_ratios": [0, 4, 128, 4], "num_nextn_predict_layers": 0, "rms_norm_eps": 1e-6}
+V4_SETTINGS = {"hc_mult": 3, "hc_sinkhorn_iters": 4, "swiglu_limit": 1.5, "routed_scaling_factor": 1.7}
+V4_SETTINGS |= {"rope_theta": 300.0, "compress_rope_theta": 900.0, "rope_parameters": YARN}
+
+
+def random_like(name, shape, dtype, generator):
+    values = torch.randn(shape, generator=generator)
+    return (1 + 0.3 * values if "norm" in name else 0.2 * values).to(dtype)
+
+
+class DeepseekV4(Maker):
+    saves_mtp = True
+    # save_pretrained restores the release's names but for these.
+    RELEASED = {r"^model\.": "", "^embed_tokens": "embed", r"^hc_head\.hc_": "hc_head_", r"attn\.norm": "attn.kv_norm"}
+    FLOAT32 = re.compile(r"hc_|attn_sink|\.ape$|gate\.bias")
+
+    def config(self, model_type, settings):
+        del settings["intermediate_size"]  # It would stand for the experts' size.
+        return super().config(model_type, settings)
+
+    def build(self, config, auto_class):
+        model, generator = super().build(config, auto_class), torch.Generator().manual_seed(3)
+        for table in (buffer for name, buffer in model.named_buffers() if name.endswith("tid2eid")):
+            table.copy_(torch.rand(len(table), config.n_routed_experts, generator=generator).topk(table.shape[1])[1])
+        return model
+
+    def save(self, model, folder):
+        """With the release's names and dtypes. Its layers for multi-token prediction have a window and a router."""
+        super().save(model, folder)
+        tensors, generator, config = {}, torch.Generator().manual_seed(2), model.config
+        for name, tensor in load_file(folder / "model.safetensors").items():
+            for pattern, released in self.RELEASED.items():
+                name = re.sub(pattern, released, name)
+            tensors[name] = tensor.clone()
+        last, hidden = f"layers.{config.num_hidden_layers - 1}.", config.hidden_size
+        shapes = {name.removeprefix(last): t.shape for name, t in tensors.items() if name.startswith((last, "hc_"))}
+        shapes = {name: shape for name, shape in shapes.items() if not re.search("compressor|indexer", name)}
+        shapes |= {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "norm")}
+        shapes |= {f"{name}.weight": (hidden, hidden) for name in ("e_proj", "h_proj")}
+        for name, shape in (
+            (f"mtp.{n}.{k}", v) for n in range(config.num_nextn_predict_layers) for k, v in shapes.items()
+        ):
+            tensors[name] = random_like(name, shape, tensors["embed.weight"].dtype, generator)
+        tensors |= {name: tensor.float() * 1.001 for name, tensor in tensors.items() if self.FLOAT32.search(name)}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+VARIANTS = {
+    "deepseek_v4": V4,
+    "deepseek_v4-drafting": V4 | V4_SETTINGS | {"num_nextn_predict_layers": 1},
+}
+COVERING = ["deepseek_v4-drafting"]
+ONLY_IN_NEWER = ("deepseek_v4",)  # megatron-core 0.21 builds them
+MAKERS = {"deepseek_v4": DeepseekV4()}

@@ -29,9 +29,9 @@ from mcore_bridge.errors import BridgeError
 
 ASK_FOR_MODEL = "Pass --model with the Hugging Face model that this one was trained from."
 
-# Ours among the args, for what Megatron-Bridge tells by the classes that it names.
+# Ours among the args, for what no argument says. Megatron-Bridge tells it by the classes that it names.
 MODEL_TYPE = "mcore_bridge_model_type"  # the family whose modules the run used
-OWN_MODULES = "mcore_bridge_own_modules"  # the name of modules for which no config is rebuilt
+OWN_MODULES = "mcore_bridge_own_modules"  # the name of modules, or of a computation, for which no config is rebuilt
 IMPLIED = "mcore_bridge_implied"  # what those modules compute, and no other argument tells
 WINDOW_THETA = "mcore_bridge_window_theta"  # the rope base of the layers with a window
 Implied = Literal["norms_after", "qk_across_heads", "scaled_embedding", "gated_gelu"]

@@ -8,8 +8,9 @@ from typing import Any
 from mcore_bridge.architecture.counts import unfilled
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.dialects import SPLIT_LAYERS, dialect_of, respellings_in
-from mcore_bridge.architecture.megatron_args import to_args
+from mcore_bridge.architecture.megatron_args import core_gaps, to_args
 from mcore_bridge.architecture.mtp import count_in_megatron
+from mcore_bridge.architecture.saved_args import OWN_MODULES
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.checkpoints.layouts import is_critic
@@ -238,6 +239,9 @@ def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, An
         "no_save_optim": True,
         "no_save_rng": True,
     }
+    # Without it, the args would pass for those of a plainer model. A head shows in the tensors.
+    if unsaid := next(core_gaps(replace(arch, head=None)), None):
+        args[OWN_MODULES] = unsaid
     if arch.delta_net:
         args["mcore_bridge_dialect"] = arch.dialect
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}

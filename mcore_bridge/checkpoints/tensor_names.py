@@ -65,7 +65,8 @@ class Landmarks:
 
     def prefixes(self, names: Collection[str], modules: Collection[str], restored: str = "") -> set[str]:
         """What stands before any of these modules, whose names may lack `restored` at their start."""
-        last = "|".join(re.escape(module.split(".")[-2]) for module in modules if "." in module)
+        spellings = (*modules, *map(self.family.in_memory, modules))
+        last = "|".join({re.escape(module.split(".")[-2]) for module in spellings if "." in module})
         ending = re.compile(rf"(?:.*?\.)??(?:{last})\.")
         paths = {match[0] for name in names if (match := ending.match(name))}
 

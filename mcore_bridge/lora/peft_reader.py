@@ -153,6 +153,11 @@ class _Reader:
             self._read_parameter(parameter, parts)
         elif found := self._sites.modules.get(self._on_disk(f"{module}.weight").removesuffix(".weight")):
             self._factors[found[1]] = self._factor(module, found[0], found[1].size, parts)
+        elif len(self._sites.shapes.get(self._on_disk(f"{module}.weight"), ())) > 2:
+            raise BridgeError(
+                f"{self._origin} adapts {module}, which is a convolution. Only factors of matrices are read. Merge "
+                "this adapter with peft's merge_and_unload, and convert the result."
+            )
         else:
             raise BridgeError(f"{self._origin} holds {parts['A']}, but the base model has no {module}. {_ANOTHER_BASE}")
 

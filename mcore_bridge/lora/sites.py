@@ -43,7 +43,8 @@ class Linear:
         """A factor that lies beside this matrix in Megatron, and is the whole tensor `name` on the far side."""
         link, rule = Link(Window.of("", shape), Window.of(name, shape)), self.rule
         factor = Rule(self.module + suffix, shape, (link,), rule.layer, rule.expert, key_prefix=rule.key_prefix)
-        return replace(factor, stack=rule.stack, experts=rule.experts, inside=rule.inside)
+        placed = {name: getattr(rule, name) for name in ("stack", "stacked_with", "experts", "inside")}
+        return replace(factor, **placed)
 
     @property
     def module(self) -> str:

@@ -93,6 +93,8 @@ def layer_config(config: TransformerConfig, arch: Architecture, index: int | Non
     usual, wanted = (_computing(one, type(config)) for one in (arch, own))
     for name in (name for name in usual | wanted if usual.get(name) != wanted.get(name)):
         setattr(config, name, wanted.get(name, defaults[name]))
+    if index is None and config.no_rope_freq:  # Megatron may number these layers on from the decoder's.
+        config.no_rope_freq = config.no_rope_freq[:1] * (arch.layers + arch.mtp_layers)
     _set_yarn(config, own)
     return config
 

@@ -13,7 +13,7 @@ from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.sparse_attention import NORM_EPS, BorrowedChoice, Indexer
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.modeling.blocks import layers_with
-from mcore_bridge.modeling.modules import whole_linear
+from mcore_bridge.modeling.modules import LinearWithExtraState, whole_linear
 from mcore_bridge.modeling.norms import Norm
 
 
@@ -44,10 +44,11 @@ class IndexerModule(torch.nn.Module):
         self.block = block
         with_mean = copy.copy(config)
         with_mean.normalization = "LayerNorm"
-        self.linear_wq_b = whole_linear(config.q_lora_rank, block.heads * block.dim, config)
-        self.linear_wk = whole_linear(config.hidden_size, block.dim, config)
+        linear = partial(whole_linear, config=config, kind=LinearWithExtraState)
+        self.linear_wq_b = linear(config.q_lora_rank, block.heads * block.dim)
+        self.linear_wk = linear(config.hidden_size, block.dim)
         self.k_norm = Norm(with_mean, block.dim, NORM_EPS)
-        self.linear_weights_proj = whole_linear(config.hidden_size, block.heads, config)
+        self.linear_weights_proj = linear(config.hidden_size, block.heads)
         self.requires_grad_(False)
 
     def forward(self, hidden: torch.Tensor, latent: torch.Tensor, angles: torch.Tensor, gain: float) -> torch.Tensor:

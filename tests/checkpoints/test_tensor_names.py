@@ -52,7 +52,12 @@ def convert(cli, tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "variant", [name if name in UNLIKE else pytest.param(name, marks=pytest.mark.slow) for name in FAMILY_VARIANTS]
+    "variant",
+    [
+        name if name in UNLIKE else pytest.param(name, marks=pytest.mark.slow)
+        for name in FAMILY_VARIANTS
+        if name not in ("internlm2", "nemotron_nas")  # transformers has no code for these.
+    ],
 )
 def test_the_backbone_of_each_family(cli, tiny, tmp_path, variant):
     """As transformers saves it. An untied one has no head."""

@@ -1,23 +1,39 @@
-"""The routes that follow from a family's rules, for the families whose blocks are unlike the plain decoder's."""
+"""The routes that follow from a family's rules. CI takes the families whose blocks are unlike the plain decoder's."""
 
 import pytest
 
+from tests.support import torch_dist
 from tests.support.adapters import peft_logits, save_adapter
-from tests.support.models import assert_close, assert_same_bits, logits_of
+from tests.support.blocks import architecture_of
+from tests.support.cases import Tiny
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, assert_close, assert_same_bits, logits_of
+
+# What "all-linear" takes, and peft then fails on or we refuse.
+BEYOND_PEFT = dict.fromkeys(("nemotron_h", "falcon_h1"), ".*out_proj") | {"glm4v_moe": ".*patch_embed.proj"}
+BEYOND_PEFT |= dict.fromkeys(("llama4", "llama4_text"), ".*router")
+
+
+def each_family(*in_ci, among=FAMILY_VARIANTS):
+    others = (name for name in among if name not in in_ci)
+    return [*in_ci, *(pytest.param(name, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for name in others)]
 
 
 @pytest.mark.slow
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    "variant", ["deepseek_v3-mtp", "gpt_oss", "qwen3_next-mtp", "gemma2", "gpt2", "qwen3_vl", "deepseek_v4-drafting"]
+    "variant",
+    each_family("deepseek_v3-mtp", "gpt_oss", "qwen3_next-mtp", "gemma2", "gpt2", "qwen3_vl", "deepseek_v4-drafting"),
 )
 def test_the_check_a_layer_at_a_time(cli, mcore, tiny, variant):
     assert cli.ok("verify", tiny(variant), mcore(variant), "--logits", "--max_memory", "1MB", "--json").json["streamed"]
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("variant", ["deepseek_v3-mtp", "idefics3", "deepseek_v4-drafting"])
+@pytest.mark.parametrize("variant", each_family("deepseek_v3-mtp", "idefics3", "deepseek_v4-drafting"))
 def test_through_the_model(cli, mcore, tiny, tmp_path, variant):
+    if architecture_of(Tiny(variant)).delta_net:
+        cli.refuses("convert", tiny(variant), tmp_path / "out", "--via", "model", saying="--via files")
+        return
     cli.ok("convert", mcore(variant, via="model"), tmp_path / "back", "--via", "model")
     assert_same_bits(tmp_path / "back", tiny(variant))
 
@@ -38,3 +54,40 @@ def test_a_lora_merge(cli, tiny, tmp_path, variant, modules):
     flags = "--adapters", adapter, "--merge_lora", "--to_hf", "--torch_dtype", "float32"
     cli.ok("export", "--model", tiny(variant), *flags, "--output_dir", tmp_path / "merged")
     assert_close(logits_of(tmp_path / "merged"), peft_logits(tiny(variant), adapter))
+
+
+@pytest.mark.parametrize("variant", each_family("sarvam_moe", "internlm2", "step3p5", "gemma4_text", "deepseek_v32"))
+def test_an_adapter_on_all_linears_merges_as_in_peft(cli, tiny, tmp_path, variant):
+    excluded = BEYOND_PEFT.get(variant)
+    adapter = save_adapter(tmp_path / "adapter", tiny(variant), target_modules="all-linear", exclude_modules=excluded)
+    flags = "--adapters", adapter, "--to_hf", "--torch_dtype", "float32"
+    cli.ok("convert", tiny(variant), tmp_path / "merged", *flags)
+    assert_close(logits_of(tmp_path / "merged"), peft_logits(tiny(variant), adapter))
+
+
+@pytest.mark.parametrize("variant", each_family("sarvam_moe", "step3p5", "gemma4_text", "mimo_v2_flash"))
+def test_an_adapter_goes_to_megatron_and_back(cli, tiny, tmp_path, variant):
+    modules = r"(?!.*_tower).*\.(layers|h)\.\d+\.(\w*att\w*|mixer)\.([qkvog]_proj|q_[ab]_proj|wqkv|wo|c_attn)"
+    adapter = save_adapter(tmp_path / "adapter", tiny(variant), target_modules=modules)
+    alone = "--merge_lora", "false"
+    cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore", "--model", tiny(variant), *alone)
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "back", "--to_hf", *alone)
+    assert_close(peft_logits(tiny(variant), tmp_path / "back"), peft_logits(tiny(variant), adapter))
+
+
+def test_factors_of_a_convolution_are_refused(cli, tiny, tmp_path):
+    adapter = save_adapter(tmp_path / "adapter", tiny("glm4v_moe"), target_modules=["patch_embed.proj"])
+    cli.refuses("convert", tiny("glm4v_moe"), "--adapters", adapter, "--to_hf", saying="is a convolution")
+
+
+@pytest.mark.parametrize(
+    "variant", each_family("ministral3", "phi3-longrope", "llama-short-llama3-rope", "step3p5-mtp", among=VARIANTS)
+)
+def test_saved_args_agree_with_the_config_that_they_were_made_of(cli, mcore, tiny, tmp_path, variant):
+    root = mcore(variant)
+    torch_dist.forget_config(root)
+    assert not cli.ok("convert", root, tmp_path / "back", "--model", tiny(variant), "--json").json["warnings"]
+    assert_same_bits(tmp_path / "back", tiny(variant))
+    # Without it, the args must not pass for those of a plainer model.
+    if cli("convert", root, tmp_path / "rebuilt").code == 0:
+        assert_close(logits_of(tmp_path / "rebuilt"), logits_of(tiny(variant)), 1e-6)

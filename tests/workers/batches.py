@@ -86,9 +86,9 @@ def gradients_of(bridge, models, batch, finish):
 
 def assert_same_step(bridge, models, out, reference, expected):
     """Each gradient within a share of its own largest value, or within the rounding of its weight."""
-    share = 3e-4 if architecture_of(reference.name_or_path).recurrent_block else 1e-4
     expected.backward()
     bridge.save_weights(models, out)
+    share = 3e-4 if architecture_of(out).recurrent_block else 1e-4
     actual = differences(dict(reference.named_parameters()), dict(load_model(out).named_parameters()))
     for name, parameter in reference.named_parameters():
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

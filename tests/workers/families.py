@@ -72,7 +72,7 @@ def mtp_computes_what_the_paper_says(source, weights, options):
         model.output_layer.register_forward_hook(lambda _, __, output: outputs.append(output[0].clone()))
     with cpu_support(), torch.no_grad():
         training.forward([model], tokens(), labels=training.next_tokens(tokens()))
-        assert len(outputs) == len(layers) + model.post_process
+        assert len(outputs) == (len(layers) + model.post_process) * options.get("pipeline_model_parallel_size", 1)
         for output, expected in zip(outputs, mtp_by_the_paper(source, tokens(), len(layers), stored), strict=False):
             output = tensor_parallel.gather_from_tensor_model_parallel_region(output)
             assert_close(output.transpose(0, 1)[:, : expected.shape[1], : expected.shape[2]], expected)

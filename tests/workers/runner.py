@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from mcore_bridge.modeling.ranks import world
 
@@ -50,6 +51,7 @@ def passes(call):
     """A failure ends the launch if another rank may be waiting in a collective, or if the GPU no longer works."""
     faulthandler.dump_traceback_later(SECONDS_FOR_A_CASE, exit=True)
     torch.manual_seed(0)
+    MTPLossLoggingHelper.tracker.clear()  # Megatron sizes it for the first model of the process.
     try:
         getattr(call.worker, call.name)(**call.arguments)
     except BaseException as error:

@@ -7,7 +7,7 @@ import math
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, LlamaConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, LlamaRotaryEmbedding, apply_rotary_pos_emb
 
@@ -29,7 +29,7 @@ def norm(config):
     return LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
 
 
-class Described(PreTrainedModel):
+class Described(PreTrainedModel, GenerationMixin):
     base_model_prefix = "model"
 
     def __init__(self, config):
@@ -47,7 +47,7 @@ class Described(PreTrainedModel):
     def get_output_embeddings(self):
         return getattr(self, self.head)
 
-    def forward(self, input_ids, use_cache=False):
+    def forward(self, input_ids, **_):
         hidden = self.get_input_embeddings()(input_ids)
         rope = LlamaRotaryEmbedding(self.config)(hidden, torch.arange(input_ids.shape[1], device=hidden.device)[None])
         for layer in self.model.layers:

@@ -72,6 +72,8 @@ class Family:
     mtp: ClassVar[MtpNames | None] = None
     # Whether its published checkpoints stack the experts as [experts, inputs, outputs], and transformers 5 does not.
     transposed_experts: ClassVar[bool] = False
+    # Whether transformers 5 holds them so too, and does not tell peft, which then takes their inputs for outputs.
+    misleads_peft: ClassVar[bool] = False
     # The section of the config that describes the language model, if that is not the top level.
     section: ClassVar[str | None] = None
     # Megatron's class for it: `GPTModel`, or the hybrid model, which has one block to a layer. "halves" is that one

@@ -24,7 +24,7 @@ class Llama4Text(Family):
         "attention_chunk_size": 8192,
     }
     stock = False
-    experts_as_stored = True
+    experts_as_stored = misleads_peft = True
 
     def read(self, config: Config) -> Architecture:
         arch = with_attention_bias(super().read(config), config)

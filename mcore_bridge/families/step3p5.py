@@ -63,6 +63,7 @@ class Step3p5(Family):
         r"\.mlp\.gate\.e_score_correction_bias": ".moe.router_bias",
         r"\.mlp\.gate\.": ".moe.gate.",
         r"\.mlp\.shared_experts\.": ".share_expert.",
+        r"\.mlp\.experts\.(?=(gate_up|down)_proj$)": ".moe.experts.",
     }
     expert_module = (r"\.moe\.(gate|up|down)_proj\b.*", ".moe.experts")
     mtp = replace(

@@ -115,10 +115,11 @@ class PeftConfig:
         except re.error as error:
             raise BridgeError(f"{self.settings.origin}: {pattern!r} is not a regular expression ({error}).") from None
 
-    def swaps_expert_factors(self, transposed: bool) -> bool:
-        """Whether A spans the outputs and B the inputs. `transposed`: the stack is [experts, in, out].
+    def swaps_expert_factors(self, transposed: bool, marked: bool) -> bool:
+        """Whether A spans the outputs and B the inputs.
 
-        Before 0.19, peft took every stack for a transposed one. 0.19.0 took each kind for the other.
+        `transposed`: the stack is [experts, in, out]. `marked`: its module tells peft that it is. Before 0.19, peft
+        took every stack for a transposed one, and 0.19.0 read the mark the wrong way round.
         """
         version = [int(part) for part in re.findall(r"\d+", str(self.settings.get("peft_version", "0.17")))[:3]]
-        return version < [0, 19, 1] and (version >= [0, 19] or not transposed)
+        return transposed != (version < [0, 19] or marked == (version >= [0, 19, 1]))

@@ -201,8 +201,9 @@ class _Reader:
         """
         linears, rank, scale = self._linears_of(name), self._config.rank(name), self._config.scale(name)
         count, (rows, columns), first = len(linears), linears[0].rule.shape, linears[0].sites[0]
-        transposed = first.axes[0] > first.axes[1] or self._sites.model.family.transposed_experts
-        swapped = count > 1 and self._config.swaps_expert_factors(transposed)
+        family = self._sites.model.family
+        transposed = first.axes[0] > first.axes[1] or family.transposed_experts
+        swapped = count > 1 and self._config.swaps_expert_factors(transposed, transposed and not family.misleads_peft)
         if swapped:
             rows, columns = columns, rows
         self._require_factors(parts, rank, (count * rank, columns), (rows, count * rank))

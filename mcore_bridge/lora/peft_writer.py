@@ -43,6 +43,11 @@ def to_peft(adapter: Adapter, sites: Sites, base_model: str | None) -> tuple[Sto
         n for n, linears in sites.parameters.items() if any(s in adapter.factors for x in linears for s in x.sites)
     ]
     for name in parameters:
+        if sites.model.family.experts_as_stored and sites.published(name) not in sites.shapes:
+            raise BridgeError(
+                f"This model's own code has no parameter {name} for peft to adapt. Merge the adapter, or keep it in "
+                "Megatron's format."
+            )
         owner, _, kind = name.rpartition(".")
         inner = kind.endswith("up_proj") and f"{owner}.down_proj" in parameters
         tensors, settings[name] = _parameter_tensors(
@@ -114,9 +119,17 @@ def _parameter_tensors(
         stacked = [fused_b(linear, groups[linear], factors, rank, scale or 1.0)[order] for linear in linears]
         return np.stack(stacked, axis=2).reshape(rows, -1)
 
+    def b_as_a() -> np.ndarray:
+        return b().reshape(rows, rank, -1).T.reshape(-1, rows)
+
+    def a_as_b() -> np.ndarray:
+        return a().reshape(-1, rank, columns).T.reshape(columns, -1)
+
+    swapped = len(linears) > 1 and linears[0].family.misleads_peft
+    (inputs, first), (outputs, second) = ((rows, b_as_a), (columns, a_as_b)) if swapped else ((columns, a), (rows, b))
     makers: _Makers = {
-        f"{PREFIX}{module}.lora_A.weight": (TensorInfo((len(linears) * rank, columns), dtype), a),
-        f"{PREFIX}{module}.lora_B.weight": (TensorInfo((rows, len(linears) * rank), dtype), b),
+        f"{PREFIX}{module}.lora_A.weight": (TensorInfo((len(linears) * rank, inputs), dtype), first),
+        f"{PREFIX}{module}.lora_B.weight": (TensorInfo((outputs, len(linears) * rank), dtype), second),
     }
     return makers, (rank, scale or 1.0)
 

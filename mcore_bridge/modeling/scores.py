@@ -36,7 +36,8 @@ def _changed(block: scores.BeforeScores, config: Any, ranks: Any, _core: Any, in
             places = get_pos_emb_on_this_cp_rank(places, 0, ranks) if ranks.size() > 1 else places
             gains = 1 + block.growth * torch.log1p(((places + block.first) // block.period).float())
             query = (query * gains.view(-1, 1, 1, 1)).type_as(query)
-    return query, key, value, *rest
+    # Transformer Engine takes views of one tensor, or three tensors, and no mix.
+    return query.contiguous(), key.contiguous(), value.contiguous(), *rest
 
 
 def _normed(heads: torch.Tensor, eps: float) -> torch.Tensor:

@@ -19,6 +19,7 @@ from tests.support.models import (
     load_model,
     read_json,
     read_tensors,
+    sampled,
 )
 
 
@@ -38,7 +39,7 @@ def convert(cli, tiny, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("variant", [*FAMILY_VARIANTS, "qwen3_moe-mixed"])
+@pytest.mark.parametrize("variant", sampled([*FAMILY_VARIANTS, "qwen3_moe-mixed"]))
 def test_the_state_dict_of_a_live_model(convert, tiny, tmp_path, variant):
     """It has tied copies, and experts as transformers holds rather than saves them."""
     model = load_model(tiny(variant))

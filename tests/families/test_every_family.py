@@ -15,10 +15,13 @@ from tests.support.models import (
     VARIANTS,
     assert_close,
     assert_same_bits,
+    is_sampled,
     logits_of,
     read_json,
     tiny_config,
 )
+
+QUICK = list(filter(is_sampled, FAMILY_VARIANTS))
 
 
 def test_each_family_has_a_tiny_model():
@@ -41,7 +44,7 @@ def test_a_family_that_stock_megatron_cannot_train_says_what_it_lacks(variant):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    "variant", [name if name in FAMILY_VARIANTS else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+    "variant", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
 )
 def test_logits_in_megatron_and_bits_on_the_way_back(tiny, tmp_path, variant):
     there = export(ExportArguments(model=tiny(variant), output_dir=tmp_path / "mcore", test_convert_precision=True))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.blocks import has_tensor_parallelism
 from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, against_transformers, out
-from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, is_sampled, parallel_sizes
 
 pytestmark = pytest.mark.oracle
 
@@ -25,7 +25,7 @@ def gradients(variant):
     return Case(f"{variant}-gradients", "live.has_transformers_gradients", 2, source=Tiny(variant), options=options)
 
 
-ALONE = [against_transformers(name, 1, name, {}) for name in FAMILY_VARIANTS]
+ALONE = [against_transformers(name, 1, name, {}, exhaustive=not is_sampled(name)) for name in FAMILY_VARIANTS]
 CASES = [
     *(
         against_transformers(f"{name}-tp2", 2, name, parallel_sizes(name, **TP2), exhaustive=exhaustive)

@@ -6,7 +6,15 @@ from tests.support import torch_dist
 from tests.support.adapters import peft_logits, save_adapter
 from tests.support.blocks import architecture_of
 from tests.support.cases import Tiny
-from tests.support.models import FAMILY_VARIANTS, VARIANTS, assert_close, assert_same_bits, logits_of
+from tests.support.models import (
+    FAMILY_VARIANTS,
+    VARIANTS,
+    assert_close,
+    assert_same_bits,
+    beyond_ci,
+    load_model,
+    logits_of,
+)
 
 # What "all-linear" takes, and peft then fails on or we refuse.
 BEYOND_PEFT = dict.fromkeys(("nemotron_h", "falcon_h1"), ".*out_proj") | {"glm4v_moe": ".*patch_embed.proj"}
@@ -15,7 +23,7 @@ BEYOND_PEFT |= dict.fromkeys(("llama4", "llama4_text"), ".*router")
 
 def each_family(*in_ci, among=FAMILY_VARIANTS):
     others = (name for name in among if name not in in_ci)
-    return [*in_ci, *(pytest.param(name, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for name in others)]
+    return [*in_ci, *(beyond_ci(name) for name in others)]
 
 
 @pytest.mark.slow
@@ -73,6 +81,28 @@ def test_an_adapter_goes_to_megatron_and_back(cli, tiny, tmp_path, variant):
     cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore", "--model", tiny(variant), *alone)
     cli.ok("convert", tmp_path / "mcore", tmp_path / "back", "--to_hf", *alone)
     assert_close(peft_logits(tiny(variant), tmp_path / "back"), peft_logits(tiny(variant), adapter))
+
+
+WITH_EXPERTS = [name for name in FAMILY_VARIANTS if "num_experts_per_tok" in VARIANTS[name]]
+
+
+@pytest.mark.parametrize("variant", each_family("llama4_text", "step3p5", "gemma4_text-moe", among=WITH_EXPERTS))
+def test_an_adapter_on_the_experts(cli, tiny, tmp_path, variant):
+    """Llama 4's stacks are square, so that no shape tells which way peft took them."""
+    base = tiny(variant, **({"intermediate_size": 32} if variant.startswith("llama4") else {}))
+    stacks = {name.rpartition(".")[2] for name, p in load_model(base).named_parameters() if ".experts." in name}
+    targets = [f"experts.{name}" for name in stacks if name.endswith("_proj")]
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=[], target_parameters=targets)
+    expected, alone = peft_logits(base, adapter), ("--merge_lora", "false")
+    cli.ok("convert", base, tmp_path / "merged", "--adapters", adapter, "--to_hf", "--torch_dtype", "float32")
+    assert_close(logits_of(tmp_path / "merged"), expected)
+    cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore", "--model", base, *alone)
+    back = "convert", tmp_path / "mcore", tmp_path / "back", "--to_hf", *alone
+    if variant == "step3p5":
+        cli.refuses(*back, saying="Merge the adapter")
+    else:
+        cli.ok(*back)
+        assert_close(peft_logits(base, tmp_path / "back"), expected)
 
 
 def test_factors_of_a_convolution_are_refused(cli, tiny, tmp_path):

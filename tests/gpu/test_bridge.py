@@ -87,6 +87,8 @@ def all_projections(model):
     if model.config.model_type in ("nemotron_h", "falcon_h1"):  # peft refuses their mixers' last layer.
         modules = [name for name in modules if not name.endswith(".out_proj")]
     modules = [name for name in modules if not name.endswith(".o_a_proj")]  # DeepSeek-V4's is no plain linear layer.
+    if model.config.model_type == "step3p5":  # Its adapters have the names of its own code, which transformers lacks.
+        return {"target_modules": "|".join(name for name in modules if "experts" not in name)}
     experts = {name.partition(".experts.")[2] for name, p in inside.items() if ".experts." in name and p.ndim == 3}
     parameters = [f"experts.{name}" for name in sorted(experts)]
     return {"target_modules": "|".join(modules), "target_parameters": parameters or None}

@@ -11,7 +11,7 @@ from mcore_bridge.live import changes
 from tests.support.blocks import architecture_of, has_stages, has_tensor_parallelism
 from tests.support.cases import EP2, ETP1, PP2, TP2, VPP2, Case, Tiny
 from tests.support.manual import example
-from tests.support.models import FAMILY_VARIANTS, assert_same_bits, each_family, load_model, parallel_sizes
+from tests.support.models import FAMILY_VARIANTS, assert_same_bits, each_family, load_model, parallel_sizes, sampled
 from tests.workers import changes as worker
 from tests.workers.changes import Receiver, apply, nudge
 from tests.workers.exports import loaded
@@ -63,7 +63,7 @@ def test_on_ranks(launched, case):
     launched(case)
 
 
-@pytest.mark.parametrize("variant", [*FAMILY_VARIANTS, "deepseek_v3-mtp"])
+@pytest.mark.parametrize("variant", sampled([*FAMILY_VARIANTS, "deepseek_v3-mtp"]))
 def test_each_family(tiny, variant):
     worker.follows(tiny(variant), {})
 

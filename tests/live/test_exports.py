@@ -9,7 +9,7 @@ from peft import LoraConfig
 from mcore_bridge import BridgeError, cpu_support
 from tests.support import training
 from tests.support.cases import EP2, PP2, TP2, Case, Tiny
-from tests.support.models import FAMILY_VARIANTS, assert_close, assert_same_bits, load_model, tokens
+from tests.support.models import FAMILY_VARIANTS, assert_close, assert_same_bits, load_model, sampled, tokens
 from tests.workers.exports import assert_forms_agree, fills_transformers_modules, loaded
 
 pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("one_rank")]
@@ -28,7 +28,7 @@ def test_on_ranks(launched, case):
     launched(case)
 
 
-@pytest.mark.parametrize("variant", [*FAMILY_VARIANTS, "deepseek_v3-mtp", "qwen3_next-mtp", "gpt_oss-square"])
+@pytest.mark.parametrize("variant", sampled([*FAMILY_VARIANTS, "deepseek_v3-mtp", "qwen3_next-mtp", "gpt_oss-square"]))
 def test_fused_experts_are_transformers_state_dict(tiny, variant):
     fills_transformers_modules(tiny(variant), {})
 

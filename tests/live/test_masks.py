@@ -12,7 +12,17 @@ from mcore_bridge import Bridge, BridgeError, cpu_support
 from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.support.cases import packable
 from tests.support.manual import example
-from tests.support.models import FAMILY_VARIANTS, SIZES, VARIANTS, assert_close, edit_tensors, load_model, tokens
+from tests.support.models import (
+    FAMILY_VARIANTS,
+    SIZES,
+    VARIANTS,
+    assert_close,
+    beyond_ci,
+    edit_tensors,
+    is_sampled,
+    load_model,
+    tokens,
+)
 
 pytestmark = [pytest.mark.oracle, pytest.mark.usefixtures("one_rank")]
 
@@ -56,11 +66,11 @@ def each_alone(folder):
     ("variant", "changes"),
     [
         *(
-            (name, packable(name).changes)
+            (pytest.param if is_sampled(name) else beyond_ci)(name, packable(name).changes)
             for name in dict.fromkeys(FAMILY_VARIANTS + WINDOWED)
             if name not in RECURRENT
         ),
-        *((name, {"sliding_window": 40}) for name in WINDOWED),
+        *((name, {"sliding_window": 40}) for name in filter(is_sampled, WINDOWED)),
     ],
     ids=str,
 )

@@ -8,7 +8,7 @@ import torch
 from mcore_bridge import ExportArguments, export
 from tests.support.blocks import has_stages, has_tensor_parallelism
 from tests.support.cases import PP2, TP2, Case, Tiny, out
-from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, parallel_sizes
+from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, is_sampled, parallel_sizes
 
 pytestmark = pytest.mark.oracle
 
@@ -24,7 +24,7 @@ def stock_load(name, variant, sizes, options=LOCAL, ranks=4, exhaustive=False):
     return Case(name, "stock_load.load_and_run", ranks, exhaustive=exhaustive, model=model, options=sizes, **given)
 
 
-ALONE = [stock_load(name, name, {}, ranks=1) for name in FAMILY_VARIANTS]
+ALONE = [stock_load(name, name, {}, ranks=1, exhaustive=not is_sampled(name)) for name in FAMILY_VARIANTS]
 SHARDED = [
     *(
         stock_load(f"{name}-tp2-pp2", name, parallel_sizes(name, **TP2_PP2), exhaustive=exhaustive)

@@ -5,6 +5,7 @@ import json
 from copy import deepcopy
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -21,6 +22,20 @@ FAMILY_VARIANTS = [name for name in VARIANTS if "-" not in name]
 def each_family():
     """The variants to split over ranks, each with whether CI leaves it out."""
     return [(name, name not in COVERING) for name in dict.fromkeys([*FAMILY_VARIANTS, *COVERING])]
+
+
+def is_sampled(variant):
+    """Whether CI takes it in the tests that run over all families and that no family's own code decides."""
+    families = {name.partition("-")[0] for name in COVERING} | {"llama", "qwen3_moe", "sarvam_moe", "idefics3"}
+    return variant.partition("-")[0] in families
+
+
+def beyond_ci(*values):
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+
+
+def sampled(variants):
+    return [name if is_sampled(name) else beyond_ci(name) for name in variants]
 
 
 def parallel_sizes(variant, **sizes):

@@ -135,11 +135,10 @@ VARIANTS = {
     "step3p5": STEP,
     "step3p5-mtp": STEP | {"num_nextn_predict_layers": 2, "mtp_layer_types": ["sliding_attention"] * 2},
 }
-COVERING = ["deepseek_v2", "deepseek_v3-mtp", "deepseek_v3-yarn", "gemma2", "gemma3_text", "glm4", "gpt2", "gpt_oss"]
-COVERING += ["granitemoe", "llama-short-llama3-rope", "minimax_m2", "olmo3", "qwen2-yarn-tuned", "smollm3"]
-COVERING += ["phi3"]  # For its fused tensors.
+COVERING = ["deepseek_v2", "deepseek_v3-mtp", "gemma2", "gemma3_text", "gpt2", "gpt_oss"]
+COVERING += ["granitemoe", "llama-short-llama3-rope", "minimax_m2", "olmo3", "qwen2-yarn-tuned"]
 COVERING += ["ernie4_5_moe-mtp", "gemma4_text", "gemma4_text-moe", "glm_moe_dsa", "llama4_text", "mimo_v2_flash"]
-COVERING += ["deepseek_v32", "nemotron_nas", "phi3-longrope", "step3p5-mtp"]
+COVERING += ["deepseek_v32", "phi3-longrope", "step3p5-mtp"]
 # What makes a block that counts from the start of a row wait for longer rows than the tests'.
 WITHIN_REACH = {
     "llama4_text": {"attention_chunk_size": 64, "floor_scale": 64},

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.transformer.identity_op import IdentityOp
 
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.projections import BorrowedKeys, Projections
@@ -17,7 +18,7 @@ def complete_layer(block: Projections, layer: Layer) -> None:
     parts.linear_qkv = _resized(parts.linear_qkv, arch.hidden_size, arch.kv_heads * sum(rows.values()))
     parts.linear_proj = _resized(parts.linear_proj, arch.heads * block.value_dim(arch), arch.hidden_size)
     if "k" not in rows:
-        parts.k_layernorm = None
+        parts.k_layernorm = IdentityOp  # For None, version 0.21 would put a norm there.
 
 
 def _resized(linear: Any, inputs: int, outputs: int) -> type:

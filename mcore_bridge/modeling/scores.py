@@ -58,5 +58,6 @@ def _in_chunks(size: int, config: Any, attend: Callable[..., torch.Tensor], *inp
     for start in range(cached // size * size, len(key), size):
         keys, queries = slice(start, start + size), slice(max(start - cached, 0), start + size - cached)
         own = None if mask is None else mask[..., queries, keys]
-        outputs.append(attend(query[queries], key[keys], value[keys], own, **options))
+        parts = query[queries], key[keys], value[keys]  # Transformer Engine takes none that starts within its storage.
+        outputs.append(attend(*(part.clone() for part in parts), own, **options))
     return torch.cat(outputs)

@@ -79,6 +79,10 @@ def scores(per_token, *how):
     return case("live.carries_a_head", model, *how, out=out, per_token=per_token)
 
 
+def sees(variant, *how):
+    return case("families.sees_images_as_transformers_does", Tiny(variant), *how, exhaustive=True)
+
+
 def all_projections(model):
     """peft's settings for each linear layer of the decoder that a live adapter can have, experts included."""
     inside = {name: p for name, p in model.named_parameters() if ".layers." in name or ".h." in name}
@@ -99,6 +103,8 @@ MODELS = [Tiny(variant) for variant in (*COVERING, "deepseek_v3")]  # The last f
 BY_TENSOR = [model for model in MODELS if has_tensor_parallelism(model.variant)]
 MOE = [model for model in MODELS if architecture_of(model).moe]
 OTHER_FAMILIES = [Tiny(name) for name in FAMILY_VARIANTS if name not in [model.variant for model in MODELS]]
+TOWERS = ["gemma3", "gemma4", "gemma4-moe", "glm4v", "glm4v_moe", "internvl", "kimi_k25", "llama4", "mistral3"]
+TOWERS += ["qwen2_vl"]
 ON_ONE = [
     *(kind(model, "one", {}, exhaustive=True) for kind in KINDS for model in MODELS),
     *(trains(model, "one", {}, exhaustive=True) for model in OTHER_FAMILIES),
@@ -114,6 +120,7 @@ ON_ONE = [
     case("new_tokens.takes_a_stream", Tiny("qwen3_moe"), "one", {}),
     trains(Tiny("qwen3_moe"), "recomputed", {"recompute_granularity": "selective"}),
     *(scores(per_token, "one", {}) for per_token in HEADS),
+    *(sees(variant, "one", {}) for variant in TOWERS),
 ]
 ON_TWO = [
     *(kind(model, "tp2", TP2) for kind in KINDS for model in BY_TENSOR),
@@ -133,6 +140,7 @@ ON_TWO = [
     trains(Tiny("deepseek_v3"), "tp2-local", TP2 | LOCAL),
     trains(Tiny("qwen3_moe"), "tp2-sequential-experts", TP2 | {"moe_grouped_gemm": False}),
     *(scores(per_token, "tp2", TP2) for per_token in HEADS),
+    *(sees(variant, "tp2-sequence", TP2 | SEQUENCE) for variant in TOWERS),
     case("gpu.trains_as_when_whole", Tiny("deepseek_v3-mtp"), "tp2", TP2),
     *(kind(model, "ep2", EP2) for kind in (*KINDS, packs) for model in MOE),
     case("gpu.exports_through_the_gpu", Tiny("qwen3_moe"), "ep2", EP2),

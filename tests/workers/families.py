@@ -25,6 +25,7 @@ from tests.support.models import (
     tokens,
 )
 from tests.support.mtp import stored_by
+from tests.workers.gpu import eagerly
 from tests.workers.live import loaded
 
 
@@ -94,6 +95,7 @@ def keeps_the_balancing_bias_in_a_bfloat16_model(source, out):
     assert_same_bits(dict(bridge.export_weights(models)), Path(source))
 
 
+@eagerly
 def sees_images_as_transformers_does(source, options):
     """Two sequences with two images each, in different places. Then the tower's gradients."""
     _, models = loaded(source, moe_aux_loss_coeff=0.0, **options)
@@ -103,7 +105,7 @@ def sees_images_as_transformers_does(source, options):
     images = {name: torch.cat([value] * 4) for name, value in image.items()}
     images["pixel_values"] = torch.cat([pixels * factor for factor in (1, -1, 0.5, 2)])
     expected = reference(ids, **transformers_inputs(tower, ids, images), use_cache=False).logits
-    torch.nn.functional.cross_entropy(expected.mT, training.next_tokens(ids)).backward()
+    torch.nn.functional.cross_entropy(expected.mT, training.next_tokens(ids).cpu()).backward()
     with cpu_support():
         assert_close(training.forward(models, ids, images=images, runtime_gather_output=True)[..., :203], expected)
         models[0].forward = partial(models[0].forward, images=images)
@@ -116,7 +118,7 @@ def sees_images_as_transformers_does(source, options):
         for own, rows in parts.items():
             theirs = reference.base_model.get_parameter(own)
             expected = torch.zeros_like(theirs) if theirs.grad is None else theirs.grad
-            torch.testing.assert_close(parameter.main_grad[rows], expected, rtol=1e-3, atol=1e-5)
+            torch.testing.assert_close(parameter.main_grad[rows].cpu(), expected, rtol=1e-3, atol=1e-5)
 
 
 def sums_the_gradient_of_the_delta_nets_norm(source):

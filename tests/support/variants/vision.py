@@ -69,7 +69,7 @@ VARIANTS = {
     # As the small releases, with sound and inputs for each layer, and as the large ones.
     "gemma4": decoders.VARIANTS["gemma4_text"]
     | {"vision_config": GEMMA4 | {"use_clipped_linears": True}, "outer": GEMMA4_TOKENS | {"audio_config": SOUND}}
-    | {"tie_word_embeddings": True, "pad_token_id": 7},
+    | {"tie_word_embeddings": True, "pad_token_id": 8},
     "gemma4-moe": decoders.VARIANTS["gemma4_text-moe"]
     | {"vision_config": GEMMA4 | {"standardize": True}, "outer": GEMMA4_TOKENS}
     | {"use_bidirectional_attention": "vision", "sliding_window": 3},

@@ -12,7 +12,7 @@ from mcore_bridge.architecture.definition import Architecture, Head, Moe, Slidin
 from mcore_bridge.architecture.hybrid import in_hybrid_model
 from mcore_bridge.architecture.layers import PLACES
 from mcore_bridge.architecture.mtp import MtpNames, with_mtp_like
-from mcore_bridge.architecture.rope import Rope, read_rope, write_rope
+from mcore_bridge.architecture.rope import Rope, YarnScaling, defer_scaling, read_rope, rope_table, write_rope
 from mcore_bridge.architecture.towers import with_tower
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.rules import Rule
@@ -99,6 +99,7 @@ class Family:
                 raise BridgeError(
                     f"{config.origin}: {own.kv_heads} key-value heads do not divide {own.heads} attention heads."
                 )
+        _defer_what_does_not_combine(arch, text)
         head = _read_head(config)
         mtp_layers = text.count(self.mtp.count_key, 0, minimum=0) if self.mtp and not head else 0
         require_modest(replace(arch, mtp_layers=mtp_layers), config.origin)
@@ -254,6 +255,14 @@ def _with_part(name: str, old: str, new: str) -> str:
     return f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
 
 
+def _defer_what_does_not_combine(arch: Architecture, config: Config) -> None:
+    if arch.moe and arch.moe.shared and arch.all_linears_biased:
+        key = next((key for key in ("attention_bias", "mlp_bias", "use_bias") if config.get(key)), "attention_bias")
+        config.defer(key, "Megatron has one switch for those biases, and its shared experts refuse it.")
+    if arch.rope.interleaved and not arch.latent and isinstance(arch.rope.scaling, YarnScaling):
+        defer_scaling(rope_table(config), config, "yarn", "Megatron has no YaRN for an interleaved rope.")
+
+
 def _read_head(config: Config) -> Head | None:
     model_class = str(next(iter(config.items("architectures")), ""))
     if not model_class.endswith(("ForSequenceClassification", "ForTokenClassification")):
@@ -332,18 +341,23 @@ def layer_types(arch: Architecture) -> list[str]:
 
 
 def with_experts(
-    arch: Architecture, config: Config, size_key: str, layers: Sequence[int], normalize_top_k: bool = True
+    arch: Architecture,
+    config: Config,
+    size_key: str,
+    layers: Sequence[int],
+    normalize_top_k: bool = True,
+    top_k_key: str = "num_experts_per_tok",
 ) -> Architecture:
     if not layers:
         return arch
     # Published configs use either name, and transformers 5 renames one to the other on saving.
     names = ("num_experts", "num_local_experts", "n_routed_experts")
     experts = config.count(next((name for name in names if config.get(name)), "num_local_experts"))
-    top_k = config.count("num_experts_per_tok")
+    top_k = config.count(top_k_key)
     if top_k > experts:
-        raise BridgeError(f"{config.origin}: num_experts_per_tok is {top_k}, but there are {experts} experts.")
+        raise BridgeError(f"{config.origin}: {top_k_key} is {top_k}, but there are {experts} experts.")
     if top_k == 1 and normalize_top_k:
-        config.defer("num_experts_per_tok", "Megatron refuses to normalise the weight of a single expert.")
+        config.defer(top_k_key, "Megatron refuses to normalise the weight of a single expert.")
     aux_loss = config.number("router_aux_loss_coef", 0.001)
     moe = Moe(experts, top_k, config.count(size_key), tuple(layers), normalize_top_k, aux_loss)
     return replace(arch, moe=moe, ffn_size=None if len(layers) == arch.layers else arch.ffn_size)

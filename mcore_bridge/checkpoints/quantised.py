@@ -82,21 +82,29 @@ def quantiser_for(model: Model, method: str) -> Quantiser:
 def quantised(checkpoint: Checkpoint, method: str) -> Checkpoint:
     chosen, scheme, target, summary = quantiser_for(checkpoint.model, method)
     checkpoint.account.notes.append(f"Quantised {len(chosen):,} {summary}.")
+    tensors = checkpoint.weights.tensors
+    shapes = {name: tensors[name].shape for name in sorted(chosen) if name in tensors} if method == "fp8" else {}
+    if partial := [name for name, shape in shapes.items() if any(size > 128 and size % 128 for size in shape)]:
+        checkpoint.account.warnings.append(
+            f"The last blocks of {some_of(partial, 3)} are partial. transformers dequantises such a matrix wrongly, "
+            "with no error, so load this output only in a server that takes them."
+        )
     description = replace(checkpoint.description.with_config(checkpoint.description.config), quantization=scheme)
     return replace(checkpoint, weights=target(checkpoint.weights, chosen), known_description=description)
 
 
 def fp8_matrices(model: Model) -> tuple[set[str], list[str]]:
     """The matrices that are quantised, which are the layers' large projections, and the modules that are not."""
-    apart = [with_parts(rule, model.family, model.arch) for rule in model.rules if rule.key_prefix == VISUAL]
-    matrices = [(rule, link.far) for rule in (*model.rules, *apart) if len(rule.shape) == 2 for link in rule.links]
+    spellings = [(rule, with_parts(rule, model.family, model.arch)) for rule in model.rules if len(rule.shape) == 2]
+    matrices = [(rule, link.far) for rule, apart in spellings for link in (*rule.links, *apart.links)]
+    split = {rule.key for rule, apart in spellings if apart is not rule}  # transformers would drop their scales.
     chosen = {
         far.name
         for rule, far in matrices
         if rule.key_prefix != VISUAL and "linear_" in rule.key and rule.key.endswith((".weight", "_o_group_proj"))
         if far.axes == (0, 1) and len(far.shape) == 2
         if "linear_weights_proj" not in rule.key  # Servers keep the weights of an indexer's heads in float32.
-        if "compressor." not in rule.key
+        if "compressor." not in rule.key and rule.key not in split
     }
     if not chosen:
         raise BridgeError(f"A {model.family.model_type} model has no matrices that servers take in FP8.")

@@ -71,10 +71,12 @@ def config_alone(description: Description) -> dict[str, Any]:
         shorter = {name: value for name, value in config.items() if name != key}
         config = shorter if repr(read(shorter)) == repr(read(config)) else config
     if differences := arch.differences(Model.for_any_job(config, description.origin).arch):
+        names = [*(name for name in differences if name != "deferred"), *differences.get("deferred", [()])[0]]
+        names += differences.get("deferred", [(), ()])[1]
         raise BridgeError(
             f"{description.origin}: as {decoder.model_type}, the language model would have another "
-            f"{some_of(differences)}, since {family.model_type} reads its settings otherwise. Remove those that it "
-            "ignores, or drop --text_only."
+            f"{some_of(dict.fromkeys(names))}, since {family.model_type} reads its settings otherwise. "
+            "Remove those that it ignores, or drop --text_only."
         )
     return config
 

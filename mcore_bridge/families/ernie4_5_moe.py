@@ -44,16 +44,15 @@ class Ernie45Moe(Ernie45):
         config.insist("use_bias", False)
         config.insist("moe_use_aux_free", True)
         config.require("moe_gate_act", "softmax")
+        config.require("moe_norm_min", 1e-12)
         arch, interval = super().read(config), config.count("moe_layer_interval", 1)
         first, last = (
             config.count("moe_layer_start_index", 1, minimum=0),
             config.count("moe_layer_end_index", -1, minimum=-1),
         )
         layers = [n for n in range(first, arch.layers) if (n + 1) % interval == 0 and (n <= last or last == -1)]
-        config = config.overridden(
-            num_experts=config.count("moe_num_experts"), num_experts_per_tok=config.count("moe_k")
-        )
-        arch = with_experts(arch, config, "moe_intermediate_size", layers)
+        config = config.overridden(num_experts=config.count("moe_num_experts"))
+        arch = with_experts(arch, config, "moe_intermediate_size", layers, top_k_key="moe_k")
         shared = config.count("n_shared_experts", minimum=0) * config.count("moe_intermediate_size")
         return with_moe(arch, routing=Routing(balancing_bias=True), shared=SharedExpert(shared) if shared else None)
 

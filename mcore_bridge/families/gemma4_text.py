@@ -57,11 +57,10 @@ class Gemma4Text(Family):
         arch, every = _with_attention(arch, config), tuple(range(arch.layers))
         if config.flag("enable_moe_block"):
             config.insist("use_double_wide_mlp", False)
-            routed = config.overridden(num_experts_per_tok=config.count("top_k_experts"), router_aux_loss_coef=0.0)
+            routed = config.overridden(router_aux_loss_coef=0.0)
             shared = SharedExpert(config.count("intermediate_size"))
-            arch = with_moe(with_experts(arch, routed, "moe_intermediate_size", every), shared=shared).with_blocks(
-                ExpertsBesideMlp(every)
-            )
+            arch = with_experts(arch, routed, "moe_intermediate_size", every, top_k_key="top_k_experts")
+            arch = with_moe(arch, shared=shared).with_blocks(ExpertsBesideMlp(every))
         if dim := config.count("hidden_size_per_layer_input", 256, minimum=0):
             arch = arch.with_blocks(LayerInputs(every, dim, config.count("vocab_size_per_layer_input", 262144)))
         return arch.with_blocks(LayerScale(every))

@@ -79,6 +79,10 @@ def read_megatron_adapter(saved: TorchDist, sites: Sites, given: Mapping[str, An
     mtp = {site for linear in sites.linears if linear.in_mtp for site in linear.sites if site in factors}
     if not any(factors[site].b().any() for site in mtp):  # Mere filling, and peft would have no place for it.
         factors = {site: factor for site, factor in factors.items() if site not in mtp}
+    if not sites.model.arch.mtp_layers:  # The adapter was laid out from a config that counts layers without weights.
+        spare = {key: name for key, name in stored.items() if "mtp" in key[0].split(".")}
+        if not any(values(store, name).any() for (_, part), name in spare.items() if part == "B"):
+            used.update(spare.values())
     replaced, unused = _replaced(store, store.tensors.keys() - used, sites, layout, origin)
     if unused:
         raise BridgeError(

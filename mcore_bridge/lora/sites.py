@@ -12,7 +12,7 @@ from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import Rule, copies_in
 from mcore_bridge.registry import Model
 
-_POSITION_TABLES = (".position_embeddings", ".position_embedding", ".pos_embed")
+_OTHER_TABLES = ("per_layer_embedding", ".position_embeddings", ".position_embedding", ".pos_embed")
 
 
 def module_of(site: Window) -> str:
@@ -52,7 +52,7 @@ class Linear:
 
     @property
     def is_embedding(self) -> bool:
-        return self.rule.key == EMBEDDING_KEY or self.module.endswith(_POSITION_TABLES)
+        return self.rule.key == EMBEDDING_KEY or self.module.endswith(_OTHER_TABLES)
 
     @property
     def in_tower(self) -> bool:

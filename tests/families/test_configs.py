@@ -92,11 +92,16 @@ def test_the_older_spelling_of_a_familys_own_rope_is_read_as_in_transformers(tin
         ("deepseek_v3", {"n_group": 5}),
         ("gpt_oss", {"swiglu_alpha": 1.0}),
         ("olmoe", {"clip_qkv": 8.0}),
+        ("ernie4_5_moe", {"moe_norm_min": 0.9}),
+        ("ernie4_5", {"rope_parameters": YARN | {"rope_theta": 500.0}}),
+        ("gemma4_text-moe", {"top_k_experts": 1}),
+        ("hy_v3", {"attention_bias": True}),
+        ("llama4_text", {"attention_bias": True}),
         ("gemma3_text", {"use_bidirectional_attention": True}),
     ],
 )
 def test_a_familys_own_setting_that_cannot_be_followed_is_refused(tiny, variant, changes):
-    with pytest.raises(BridgeError, match=next(iter(changes))):
+    with pytest.raises(BridgeError, match=next(iter(changes)).removesuffix("_parameters")):
         architecture(read_json(tiny(variant) / "config.json") | changes)
 
 

@@ -12,6 +12,7 @@ from tests.support.models import (
     assert_close,
     assert_same_bits,
     beyond_ci,
+    edit_json,
     load_model,
     logits_of,
 )
@@ -54,6 +55,7 @@ def test_through_the_model(cli, mcore, tiny, tmp_path, variant):
         ("phi3", ["qkv_proj", "gate_up_proj"]),
         ("qwen3_next", ["q_proj", "out_proj"]),
         ("gpt2", ["c_attn", "c_proj"]),
+        ("gemma4_text", ["embed_tokens_per_layer", "embed_tokens"]),
         ("qwen3_vl", ["q_proj", "qkv"]),
     ],
 )
@@ -103,6 +105,14 @@ def test_an_adapter_on_the_experts(cli, tiny, tmp_path, variant):
     else:
         cli.ok(*back)
         assert_close(peft_logits(base, tmp_path / "back"), expected)
+
+
+def test_an_adapter_for_a_config_that_counts_mtp_layers_without_weights(cli, own, tmp_path):
+    edit_json((base := own("deepseek_v3")) / "config.json", num_nextn_predict_layers=1)
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules=["q_a_proj"])
+    cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore", "--model", base, "--merge_lora", "false")
+    cli.ok("convert", tmp_path / "mcore", tmp_path / "merged", "--to_hf", "--model", base, "--torch_dtype", "float32")
+    assert_close(logits_of(tmp_path / "merged"), peft_logits(base, adapter))
 
 
 def test_factors_of_a_convolution_are_refused(cli, tiny, tmp_path):

@@ -1,7 +1,5 @@
 """FP8 and MXFP4, against transformers' own dequantisation."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -267,7 +265,12 @@ def test_transformers_expects_fp8_in_just_the_modules_that_have_it(variant):
     scheme = FineGrainedFP8Config(weight_block_size=(2, 2), modules_to_not_convert=others)
     FineGrainedFP8HfQuantizer(scheme, pre_quantized=True)._process_model_before_weight_loading(served)
     expected = {name.rpartition(".")[0] for name, _ in served.named_parameters() if name.endswith("_scale_inv")}
-    if fused := model.family.qkv_apart_in_memory:
-        expected = {re.sub(r"self_attn\.[qkv]_proj", fused, name) for name in expected}
     ours = {Sites(model).in_memory(name).removesuffix(".weight") for name in chosen}
     assert set(map(model.family.published, expected)) == set(map(model.family.published, ours))
+
+
+def test_partial_blocks_get_a_warning(cli, tiny, tmp_path):
+    for size, warns in ((256, False), (200, True)):
+        flags = "--to_hf", "--quant_method", "fp8", "--json"
+        result = cli.ok("convert", tiny("llama", intermediate_size=size), tmp_path / str(size), *flags).json
+        assert any("partial" in warning for warning in result["warnings"]) == warns

@@ -14,6 +14,8 @@ from tests.support.variants.sizes import YARN
 
 PYTHON = os.environ.get("TRANSFORMERS4_PYTHON")
 ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25", "nemotron_h", "deepseek_v4")
+ONLY_IN_5 += ("deepseek_v32", "exaone_moe", "gemma4", "glm_moe_dsa", "hy_v3", "ministral3", "step3p5", "sarvam")
+ONLY_IN_5 += ("bailing_moe", "internlm", "mimo", "nemotron_nas")  # Or in neither, with code of their own.
 # Within what the code of 4.57 can compute; docs/formats.md has the list.
 CHANGES = {
     "deepseek_v2": rope(**YARN),
@@ -39,6 +41,7 @@ REBUILT += (
     "qwen3_next",
 )
 CASES = [(name, "carried") for name in VARIANTS if not name.startswith(ONLY_IN_5)]
+CASES.remove(("mistral3", "carried"))  # Its language model is ministral3.
 CASES += [(name, "rebuilt") for name in REBUILT]
 
 

@@ -21,7 +21,7 @@ from mcore_bridge.registry import Model
 _OTHER_SPELLINGS = (
     *(
         partial(blocks.fused_experts, gate_up=f"{module}.gate_up_proj", down=f"{module}.down_proj")
-        for module in ("mlp.experts", "block_sparse_moe.experts", "ffn.experts")
+        for module in ("mlp.experts", "block_sparse_moe.experts", "ffn.experts", "moe.experts")
     ),
     # Quantisers take them apart, as in the FP8 release of Llama 4.
     *(partial(blocks.separate_experts, name=f"{block}experts") for block in ("mlp.", "feed_forward.", "")),

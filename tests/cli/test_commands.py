@@ -59,7 +59,7 @@ def test_inspect(cli, tiny, mcore):
     assert (converted["layout"]["layer_keys"], converted["layout"]["transformer_impl"]) == ("numbered", "local")
     torch_dist.forget_config(root)
     out = cli.ok("inspect", root).out
-    assert "unknown" in out and "softmax_scale" in out
+    assert "unknown" in out and "multipliers" in out
 
 
 def test_families(cli):

@@ -66,7 +66,7 @@ def test_an_engine_cannot_swallow_a_failure_of_the_export(live, monkeypatch):
         with suppress(torch.OutOfMemoryError):
             list(weights)
 
-    source = WeightSource(*live)
+    source = WeightSource(*live, quant_method="fp8")
     monkeypatch.setattr(fp8, "quantised", runs_out)
     with pytest.raises(torch.OutOfMemoryError):
         source.feed(swallows)

@@ -77,7 +77,7 @@ def test_a_rebuilt_config_computes_the_same(cli, mcore, tiny, tmp_path, variant)
 def test_yarn_on_a_part_of_each_head_is_not_rebuilt(cli, mcore):
     root = mcore("qwen3_next-mtp")
     torch_dist.forget_config(root)
-    cli.refuses("convert", root, saying=["rotary_percent = 0.5", "--model"])
+    cli.refuses("convert", root, saying=["YaRN on a part of each head", "--model"])
 
 
 def test_mistral_without_a_window_is_rebuilt_as_llama(cli, tiny, tmp_path):

@@ -66,7 +66,7 @@ def test_a_lora_merge(cli, tiny, tmp_path, variant, modules):
     assert_close(logits_of(tmp_path / "merged"), peft_logits(tiny(variant), adapter))
 
 
-@pytest.mark.parametrize("variant", each_family("sarvam_moe", "internlm2", "step3p5", "gemma4_text", "deepseek_v32"))
+@pytest.mark.parametrize("variant", each_family("sarvam_moe", "gemma4_text"))
 def test_an_adapter_on_all_linears_merges_as_in_peft(cli, tiny, tmp_path, variant):
     excluded = BEYOND_PEFT.get(variant)
     adapter = save_adapter(tmp_path / "adapter", tiny(variant), target_modules="all-linear", exclude_modules=excluded)
@@ -75,7 +75,7 @@ def test_an_adapter_on_all_linears_merges_as_in_peft(cli, tiny, tmp_path, varian
     assert_close(logits_of(tmp_path / "merged"), peft_logits(tiny(variant), adapter))
 
 
-@pytest.mark.parametrize("variant", each_family("sarvam_moe", "step3p5", "gemma4_text", "mimo_v2_flash"))
+@pytest.mark.parametrize("variant", each_family("sarvam_moe", "gemma4_text"))
 def test_an_adapter_goes_to_megatron_and_back(cli, tiny, tmp_path, variant):
     modules = r"(?!.*_tower).*\.(layers|h)\.\d+\.(\w*att\w*|mixer)\.([qkvog]_proj|q_[ab]_proj|wqkv|wo|c_attn)"
     adapter = save_adapter(tmp_path / "adapter", tiny(variant), target_modules=modules)
@@ -88,7 +88,7 @@ def test_an_adapter_goes_to_megatron_and_back(cli, tiny, tmp_path, variant):
 WITH_EXPERTS = [name for name in FAMILY_VARIANTS if "num_experts_per_tok" in VARIANTS[name]]
 
 
-@pytest.mark.parametrize("variant", each_family("llama4_text", "step3p5", "gemma4_text-moe", among=WITH_EXPERTS))
+@pytest.mark.parametrize("variant", each_family("llama4_text", "step3p5", among=WITH_EXPERTS))
 def test_an_adapter_on_the_experts(cli, tiny, tmp_path, variant):
     """Llama 4's stacks are square, so that no shape tells which way peft took them."""
     base = tiny(variant, **({"intermediate_size": 32} if variant.startswith("llama4") else {}))

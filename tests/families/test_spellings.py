@@ -17,6 +17,7 @@ from tests.support.models import (
     load_model,
     read_json,
     read_tensors,
+    sampled,
 )
 
 
@@ -26,7 +27,9 @@ def there_and_back(cli, source, *flags):
     return source.parent / "back", result
 
 
-@pytest.mark.parametrize("variant", [name for name in FAMILY_VARIANTS if "num_experts_per_tok" in VARIANTS[name]])
+@pytest.mark.parametrize(
+    "variant", sampled(name for name in FAMILY_VARIANTS if "num_experts_per_tok" in VARIANTS[name])
+)
 def test_experts_as_transformers_holds_them_in_memory(cli, own, tiny, variant):
     folder = own(variant)
     state = {name: tensor.clone() for name, tensor in load_model(folder).state_dict().items()}

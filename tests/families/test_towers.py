@@ -24,6 +24,7 @@ from tests.support.cases import EP2, PP2, TP2, Case, Tiny, out
 from tests.support.models import (
     assert_close,
     assert_same_bits,
+    beyond_ci,
     edit_json,
     edit_tensors,
     load_model,
@@ -42,7 +43,7 @@ TEXT = tokens() % 200  # The ids above stand for images, videos and sound.
 
 
 def in_ci(names, chosen):
-    return [name if name in chosen else pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
+    return [name if name in chosen else beyond_ci(name) for name in names]
 
 
 def published_config(name):
@@ -66,7 +67,7 @@ def assert_transformers_tensors(config):
     assert ours == {n: shape for n, shape in theirs.items() if not (model.arch.tied_embeddings and "lm_head" in n)}
 
 
-@pytest.mark.parametrize("name", in_ci(PUBLISHED, PUBLISHED[:-2]))
+@pytest.mark.parametrize("name", in_ci(PUBLISHED, PUBLISHED[:3]))
 def test_a_published_config_gives_transformers_tensors(name):
     assert_transformers_tensors(published_config(name))
 
@@ -327,6 +328,7 @@ def test_an_adapter_merges_and_comes_back_from_megatron(cli, tiny, tmp_path, var
     assert_close(logits_with_an_image(with_adapter(source, tmp_path / "back"), source), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_an_adapter_of_gemma_4s_experts_has_ms_swifts_keys(cli, tiny, tmp_path):
     source = tiny("gemma4-moe", dtype=torch.float32)

@@ -263,7 +263,7 @@ def test_an_adapter_of_the_language_model_that_transformers_loads_alone(base, me
     settings |= {"target_parameters": EXPERTS, "alpha_pattern": {r"^model\.layers\.0\..*out_proj": 20}}
     model = train(AutoModelForCausalLM.from_pretrained(base("qwen3_5_moe")), **settings)
     model.save_pretrained(tmp_path / "adapter")
-    assert_close(merge(base("qwen3_5_moe")), logits(model), 1e-5)
+    assert_close(merge(base("qwen3_5_moe")), logits(model), 3e-5)  # The delta net gathers rounding.
 
 
 @pytest.mark.parametrize("lead", ["model.", "language_model.model."])

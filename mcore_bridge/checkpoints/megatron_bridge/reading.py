@@ -79,7 +79,7 @@ def _of_its_modules(model: dict[str, Any], provider: str) -> dict[str, Any]:
         if provider == _name(config):
             return {MODEL_TYPE: sparse if model.get("num_moe_experts") else dense}
     for model_type, modules in classes.MODULES.items():
-        if modules.has_blocks and provider == _name(modules.provider):
+        if modules.has_blocks and provider and provider == _name(modules.provider):
             return {OWN_MODULES: f"the layers of {provider}"}
         if spec and spec == _name(modules.layer_spec):
             return {MODEL_TYPE: model_type, IMPLIED: modules.implied}

@@ -72,7 +72,8 @@ def test_the_gpu_tests_in_ci_split_each_block(function, axis, prefix):
     assert wanted - set().union(*map(blocks, cases)) <= {"head", "head.per_token"}
     only_local = set().union(*map(blocks, cases)) - set().union(*map(blocks, on_engine))
     sparse = {"BorrowedChoice", "Indexer", "Indexer.interleaved", "no Indexer.interleaved"}
-    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before", *sparse}
+    of_qwen4 = {"GatedStreams", "MeanIndexer", "Ngrams", "delta_net.sigmoid_gate"}
+    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before", *sparse, *of_qwen4}
 
 
 def test_one_card_trains_each_family():

@@ -106,9 +106,10 @@ def positions(model: Scope, name: str) -> Iterator[Rule]:
     yield model.rule("embedding.position_embeddings.weight", weight)
 
 
-def output(model: Scope, norm: str = "model.norm", head: str = "lm_head") -> Iterator[Rule]:
+def output(model: Scope, norm: str | None = "model.norm", head: str = "lm_head") -> Iterator[Rule]:
     arch = model.arch
-    yield from model.norm("decoder.final_layernorm.", norm)
+    if norm:
+        yield from model.norm("decoder.final_layernorm.", norm)
     if arch.head:
         yield model.rule(HEAD_KEY, model.tensor("score.weight", arch.head.labels, arch.hidden_size))
         if arch.head.per_token:
@@ -219,7 +220,8 @@ def router(
 ) -> Iterator[Rule]:
     arch, moe = layer.arch, layer.arch.moe
     assert moe is not None
-    yield from layer.norm("pre_mlp_layernorm.", norm, local=None if arch.latent else "mlp.linear_fc1.layer_norm_")
+    if arch.norms.before:
+        yield from layer.norm("pre_mlp_layernorm.", norm, local=None if arch.latent else "mlp.linear_fc1.layer_norm_")
     gate = layer.linear(name, moe.experts, arch.hidden_size)
     yield layer.rule("mlp.router.weight", gate.weight)
     yield from layer.bias("mlp.router.bias", [gate.bias], moe.biased)

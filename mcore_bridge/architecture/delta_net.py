@@ -27,6 +27,7 @@ class DeltaNet(Block):
     value_dim: int
     kernel_size: int
     by_head: bool = field(default=True, compare=False)  # the order of the rows of its Hugging Face projections
+    sigmoid_gate: bool = False  # on its output, in the place of SiLU
 
     title = "gated delta net"
     replaces = "attention"
@@ -52,7 +53,7 @@ class DeltaNet(Block):
         return {"key heads of the delta net": self.key_heads}
 
     def gaps(self, arch: "Architecture") -> Iterator[str]:
-        return iter(())
+        yield from ["a sigmoid for the gate of the delta net"] if self.sigmoid_gate else ()
 
 
 def with_delta_net(arch: "Architecture", config: Config, by_head: bool) -> "Architecture":
@@ -130,7 +131,8 @@ def _delta_net(layer: "Scope", name: str, inputs: Inputs, norm: str = "input_lay
         for index, part in enumerate(PARTS[:3])
     }
     weights = {part: [linear.weight for linear in inputs[part]] for part in PARTS}
-    yield from layer.norm("self_attention.in_proj.layer_norm_", norm)
+    if arch.norms.before:
+        yield from layer.norm("self_attention.in_proj.layer_norm_", norm)
     for key, parts in (("self_attention.in_proj.weight", weights), ("self_attention.conv1d.weight", kernels)):
         if stock:
             yield from (layer.rule(f"{key}.{part}", *rows, tp_axis=0) for part, rows in parts.items())

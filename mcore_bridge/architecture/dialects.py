@@ -129,7 +129,7 @@ TOWER_IN_MEGATRON = Respelling(f"^{re.escape(MEGATRON_TOWER)}", _megatron_tower)
 TOWER_AT_THE_TOP = Respelling(r"^vision_tower\.", _tower_at_the_top)
 PROJECTOR_IN_MEGATRON = Respelling(r"^multi_modal_projector\.mm_soft_embed_norm\.", _megatron_projector)
 ATTENTION_BY_KIND = Respelling(attention_by_kind.SIGN, attention_by_kind.respelled, attention_by_kind.unread_norms)
-SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.", in_hybrid_model)
+SPLIT_LAYERS = Respelling(r"(^|\.)decoder\.final_norm\.(weight|bias)", in_hybrid_model)
 NORM_BEFORE_THE_MIXER = Respelling(
     r"(?s)\A(?=.*\.mixer\.)(?=.*\.layers\.\d+\.norm\.weight$)",
     partial(_renamed, {"mixer.in_proj.layer_norm_": "norm."}),
@@ -173,7 +173,7 @@ TOOLS: dict[Dialect, Tool] = {
         {
             **dict.fromkeys((*_IN_BOTH, "mistral", "olmoe", "minimax_m2"), ()),
             **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"), ()),
-            **dict.fromkeys(("nemotron_h", "falcon_h1", "deepseek_v4"), ()),
+            **dict.fromkeys(("nemotron_h", "falcon_h1", "deepseek_v4", "qwen4_exp_text"), ()),
             **dict.fromkeys(("mimo", "mimo_v2_flash", "ernie4_5_moe", "hy_v3", "exaone_moe"), ()),
             **dict.fromkeys(("bailing_moe", "bailing_moe_v2", "sarvam_moe", "sarvam_mla"), ()),
             "glm_moe_dsa": (SPLIT_LAYERS,),
@@ -184,7 +184,7 @@ TOOLS: dict[Dialect, Tool] = {
             "gemma3": (NORMS_IN_THEIR_LINEARS, TOWER_AT_THE_TOP, PROJECTOR_IN_MEGATRON),
             **dict.fromkeys(("qwen2_5_vl", "glm4v_moe"), (BARE_TOWER,)),
             **dict.fromkeys(("mistral3", "kimi_k25"), (TOWER_AT_THE_TOP,)),
-            **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), (TOWER_IN_MEGATRON,)),
+            **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen4_exp"), (TOWER_IN_MEGATRON,)),
             **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (SPLIT_LAYERS,)),
             **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), (TOWER_IN_MEGATRON, SPLIT_LAYERS)),
         },

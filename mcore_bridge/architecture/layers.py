@@ -53,6 +53,8 @@ class Block:
     reads_tokens: ClassVar[bool] = False
     # Whether it has values for each token that no added token could be given.
     fixes_vocabulary: ClassVar[bool] = False
+    # Whether any of its rules has `in_memory`.
+    joined_in_memory: ClassVar[bool] = False
 
     @property
     def streams(self) -> int:

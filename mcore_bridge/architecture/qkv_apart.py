@@ -1,4 +1,4 @@
-"""For a family whose files fuse the queries, keys and values, and whose modules in transformers 5 do not."""
+"""For a family whose files fuse tensors that its modules in transformers 5 hold apart, or the reverse."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +35,8 @@ def _in_the_decoder(name: str, family: Family, arch: Architecture) -> dict[str, 
 
 def with_parts(rule: Rule, family: Family, arch: Architecture) -> Rule:
     """The rule in the modules' spelling. One that has no fused tensor comes back as it is."""
+    if rule.in_memory:
+        return replace(rule, links=(Link(Window.of("", rule.shape), rule.in_memory),))
     if arch.tower and arch.tower.fused and arch.tower.fused.holds(rule.key):
         return _in_the_tower(rule, arch.tower.prefix, arch.tower.fused)
     parts = _in_the_decoder(rule.links[0].far.name, family, arch) if rule.links else {}

@@ -75,21 +75,23 @@ def in_published_spelling(checkpoint: Checkpoint) -> Checkpoint:
             "would take the square one of their two matrices the wrong way round."
         )
     weights = with_published_experts(model, weights, checkpoint.path, account)
-    fused = fused_qkv_of(model.family, model.arch)
-    weights = _with_qkv_fused(model, weights, checkpoint.path, account) if fused else weights
+    if fused_qkv_of(model.family, model.arch) or any(block.joined_in_memory for block in model.arch.blocks):
+        weights = _with_published_parts(model, weights, checkpoint.path, account)
     return replace(checkpoint, weights=weights, known_description=description, misread=misread)
 
 
-def _with_qkv_fused(model: Model, weights: Store, origin: Path, account: Account) -> Store:
+def _with_published_parts(model: Model, weights: Store, origin: Path, account: Account) -> Store:
     spelled = ((rule, with_parts(rule, model.family, model.arch)) for rule in model.rules)
     held = [
         (ours, apart) for ours, apart in spelled if apart is not ours and apart.links[0].far.name in weights.tensors
     ]
     if not held:
         return weights
-    account.notes.append(
-        f"Joined q_proj, k_proj and v_proj into {fused_qkv_of(model.family, model.arch)}, as published."
-    )
+    if whole := [ours.in_memory.name for ours, _ in held if ours.in_memory]:
+        account.notes.append(f"Split {some_of(dict.fromkeys(whole), 3)}, as published.")
+    else:
+        fused = fused_qkv_of(model.family, model.arch)
+        account.notes.append(f"Joined q_proj, k_proj and v_proj into {fused}, as published.")
     return regroup_experts(weights, [apart for _, apart in held], [ours for ours, _ in held], origin)
 
 

@@ -215,9 +215,8 @@ def lay_out(
         if rounded := rounded_by_offset(weights, offsets):
             account.warnings.append(f"Even float32 rounds {some_of(rounded)} minus 1, by at most 2^-24 of it.")
     objects = extra_state_keys(placement)
-    if (
-        model.arch.in_hybrid_model or SPLIT_LAYERS in model.respellings
-    ):  # Unlike GPTModel, it asks for its output layer's.
+    # Unlike GPTModel, the hybrid model asks for its output layer's. Megatron-Bridge builds all with streams as that.
+    if model.arch.in_hybrid_model or SPLIT_LAYERS in model.respellings or (model.arch.streams > 1 and not layout.local):
         objects.append(f"{model.rules[0].key_prefix}output_layer._extra_state/shard_0_1")
     return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
 

@@ -60,6 +60,7 @@ def build_for_training(model: Model, dtype: torch.dtype, options: Mapping[str, A
     with without_notices(), cpu_support():
         config = transformer_config(model.arch, parallel, dtype, overrides)
         _choose_pipeline_messages(config, options)
+        _require_room_for_streams(model, config)
         if not parallel_state.model_parallel_is_initialized():
             # A custom layout decides the number of virtual stages.
             virtual = config.virtual_pipeline_model_parallel_size
@@ -103,6 +104,16 @@ def _choose_pipeline_messages(config: Any, options: Mapping[str, Any]) -> None:
     needs_equal_batches = config.num_moe_experts and config.moe_token_dispatcher_type == "allgather"
     if "variable_seq_lengths" not in options and not needs_equal_batches:
         config.variable_seq_lengths = config.overlap_p2p_comm or not is_interleaved
+
+
+def _require_room_for_streams(model: Model, config: TransformerConfig) -> None:
+    """Megatron sizes its messages between stages for several streams only if they are its own hyper-connections."""
+    is_split = config.pipeline_model_parallel_size > 1
+    if is_split and model.arch.streams > 1 and not (model.arch.halved or config.variable_seq_lengths):
+        raise BridgeError(
+            "This model's pipeline stages pass on several residual streams, for which they must tell each other "
+            "the shapes. Leave variable_seq_lengths on, and with virtual stages overlap_p2p_comm too."
+        )
 
 
 def doubts(model: Model) -> list[str]:

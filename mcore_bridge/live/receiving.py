@@ -68,7 +68,8 @@ class Receiver:
                 f"This model has no place for {name}. Check that the tensors are of the same config. An adapter's "
                 "need peft_format=True, and skip= leaves out what is no part of the model."
             )
-        (plan, links), tensor = self._spellings[name], _plain(name, values)
+        plan, links = self._spellings[name]
+        tensor = _plain(name, values, self._live.layout.tensors[links[0].near.name].dtype.is_float)
         shape, is_table = links[0].far.shape, links[0].near.name.endswith((EMBEDDING_KEY, HEAD_KEY))
         if is_table and tensor.shape == (self._grown_from, *shape[1:]) and shape[0] == self._live.model.arch.vocab_size:
             tensor = tensor_of(GrownStore(TensorStore({name: tensor}), [name], shape[0]), name)
@@ -113,11 +114,13 @@ class Receiver:
             raise BridgeError(f"The tensors hold {links[0].far.name} in two spellings. Pass one. {_PARTLY}")
 
 
-def _plain(name: str, values: Any) -> torch.Tensor:
+def _plain(name: str, values: Any, is_float: bool) -> torch.Tensor:
     if type(values) not in (torch.Tensor, torch.nn.Parameter) or values.is_meta:
         kind = "on the meta device" if getattr(values, "is_meta", False) else f"a {type(values).__name__}"
         raise BridgeError(f"{name} is {kind}. Pass whole, plain torch tensors.")
-    if not values.is_floating_point() or values.itemsize < 2:
+    if not is_float and values.is_floating_point():
+        raise BridgeError(f"{name} is {values.dtype}, but it holds whole numbers. Pass it without a cast.")
+    if is_float and (not values.is_floating_point() or values.itemsize < 2):
         raise BridgeError(f"{name} is {values.dtype}, and means nothing without its scales. Pass it unquantised.")
     return values.detach()
 

@@ -142,7 +142,7 @@ class Sites:
     def without_megatron_module(self) -> list[Linear]:
         """Hugging Face linears that Megatron keeps in parts or as a bare parameter. Each stands for itself."""
         taken, found = {link.far.name for linear in self.linears for link in linear.rule.links}, {}
-        for rule in self.rules:
+        for rule in (rule for rule in self.rules if not rule.in_memory):
             for name, shape in ((link.far.name, link.far.shape) for link in rule.links):
                 if name not in taken and len(shape) == 2 and name.endswith(".weight"):
                     link = Link(Window.of("", shape), Window.of(name, shape))
@@ -164,4 +164,5 @@ class Sites:
 def _takes_adapter(rule: Rule) -> bool:
     whole_rows = (link.near.size[1:] == _site(link.far).size[1:] == rule.shape[1:] for link in rule.links)
     is_module = rule.expert is not None or all(link.far.name.endswith(".weight") for link in rule.links)
+    is_module = is_module and not rule.in_memory
     return len(rule.shape) == 2 and rule.key.endswith(".weight") and bool(rule.links) and is_module and all(whole_rows)

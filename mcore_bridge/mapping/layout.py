@@ -163,6 +163,8 @@ def extra_state_keys(placement: Placement) -> list[str]:
         if not placement.layout.local:
             modules += [module] if "norm" in kind or kind.startswith("per_layer_") else []
             modules += [module.removesuffix(kind) + "core_attention"] if kind == "linear_proj" else []
+            if kind == "index_qk_proj":  # Megatron-Bridge's sparse attention holds a dense one.
+                modules.append(module.replace("indexer.index_qk_proj", "core_attention.dense_core_attention"))
         if parameter == "weight":
             keys += (extra_state_key(name, place) for name in modules)
     return list(dict.fromkeys(keys))

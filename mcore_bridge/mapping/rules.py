@@ -36,6 +36,7 @@ class Rule:
     stacked_with: tuple[int, ...] = ()  # the layers that share its tensor when they are stacked, if not all
     spare: tuple[Window, ...] = ()  # parts that another tool's model holds and never reads
     inside: str = ""  # what follows the layer's number, where another module is wrapped around the layer
+    in_memory: Window | None = None  # its values in transformers' modules, if those join tensors of the files
 
 
 def never_rounded(rules: Iterable[Rule]) -> frozenset[str]:

@@ -56,6 +56,8 @@ def transformer_config(
         "moe_token_dispatcher_type": "alltoall",
         **overrides,
     }
+    if arch.streams > 1 and not arch.halved and parallel.pipeline_model_parallel_size > 1:
+        settings.setdefault("variable_seq_lengths", True)  # Or a stage would expect one stream.
     if isinstance(settings.get("attention_backend"), str):
         settings["attention_backend"] = AttnBackend[settings["attention_backend"]]
     biased = settings.get("moe_router_enable_expert_bias", False)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -11,8 +12,9 @@ from megatron.core.ssm import gated_delta_net
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec
 
+from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.delta_net import DeltaNet
-from mcore_bridge.modeling.blocks import Layer
+from mcore_bridge.modeling.blocks import Layer, layers_with
 from mcore_bridge.modeling.norms import Norm
 from mcore_bridge.modeling.packages import delta_net_modules
 
@@ -30,6 +32,15 @@ def complete_layer(block: DeltaNet, layer: Layer) -> None:
     )
     parts.self_attention = ModuleSpec(module=kind, submodules=own)
     parts.sharded_state_dict_keys_map["input_layernorm."] = "self_attention.in_proj.layer_norm_"
+
+
+def complete_model(block: DeltaNet, model: Any, arch: Architecture) -> None:
+    for _, layer in layers_with(block, model) if block.sigmoid_gate else ():
+        layer.self_attention._apply_gated_norm = partial(_with_sigmoid_gate, layer.self_attention.out_norm)
+
+
+def _with_sigmoid_gate(norm: Any, heads: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    return (norm(heads) * gate.float().sigmoid().reshape(heads.shape)).type_as(heads)
 
 
 def doubts(block: DeltaNet) -> Iterator[str]:

@@ -35,6 +35,19 @@ class Norm(torch.nn.Module):
         return torch.nn.functional.layer_norm(values, weight.shape, weight, bias, self.eps).type_as(hidden)
 
 
+class NormOfEachStream(Norm):
+    """A zero-centred RMSNorm of residual streams that lie side by side, each with weights of its own."""
+
+    def __init__(self, config: Any, count: int) -> None:
+        super().__init__(config, count * config.hidden_size, config.layernorm_epsilon)
+        self._shape = (config.hidden_size,)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        streams = hidden.float().unflatten(-1, (-1, *self._shape))
+        normed = torch.nn.functional.rms_norm(streams, self._shape, eps=self.eps).flatten(-2)
+        return (normed * (1 + self.weight.float())).type_as(self.weight)
+
+
 class NormAcrossHeads(torch.nn.Module):
     """One RMSNorm of all query heads or all key heads, which tensor parallelism spreads over ranks."""
 

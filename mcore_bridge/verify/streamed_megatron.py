@@ -47,7 +47,7 @@ def load_in_stages(model: Any, load: Loader) -> None:
 
     fill(lambda name: not name.startswith("decoder.layers."))
     for index, layer in enumerate(model.decoder.layers):
-        layer.register_forward_pre_hook(partial(fill, partial(_starts_with, f"decoder.layers.{index}.")))
+        layer.register_forward_pre_hook(partial(fill, partial(_starts_with, f"decoder.layers.{index}.")), prepend=True)
         layer.register_forward_hook(empty)
 
 

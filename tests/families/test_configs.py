@@ -17,7 +17,11 @@ def architecture(config):
 
 
 # What transformers' defaults leave open, or set to something that is refused.
+INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
+INDEXER |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 7}
 GIVEN = {
+    "qwen4_exp_text": INDEXER,
+    "qwen4_exp": {"text_config": INDEXER},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "glm4v": {"text_config": {"hidden_size": 2048}},
     "glm4v_moe": {"text_config": {"hidden_size": 12288}},
@@ -44,6 +48,7 @@ def test_what_a_config_leaves_out_is_as_in_transformers(model_type):
         "intermediate_size",
         "vocab_size",
         *given,
+        *given.get("text_config", ()),
     )
     text = {key: value for key, value in full.get("text_config", full).items() if key in needed}
     whole = {"model_type": model_type, "text_config": text, "vision_config": given.get("vision_config")}

@@ -14,6 +14,7 @@ from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out, packable
 from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel_sizes
 
 SEQUENCE, LOCAL = {"sequence_parallel": True}, {"transformer_impl": "local"}
+RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 SPLIT = {"use_distributed_optimizer": True}
 NEEDS_ENGINE = pytest.mark.skipif(bool(engine_obstacle()), reason="needs Transformer Engine")
 # Megatron splits experts only with sequence parallelism, so latent attention meets its absence only without them.
@@ -142,6 +143,8 @@ ON_TWO = [
     *(scores(per_token, "tp2", TP2) for per_token in HEADS),
     *(sees(variant, "tp2-sequence", TP2 | SEQUENCE) for variant in TOWERS),
     case("gpu.trains_as_when_whole", Tiny("deepseek_v3-mtp"), "tp2", TP2),
+    case("gpu.trains_as_when_whole", Tiny("qwen4_exp_text-drafting"), "tp2", TP2, exhaustive=True),
+    trains(Tiny("qwen4_exp_text-drafting"), "tp2-recomputed", TP2 | RECOMPUTED),
     *(kind(model, "ep2", EP2) for kind in (*KINDS, packs) for model in MOE),
     case("gpu.exports_through_the_gpu", Tiny("qwen3_moe"), "ep2", EP2),
     never_stale(WIDE, "ep2-wide", EP2),

@@ -50,6 +50,7 @@ CASES = [
     stream("qwen2", "pp2", PP2),
     stream("deepseek_v3-mtp", "pp2", PP2),
     stream("mixtral", "ep2", EP2),
+    stream("deepseek_v4", "ep2", EP2),
 ]
 
 

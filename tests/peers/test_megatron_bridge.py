@@ -16,6 +16,7 @@ from tests.support.models import (
     assert_same_bits,
     edit_json,
     edit_tensors,
+    in_float32,
     load_model,
     logits_of,
     read_tensors,
@@ -45,6 +46,7 @@ AS_IT_ASSUMES = {
     "qwen3_vl_moe": rope(mrope_section=[1, 1, 1]),
     "qwen3_5_moe_text": MTP,
     "qwen3_5": MTP,
+    "qwen4_exp_text": rope(partial_rotary_factor=0.25),
     "nemotron_h": {"rms_norm_eps": 1e-5},
     "nemotron_h-latent": {"rms_norm_eps": 1e-5, "layer_norm_epsilon": 1e-5, "conv_kernel": 4, "num_experts_per_tok": 4},
     **{name: {"vocab_size": 256, "vocab_size_per_layer_input": 256} for name in ("gemma4_text", "gemma4")},
@@ -59,7 +61,7 @@ MAMBA = ["nemotron_h", "nemotron_h-latent", "falcon_h1-normed"]  # No config is 
 PLAIN = ["hy_v3", "exaone_moe", "mimo-mtp", "bailing_moe-mtp", "sarvam_moe", "sarvam_mla"]  # Nor for these.
 # Our run_config.yaml cannot give its model of these.
 PRETRAINED = ["exaone4", "ernie4_5_moe", "glm_moe_dsa", "mimo_v2_flash", "gemma4_text", "gemma4_text-moe"]
-PRETRAINED += ["gemma4", "gemma4-moe"]
+PRETRAINED += ["gemma4", "gemma4-moe", "qwen4_exp_text", "qwen4_exp"]
 LARGEST = ["deepseek_v4-drafting"]
 
 
@@ -108,7 +110,7 @@ def test_both_ways_where_it_builds_the_model_itself(megatron_bridge, model, cli,
     megatron_bridge("import_ckpt", hf=hf, out=theirs)
     base = ("--model", hf) if variant == "ernie4_5_moe" else ()  # It routes by the sigmoid, which is another model.
     cli.ok("convert", theirs, tmp_path / "by-us", *base)
-    assert_same_bits(tmp_path / "by-us", plain)
+    assert_same_bits(tmp_path / "by-us", in_float32(plain) if "qwen4" in variant else plain)  # So it holds those.
 
     assert cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
     megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours, out=tmp_path / "by-it")

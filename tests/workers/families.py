@@ -7,10 +7,11 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import pytest
 import torch
 from megatron.core import tensor_parallel
 
-from mcore_bridge import cpu_support
+from mcore_bridge import BridgeError, cpu_support
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from tests.support import training
@@ -129,3 +130,8 @@ def sums_the_gradient_of_the_delta_nets_norm(source):
         training.backward(training.wrap(models), tokens())
     ours, theirs = models[0].decoder.layers[0].self_attention.out_norm, reference.model.layers[0].linear_attn.norm
     assert_close(ours.weight.main_grad, theirs.weight.grad, 1e-3)
+
+
+def refuses_fixed_shapes_between_stages(source):
+    with pytest.raises(BridgeError, match="Leave variable_seq_lengths on"):
+        loaded(source, pipeline_model_parallel_size=2, variable_seq_lengths=False)

@@ -133,7 +133,7 @@ def trains_as_when_whole(source, options):
         before, outcome = exported(bridge, models), descend(models, source)
         steps.append((differences(before, exported(bridge, models)), outcome))
     (expected, expected_outcome), (gradients, outcome) = steps
-    assert all(gradient.any() for name, gradient in expected.items() if "eh_proj" in name)
+    assert all(gradient.any() for name, gradient in expected.items() if "eh_proj" in name or "fc_hidden" in name)
     assert_same_gradients(gradients, expected)
     assert_same_loss_and_norm(outcome, expected_outcome)
 

@@ -17,6 +17,7 @@ _RENAMED = {
     "yarn_mscale_all_dim": "mscale_all_dim",
     "scale_factor": "rope_scaling_factor",
 }
+_GATED = "gated_residual"
 
 
 def model_args(path: Path) -> dict[str, Any]:
@@ -63,6 +64,8 @@ def _derived(model: dict[str, Any]) -> dict[str, Any]:
         args["untie_embeddings_and_output_weights"] = not model["share_embeddings_and_output_weights"]
     if "rope_scaling" in model or "scale_factor" in model:
         args["use_rope_scaling"] = model.get("rope_scaling") is True or (model.get("scale_factor") or 1) != 1
+    if model.get("mhc_variant") == _GATED:  # Each letter of its pattern is a whole layer, with an MLP.
+        args["hybrid_layer_pattern"] = None
     if function := _name(model.get("activation_func")):
         gated = bool(model.get("gated_linear_unit", True))
         args |= {"swiglu": function == "silu" and gated, "quick_geglu": function == "quick_gelu" and gated}
@@ -75,6 +78,8 @@ def _of_its_modules(model: dict[str, Any], provider: str) -> dict[str, Any]:
     spec = _name(model.get("transformer_layer_spec"))
     if model.get("vision_config") or model.get("image_token_id") is not None:
         return {OWN_MODULES: "a vision tower"}
+    if model.get("mhc_variant") == _GATED:
+        return {OWN_MODULES: "gated residual streams"}
     for config, (dense, sparse) in classes.FAMILIES_OF_CONFIGS.items():
         if provider == _name(config):
             return {MODEL_TYPE: sparse if model.get("num_moe_experts") else dense}

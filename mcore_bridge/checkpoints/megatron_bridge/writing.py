@@ -76,7 +76,7 @@ def gaps(model: Model) -> list[str]:
             own.append("any but linear rope scaling beside windows with a rope of their own")
         arch = replace(arch, window=None)
     if modules.has_blocks:
-        if isinstance(arch.rope.scaling, Llama3Scaling | YarnScaling):
+        if isinstance(arch.rope.scaling, Llama3Scaling | YarnScaling) and not modules.hybrid:
             own.append("any but linear rope scaling")
         arch = replace(arch, multipliers=Multipliers())
     if "scaled_embedding" in modules.implied:

@@ -6,8 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.variants.maker import Maker
-from tests.support.variants.sizes import YARN
+from tests.support.variants.sizes import DELTA_NET, MROPE, SHARED, YARN, rope
+from tests.support.variants.vision import QWEN35_VISION
 
+SEPARATOR = 94  # twice among a test's tokens
 # A test's 16 tokens are four small pools, of which the indexer keeps two. With many heads, none of its scores tie at 0.
 V4 = {"head_dim": 16, "num_key_value_heads": 1, "q_lora_rank": 20, "qk_rope_head_dim": 6, "sliding_window": 5}
 V4 |= {"o_groups": 2, "o_lora_rank": 10, "index_n_heads": 24, "index_head_dim": 8, "index_topk": 2}
@@ -15,6 +17,15 @@ V4 |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size"
 V4 |= {"compress_ratios": [0, 4, 128, 4], "num_nextn_predict_layers": 0, "rms_norm_eps": 1e-6}
 V4_SETTINGS = {"hc_mult": 3, "hc_sinkhorn_iters": 4, "swiglu_limit": 1.5, "routed_scaling_factor": 1.7}
 V4_SETTINGS |= {"rope_theta": 300.0, "compress_rope_theta": 900.0, "rope_parameters": YARN}
+# The indexer keeps two pools of three. The n-grams' tables have a short last shard.
+QWEN4 = DELTA_NET | SHARED | {"hc_count": 3, "hc_lowrank": 7, "indexer_n_heads": 24, "indexer_kv_heads": 1}
+QWEN4 |= {"indexer_head_dim": 18, "indexer_budget": 6, "indexer_compress_ratio": 3, "ple_layer_ids": [1]}
+QWEN4 |= {"ngram_vocab_size_base": 40, "split_ngram_parts": 11, "eos_token_id": [SEPARATOR, 2]}
+QWEN4_SETTINGS = {"output_gate_type": "sigmoid", "ngram_size": 4, "heads_per_ngram": 2, "ple_embed_dim": 30, "seed": 5}
+QWEN4_SETTINGS |= {"ple_conv_kernel_size": 3, "make_ngram_vocab_size_divisible_by": 8, "norm_topk_prob": False}
+QWEN4_SETTINGS |= {"layer_types": ["linear_attention"] * 2 + ["indexed_attention"] * 2, "ple_layer_ids": [1, 2]}
+QWEN4_SETTINGS |= rope(**YARN, partial_rotary_factor=0.5)
+QWEN4_VISION = QWEN4 | QWEN35_VISION | rope(**MROPE, partial_rotary_factor=0.25)
 
 
 def random_like(name, shape, dtype, generator):
@@ -59,10 +70,38 @@ class DeepseekV4(Maker):
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+class Qwen4(Maker):
+    saves_mtp = True
+
+    def save(self, model, folder):
+        """The release with a tower stacks its experts. Its layer for multi-token prediction is like the last one."""
+        super().save(model, folder)
+        tensors, config = load_file(folder / "model.safetensors"), model.config.get_text_config()
+        if config is not model.config:
+            tensors = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+            tensors |= {name: tensor for name, tensor in model.state_dict().items() if ".experts." in name}
+        like = re.compile(rf"^model\.(language_model\.)?(layers\.{config.num_hidden_layers - 1}(?=\.)|(?=hyper))")
+        shapes = {
+            like.sub("mtp.layers.0" if "layers" in name else "mtp.", name): tensor.shape
+            for name, tensor in tensors.items()
+            if like.search(name)
+        }
+        hidden, generator = config.hidden_size, torch.Generator().manual_seed(2)
+        for half, width in (("embedding", hidden), ("hidden", config.hc_count * hidden)):
+            shapes |= {f"mtp.pre_fc_norm_{half}.weight": (width,), f"mtp.fc_{half}.weight": (hidden, hidden)}
+        for name, shape in shapes.items() if getattr(config, "mtp_num_hidden_layers", 0) else ():
+            tensors[name] = random_like(name, shape, model.dtype, generator)
+        save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
 VARIANTS = {
     "deepseek_v4": V4,
     "deepseek_v4-drafting": V4 | V4_SETTINGS | {"num_nextn_predict_layers": 1},
+    "qwen4_exp_text": QWEN4,
+    "qwen4_exp_text-drafting": QWEN4 | QWEN4_SETTINGS | {"mtp_num_hidden_layers": 1},
+    "qwen4_exp": QWEN4_VISION,
+    "qwen4_exp-drafting": QWEN4_VISION | {"mtp_num_hidden_layers": 1},
 }
-COVERING = ["deepseek_v4-drafting"]
+COVERING = ["deepseek_v4-drafting", "qwen4_exp_text-drafting"]
 ONLY_IN_NEWER = ("deepseek_v4",)  # megatron-core 0.21 builds them
-MAKERS = {"deepseek_v4": DeepseekV4()}
+MAKERS = {"deepseek_v4": DeepseekV4(), "qwen4_exp": Qwen4(), "qwen4_exp_text": Qwen4()}

@@ -1,7 +1,7 @@
 """Where each trainer puts things in a run's folder: the way down to a save, and the record around it."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +12,7 @@ from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.contents import TRAINER_STATE
 from mcore_bridge.formats.deepspeed import folders as zero_folders
 from mcore_bridge.formats.files import read_json, read_pointer
+from mcore_bridge.formats.fsdp.rank_files import holds_rank_files
 from mcore_bridge.formats.huggingface.assets import CONFIG, TOKENIZER_CONFIG
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.formats.torch_dist.folders import TRACKER, root_of
@@ -25,11 +26,11 @@ def _tracked_step(run: Path) -> int | None:
     return int(text) if text.isascii() and text.isdigit() else None
 
 
-def _train_state_step(run: Path) -> int | None:
+def _last_iteration(run: Path) -> int | None:
     with suppress(BridgeError, KeyError):
         entries = state_dict.read_file(run / TRAIN_STATE).entries
         return int(store_of({"step": entries["step"]}, run).read("step").item())
-    return None
+    return _tracked_step(run)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Level:
         return int(match[1]) if match and match.groups() else None
 
 
+_BESIDE_RANK_FILES = ("huggingface", "lora_adapter")
 _TRAINER = Level("the Trainer or ms-swift", r"checkpoint-(\d+)")
 # In a folder with several of these, the first wins.
 LEVELS = (
@@ -56,10 +58,13 @@ LEVELS = (
     Level("verl", "huggingface"),
     Level("NeMo 2", "weights", beside=("../context", "../context/nemo_tokenizer")),
     Level("NeMo 2", r".*\bstep=(\d+)\b(?!.*-unfinished).*"),
-    Level("Megatron-Bridge", r"iter_(\d+)", beside=("hf", "tokenizer"), pointer=_train_state_step),
+    Level("Megatron-Bridge", r"iter_(\d+)", beside=("hf", "tokenizer"), pointer=_last_iteration),
     Level("Megatron-LM", "release", beside=("tokenizer",)),
     _TRAINER,
     Level("ms-swift", r"checkpoint-(\d+)-merged"),
+    Level("accelerate", r"pytorch_model_fsdp_\d+", beside=("..",)),
+    Level("accelerate", r"checkpoint_(\d+)"),
+    Level("torchtitan", r"step-(\d+)"),
     Level("DeepSpeed", r"global_step(\d+)", beside=("..",)),
     Level("ms-swift", r"v\d+-\d{8}-\d{6}"),
     Level("NeMo 2", r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|version_\d+|default"),
@@ -69,8 +74,6 @@ LEVELS = (
 
 # Weights that no reader here takes, and what makes readable ones of them.
 _UNREADABLE = {
-    "model_world_size_*.pt": "is a shard of verl's FSDP. Merge the shards with `python -m verl.model_merger` first.",
-    "pytorch_model_fsdp*": "was saved by FSDP. Name it if it is a file, or run `accelerate merge-weights`.",
     "*.nemo": "is an archive of NeMo 1. Turn it into a NeMo 2 checkpoint with NeMo's own script first.",
     "*.gguf": "is llama.cpp's format. Use the model that it was made from.",
 }
@@ -85,7 +88,10 @@ class Found:
 
 def record_folders(weights: Path) -> list[Path]:
     """The folders that may describe the weights in this one, the nearest first."""
-    beside = (place for level in LEVELS if re.fullmatch(level.name, weights.name) for place in level.beside)
+    beside: Iterable[str] = (
+        place for level in LEVELS if re.fullmatch(level.name, weights.name) for place in level.beside
+    )
+    beside = _BESIDE_RANK_FILES if holds_rank_files(weights) else beside
     places = [weights, root_of(weights), *(_relative(weights, place) for place in beside)]
     # A ZeRO save may have any tag, and zero_to_fp32.py writes into a subfolder of the run's checkpoint.
     is_zero_output = state_dict.holds_bin_files(weights) or any(weights.glob("model*.safetensors"))

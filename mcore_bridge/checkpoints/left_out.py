@@ -15,14 +15,14 @@ from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5", "*.msgpack", "*.distcp")
 # These are a part of a save, by which a reader finds it, or are written anew.
 _READ_IN_PASSING = (
-    *("latest", "last_checkpoint", "latest_checkpointed_iteration.txt", "latest_train_state.pt", "common.pt"),
-    *("*.index.json", "metadata.json", "config.json", "args.json", "mcore_bridge_manifest.json", ".*"),
+    *("latest", "latest_universal", "last_checkpoint", "latest_checkpointed_iteration.txt", "latest_train_state.pt"),
+    *("common.pt", "*.index.json", "metadata.json", "config.json", "args.json", "mcore_bridge_manifest.json", ".*"),
     "__*_*.distcp",  # One that was not read holds only training state.
 )
 # They have the suffix of weights, and hold none that the model lacks.
 _TRAINING_STATE = (
     *("optim*", "scheduler*", "scaler*", "rng_state*", "random_states*", "training_args.bin", "*train_state.pt"),
-    *("*_states.pt", "extra_state*", "distrib_optim*", "hyper_param.safetensors", "data.pt"),
+    *("*_states.pt", "extra_state*", "distrib_optim*", "hyper_param.safetensors", "data.pt", "zero"),
     *("custom_checkpoint_*.pkl", "training_args.pkl", "trainer_state.pkl", "*_states.pkl", "dataloader*.pkl"),
 )
 _OTHER_SAVES = ("checkpoint-*", "global_step*", "iter_*", "epoch_*", "mp_rank_*", "rank_*", "rollout", "last", "best")

@@ -47,12 +47,6 @@ _ORIGINAL_DTYPES = "mcore_bridge_original_dtypes"
 
 def open_megatron(path: Path, options: OpenOptions) -> Checkpoint:
     saved = open_torch_dist(folders.iteration_folder(path))
-    names = saved.weights.tensors
-    if any(name.endswith("embed_tokens.weight") for name in names) and not any("decoder." in name for name in names):
-        raise BridgeError(
-            f"{saved.folder} is torch's distributed checkpoint, but with Hugging Face's names, as FSDP saves it. Make "
-            "one file of it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`, and convert that."
-        )
     account = Account()
     if saved.training_state:
         account.skipped["optimizer and other training state"] = saved.training_state

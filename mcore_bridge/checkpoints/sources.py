@@ -5,7 +5,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcore_bridge.checkpoints import args_file, huggingface, megatron, megatron_legacy, mindspore, state_dict, zero
+from mcore_bridge.checkpoints import (
+    args_file,
+    fsdp,
+    huggingface,
+    megatron,
+    megatron_legacy,
+    mindspore,
+    state_dict,
+    zero,
+)
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.conform import conform
 from mcore_bridge.checkpoints.layouts import TRAIN_STATE, Found, find_save, runs_below, saves_below, why_unreadable
@@ -40,6 +49,8 @@ class Source:
 
 
 def _is_megatron(path: Path) -> bool:
+    if any(path.glob(f"iter_[0-9]*/model/{folders.METADATA}")):  # slime keeps a tracker for FSDP's saves too.
+        return False
     return (folders.is_root(path) or folders.is_iteration(path)) and not folders.keeps_only_args(path)
 
 
@@ -69,6 +80,7 @@ def _open_adapter_iteration(path: Path, options: OpenOptions) -> Checkpoint:
 SOURCES = (
     Source(ADAPTER_ITERATION, _is_adapter_iteration, _open_adapter_iteration),
     Source(megatron_legacy.FORMAT, is_legacy, megatron_legacy.open_megatron_legacy, megatron_legacy.survey),
+    Source(fsdp.FORMAT, fsdp.recognises, fsdp.open_fsdp, fsdp.survey),
     Source(megatron.FORMAT, _is_megatron, megatron.open_megatron),
     Source(mindspore.FORMAT, mindspore.recognises, mindspore.open_mindspore),
     Source(state_dict.FORMAT, state_dict.is_wrapped_safetensors, state_dict.open_state_dict, state_dict.survey),
@@ -146,7 +158,8 @@ def open_checkpoint(name: str, options: OpenOptions | None = None) -> Checkpoint
 
 def _open(path: Path, options: OpenOptions) -> Checkpoint:
     source = _source_of(path)
-    if source.format in (zero.FORMAT, state_dict.FORMAT) and options.fallback is None:  # It has the frozen weights.
+    may_lack_frozen_weights = source.format in (zero.FORMAT, state_dict.FORMAT, fsdp.FORMAT)
+    if may_lack_frozen_weights and options.fallback is None:
         options = replace(options, fallback=next((name for name, _ in read_record(folder_of(path)).bases), None))
     checkpoint = _with_outside_model(with_rows_as_stored(conform(source.open(path, options)), options), options)
     description = checkpoint.known_description

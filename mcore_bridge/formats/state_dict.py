@@ -52,7 +52,8 @@ def entries_of(table: Mapping[Any, Any], path: Path) -> Entries:
             entries[str(name)] = tensor.info, tensor.location
         elif isinstance(value, Inert) and value.named.startswith(("torch._utils.", "torch._tensor.")):
             raise BridgeError(
-                f"{path}: {name} is a distributed, quantised, sparse or meta tensor. Save plain, whole tensors."
+                f"{path}: {name} is a distributed, quantised, sparse or meta tensor. Save plain, whole tensors, or "
+                "save with torch.distributed.checkpoint."
             )
     return entries
 

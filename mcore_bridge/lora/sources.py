@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.checkpoints import fsdp
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, PeftTensors
 from mcore_bridge.checkpoints.layouts import saves_below
 from mcore_bridge.checkpoints.megatron_factors import FACTOR
@@ -96,7 +97,7 @@ def adapter_format(path: Path) -> str | None:
     """The format of the adapter in a folder, or None if it holds none."""
     if (path / peft_config.CONFIG).exists():  # Beside another trainer's weights, it only describes their factors.
         return PEFT if any(path.glob("adapter_model.*")) or not is_save(path) else None
-    if not ((path / folders.TRACKER).exists() or folders.is_iteration(path)):
+    if not ((path / folders.TRACKER).exists() or folders.is_iteration(path)) or fsdp.recognises(path):
         return None
     index = folders.iteration_folder(path) / folders.METADATA
     if not index.exists():

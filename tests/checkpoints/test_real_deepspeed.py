@@ -29,14 +29,14 @@ WHOLE = {"frozen": FROZEN, "projector": True}
 # name: the model's variant, what is done to it, and the rest of the run
 TRAINED = {
     "stage0": ("qwen2", WHOLE, {"zero": {"stage": 0}}),
-    "stage1": ("qwen2", WHOLE, {"zero": {"stage": 1}}),
+    "stage1": ("qwen2", WHOLE, {"zero": {"stage": 1}, "universal": True}),
     "stage1-fp32-gradients": (
         "qwen2",
         WHOLE,
         {"zero": {"stage": 1}, "config": {"data_types": {"grad_accum_dtype": "fp32"}}},
     ),
     "stage2": ("qwen2", WHOLE, {"zero": {"stage": 2, "round_robin_gradients": True, "parameter_alignment": True}}),
-    "stage3": ("qwen2", WHOLE, {"zero": {"stage": 3, "sub_group_size": 3000}}),
+    "stage3": ("qwen2", WHOLE, {"zero": {"stage": 3, "sub_group_size": 3000}, "universal": True}),
     "stage2-excluded": ("qwen2", WHOLE, {"zero": {"stage": 2}, "exclude_frozen": True}),
     "stage3-excluded-embedding": (
         "qwen2",
@@ -115,6 +115,18 @@ def test_every_stage_gives_the_engines_weights(cli, runs, tmp_path, name):
     assert bool(result["warnings"]) == (name == "stage0")
     query = read_tensors(tmp_path / "master")["model.layers.0.self_attn.q_proj.weight"]
     assert torch.equal(query, query.bfloat16().float()) == (name == "stage0")
+
+
+@pytest.mark.parametrize("name", [on("stage1"), on("stage3")])
+def test_what_ds_to_universal_made(cli, runs, tmp_path, name):
+    folder, model = runs(name)
+    for kind, flags in (("live", ()), ("master", ("--torch_dtype", "float32"))):
+        result = cli.ok("convert", folder / "universal", tmp_path / kind, "--model", model, *flags, "--json")
+        assert not result.json["warnings"]
+        assert_same_bits(tmp_path / kind, truth(folder, kind))
+    save = shutil.copytree(folder / "universal/step2", tmp_path / "save")
+    (gone := next(save.glob("zero/*q_proj.weight/fp32.pt"))).unlink()
+    cli.refuses("convert", save, "--model", model, "--torch_dtype", "float32", saying=[gone])
 
 
 @pytest.mark.parametrize("name", [on("stage2-excluded"), on("stage3-excluded-embedding")])

@@ -183,7 +183,7 @@ def test_what_cannot_be_chosen_or_read_is_named(cli, models, tmp_path):
         trainer(tmp_path / "swift" / version, *models)
     cli.refuses("convert", tmp_path / "swift", saying=["several runs", "v0-20260105-101500", "v1-20260106-090000"])
     put(tmp_path / "fsdp", {TRACKER: "5", "global_step_5/actor/model_world_size_2_rank_0.pt": ""})
-    cli.refuses("convert", tmp_path / "fsdp", saying="verl.model_merger")
+    cli.refuses("convert", tmp_path / "fsdp", saying="lacks model_world_size_2_rank_1.pt")
 
 
 @pytest.mark.oracle

@@ -5,12 +5,15 @@ from pathlib import Path
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
+from argparse import Namespace
+
 import deepspeed
 import mmengine._strategy.deepspeed
 import peft
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.utils import safe_get_full_fp32_param
 from mmengine.config import Config
 from mmengine.model import BaseModel
@@ -95,7 +98,7 @@ def _save_truth(engine, folder):
         save_file(master, folder / "master.truth")
 
 
-def train(folder, wrapper, zero, exclude_frozen=False, config=None):
+def train(folder, wrapper, zero, exclude_frozen=False, config=None, universal=False):
     deepspeed.init_distributed("gloo")
     folder, model = Path(folder), Wrapper(**wrapper)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -108,6 +111,10 @@ def train(folder, wrapper, zero, exclude_frozen=False, config=None):
         engine.step()
         engine.save_checkpoint(folder / "saves", exclude_frozen_parameters=exclude_frozen)
     _save_truth(engine, folder)
+    if universal and dist.get_rank() == 0:
+        places = {"input_folder": f"{folder}/saves/global_step2", "output_folder": f"{folder}/universal/step2"}
+        workers = {"num_extract_workers": 1, "num_merge_workers": 1, "keep_temp_folder": False}
+        ds_to_universal.main(Namespace(**places, **workers, strict=True, inject_missing_state=True))
     if wrapper.get("lora") and dist.get_rank() == 0:
         model.llm.peft_config["default"].save_pretrained(folder / "peft")
 

@@ -7,7 +7,7 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import read_pointer
 
 # DeepSpeed's holds a folder's name, and mmengine's a path on the machine that trained.
-POINTERS = ("latest", "last_checkpoint")
+POINTERS = ("latest", "last_checkpoint", "latest_universal")
 UNPARTITIONED_MODEL = "mp_rank_00_model_states.pt"
 
 _STATES = "*mp_rank_*_states.pt"

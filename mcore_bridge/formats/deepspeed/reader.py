@@ -1,13 +1,13 @@
 """Reads a DeepSpeed checkpoint of any ZeRO stage, without torch and without deepspeed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.deepspeed import folders
+from mcore_bridge.formats.deepspeed import folders, universal
 from mcore_bridge.formats.deepspeed.partitions import FlatStore, FlatTensor, Run, Vector
 from mcore_bridge.formats.deepspeed.rank_files import (
     ModelFile,
@@ -22,6 +22,7 @@ from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
 
 _DIFFERENT_SAVES = "The files are of different saves; copy the folder again."
+_Cut = Callable[[ModelFile, Sequence[OptimizerFile]], Iterator[tuple[str, FlatTensor]]]
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,25 @@ def open_zero(folder: Path, master_weights: bool) -> Zero:
 def _open_unpartitioned(model: ModelFile, master_weights: bool) -> Zero:
     folder, module = model.path.parent, store_of(model.module, model.path)
     flat: dict[str, FlatTensor] = {}
-    optimizers: list[OptimizerFile] = []
+    files: list[Path] = []
     if master_weights and any(module.tensors[name].dtype != FLOAT32 for group in model.groups for name in group):
-        optimizers = _read_optimizers(model, "single_partition_of_fp32_groups")
-        flat = dict(_cut_groups(model, optimizers))
+        flat, files = _masters(model, "single_partition_of_fp32_groups", _cut_groups)
         # The module's tensors are views, so a tied parameter is one that lies where another does.
         owners = {_place(model, name): name for name in flat}
         flat = {name: flat[owners[_place(model, name)]] for name in model.module if _place(model, name) in owners}
     weights = JoinedStore(module, FlatStore(flat, folder))
     trained_in = {name: module.tensors[name].dtype for name in flat}
-    files = [model.path, *(file.path for file in optimizers)]
+    files = [model.path, *files]
     return Zero(folder, weights, trained_in, model.frozen is not None, files, model.stage, model.world, model.step)
+
+
+def _masters(model: ModelFile, key: str, cut: _Cut) -> tuple[dict[str, FlatTensor], list[Path]]:
+    """The master weights, and their files."""
+    if universal.is_universal(model.path.parent):
+        found = list(universal.tensors(model))
+        return {name: tensor for name, tensor, _ in found}, [path for _, _, path in found]
+    optimizers = _read_optimizers(model, key)
+    return dict(cut(model, optimizers)), [file.path for file in optimizers]
 
 
 def _place(model: ModelFile, name: str) -> tuple[TensorInfo, int]:
@@ -101,8 +110,7 @@ def _open_partitioned(model: ModelFile) -> Zero:
     paths = folders.every_rank(folder, "model", model.world)
     models = [model, *(read_model_file(path, with_module=False) for path in paths[1:])]
     require_one_save(models, model.step)
-    optimizers = _read_optimizers(model, "fp32_flat_groups") if model.groups else []
-    masters = dict(_cut_parameters(model, optimizers))
+    masters, files = _masters(model, "fp32_flat_groups", _cut_parameters) if model.groups else ({}, [])
     flat = masters | dict(_join_fragments(models))
     aliases = {name: owner for name, owner in model.aliases.items() if owner in flat and name not in flat}
     flat |= {name: flat[owner] for name, owner in aliases.items()}
@@ -111,7 +119,7 @@ def _open_partitioned(model: ModelFile) -> Zero:
     weights = RenamedStore(joined, {name: name for name in (*model.module, *flat) if name in joined.tensors})
     trained_in = {name: model.module[name][0].dtype for name in flat if aliases.get(name, name) in masters}
     complete = model.frozen is not None and model.module.keys() <= weights.tensors.keys()
-    files = [*paths, *(file.path for file in optimizers)]
+    files = [*paths, *files]
     return Zero(folder, weights, trained_in, complete, files, 3, model.world, model.step)
 
 

@@ -66,7 +66,7 @@ def _read_metadata(path: Path) -> bytes:
         raise BridgeError(f"{backends} names the format {backend!r}. Save it with --ckpt-format torch_dist.")
     if not path.exists():
         raise BridgeError(
-            f"{path} is missing. Megatron writes it last, so the save did not finish, or a copy left out "
+            f"{path} is missing. It is written last, so the save did not finish, or a copy left out "
             "hidden files. Copy it again, or use an earlier iteration."
         )
     if size_of(path) > archive_reader.MAX_PICKLE_BYTES:

@@ -1,0 +1,61 @@
+"""Joins the files in which verl saves each rank's sharded state dict."""
+
+import re
+from pathlib import Path
+
+from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.chunks import ChunkStore, Location
+from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.fsdp.shards import parts_of
+from mcore_bridge.formats.ledger import parsed_once
+from mcore_bridge.formats.state_dict import load_table
+from mcore_bridge.mapping.boxes import Box
+from mcore_bridge.mapping.store import Store, TensorInfo
+
+_MODEL_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_(\d+)\.pt")
+_DIFFERENT_SAVES = "The files are of different saves; copy the folder again."
+
+
+def is_rank_file(path: Path) -> bool:
+    return _MODEL_FILE.fullmatch(path.name) is not None
+
+
+def holds_rank_files(folder: Path) -> bool:
+    return any(map(is_rank_file, folder.glob("model_world_size_*")))
+
+
+def every_rank(folder: Path) -> list[Path]:
+    present = sorted(path.name for path in folder.iterdir() if is_rank_file(path))
+    worlds = {int(match[1]) for match in map(_MODEL_FILE.fullmatch, present) if match}
+    if len(worlds) > 1:
+        raise BridgeError(
+            f"{folder} holds the saves of {' and of '.join(map(str, sorted(worlds)))} ranks. Move the stale one away."
+        )
+    (world,) = worlds
+    names = [f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
+    if missing := sorted(set(names) - set(present)):
+        raise BridgeError(
+            f"{folder} lacks {some_of(missing)}. Gather the files of every node into this folder, or use another save."
+        )
+    return [folder / name for name in names]
+
+
+@parsed_once
+def join_ranks(folder: Path) -> tuple[Store, list[Path]]:
+    """The whole tensors, and the files. Of a part that several ranks hold, the lowest one's is read."""
+    files = every_rank(folder)
+    tensors: dict[str, TensorInfo] = {}
+    chunks: dict[str, dict[Box, Location]] = {}
+    for file in files:
+        with parsing(file, "sharded state dict"):
+            held = {str(key): parts_of(value, f"{key} in {file}") for key, value in load_table(file).items()}
+        own = {name: parts.info for name, parts in held.items() if parts}
+        tensors = tensors or own
+        if differing := [name for name in tensors | own if tensors.get(name) != own.get(name)]:
+            raise BridgeError(f"{file} and {files[0].name} disagree on {some_of(differing)}. {_DIFFERENT_SAVES}")
+        for name, parts in held.items():
+            for box, location in parts.chunks if parts else ():
+                chunks.setdefault(name, {}).setdefault(box, location)
+    if not tensors:
+        raise BridgeError(f"{files[0]} holds no tensors. Name the folder that holds the model's files.")
+    return ChunkStore(tensors, {name: list(chunks.get(name, {}).items()) for name in tensors}, folder), files

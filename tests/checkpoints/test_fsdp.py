@@ -1,0 +1,98 @@
+"""What torch's real FSDP saved, in the folders of each trainer."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+from tests.support.adapters import peft_logits
+from tests.support.cases import Case, Tiny, by_name, out
+from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_json
+
+ACTOR, LORA = "verl/global_step_1/actor", {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "down_proj"]}
+MESHES = {
+    "tied": ("qwen2", {"fsdp": 2}),
+    "experts": ("qwen3_moe", {"fsdp": 2}),
+    "hybrid": ("qwen3", {"ddp": 2, "fsdp": 2}),
+    "with-tp": ("llama", {"fsdp": 2, "tp": 2}),
+}
+CASES = {
+    name: Case(name, "fsdp.saves_in_every_way", 2 * len(sizes), source=Tiny(variant), out=out, mesh_sizes=sizes)
+    for name, (variant, sizes) in MESHES.items()
+}
+CASES["lora"] = Case("lora", "fsdp.saves_an_adapter", 2, source=Tiny("llama"), out=out, lora=LORA)
+CASES["sharded"] = Case("sharded", "fsdp.saves_sharded_tensors", 2, source=Tiny("llama"), out=out)
+needs, on = by_name(CASES)
+
+
+@pytest.mark.parametrize("name", [on(name) for name in MESHES])
+@pytest.mark.parametrize("run", ["nested", "own-names", "flat", "slime", "trainer", "verl"])
+def test_the_weights_are_those_that_it_trained(cli, launched, tiny, tmp_path, name, run):
+    saved, base = launched(CASES[name]), [] if run == "verl" else ["--model", tiny(MESHES[name][0])]
+    result = cli.ok("convert", saved / run, tmp_path / "hf", *base, "--json").json
+    assert (result["source_format"], result["warnings"]) == ("fsdp", [])
+    assert not (tmp_path / "hf/outside_model").exists()
+    assert_same_bits(load_model(tmp_path / "hf").state_dict(), load_file(saved / "truth.safetensors"))
+    assert read_json(tmp_path / "hf/config.json")["dtype"] == "float32"
+
+
+@needs("experts")
+def test_to_megatron_and_the_other_commands(cli, launched, tmp_path):
+    run = launched(CASES["experts"]) / "verl"
+    cli.ok("convert", run, tmp_path / "mcore", "--to_mcore", "--test_convert_precision")
+    cli.ok("verify", run, tmp_path / "mcore")
+    assert cli.ok("inspect", run, "--json").json["format"] == "fsdp"
+
+
+@needs("lora")
+@pytest.mark.parametrize("run", ["verl", "trainer"])
+def test_an_adapter_is_merged_once(cli, launched, tiny, tmp_path, run):
+    saved, base = launched(CASES["lora"]), tiny("llama")
+    result = cli.ok("convert", saved / run, tmp_path / "hf", "--model", base, "--torch_dtype", "float32", "--json").json
+    assert not result["warnings"]
+    assert_close(logits_of(tmp_path / "hf"), peft_logits(base, saved / ACTOR / "lora_adapter"))
+
+
+@needs("sharded")
+def test_sharded_tensors(cli, launched, tiny, tmp_path):
+    cli.ok("convert", launched(CASES["sharded"]) / "model_world_size_2_rank_1.pt", tmp_path / "hf")
+    assert_same_bits(tmp_path / "hf", load_model(tiny("llama")).state_dict())
+
+
+@needs("tied", "experts")
+def test_rank_files_that_do_not_make_one_save(cli, launched, tmp_path):
+    actor = shutil.copytree(launched(CASES["tied"]) / ACTOR, tmp_path / "actor")
+    first, second = (actor / f"model_world_size_2_rank_{rank}.pt" for rank in range(2))
+    shutil.copy(first, second)
+    cli.refuses("convert", actor, saying="no chunk holds it")
+    shutil.copy(launched(CASES["experts"]) / ACTOR / second.name, second)
+    cli.refuses("convert", actor, saying="of different saves")
+    second.rename(actor / "model_world_size_4_rank_1.pt")
+    cli.refuses("convert", actor, saying="saves of 2 and of 4 ranks")
+    (actor / "model_world_size_4_rank_1.pt").unlink()
+    cli.refuses("convert", actor, saying=f"lacks {second.name}")
+
+
+@needs("tied")
+def test_the_optimizers_folder_is_no_model(cli, launched):
+    cli.refuses("convert", launched(CASES["tied"]) / "trainer/checkpoint-1/optimizer_0", saying="only training state")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_second_model_beside_it_must_be_chosen(cli, tiny, tmp_path):
+    state = load_model(tiny("llama")).state_dict()
+    ema = {name: tensor * 2 for name, tensor in state.items()}
+    dcp.save({"model": state, "ema": ema, "step": torch.tensor(3)}, checkpoint_id=tmp_path / "run", no_dist=True)
+    command = "convert", tmp_path / "run", tmp_path / "hf", "--model", tiny("llama")
+    cli.refuses(*command, saying="several language models")
+    cli.ok(*command, "--skip", "ema.*")
+    assert_same_bits(tmp_path / "hf", state)
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp2_moe", "accelerate_fsdp2"])
+def test_the_fixtures(cli, fixtures, tmp_path, name):
+    saved = fixtures / "optimizer" / name
+    cli.ok("convert", saved / "checkpoint", tmp_path / "hf", "--model", saved / "hf")
+    assert_same_bits(*(load_model(folder).state_dict() for folder in (tmp_path / "hf", saved / "hf")))

@@ -20,10 +20,9 @@ TENSOR, PIPELINE, EXPERT = (f"{kind}_model_parallel_size" for kind in ("tensor",
 CASES = [case for case in (*test_bridge.CASES, *test_in_the_bridge.CASES) if "options" in case.arguments]
 CASES += test_stock_loaders.SHARDED
 IN_CI = [case for case in CASES if not case.exhaustive]
-SET_BY_NO_FAMILY = {"latent.norm_eps", "no HyperConnections.learned_end"}
 # Only deepseek_v4 has these, and megatron-core does not split its attention.
 WITHOUT_TENSOR = {"OneKey", "Pools", "ChosenPools", "HashRouting", "moe.routing.sqrt_softplus"}
-WITHOUT_TENSOR |= {"HyperConnections", "HyperConnections.learned_end"}
+WITHOUT_TENSOR |= {"HyperConnections.learned_end"}
 WITHOUT_STAGES = {"BorrowedChoice", "BorrowedKeys", "LayerInputs", "Indexer.interleaved"}
 
 
@@ -45,7 +44,7 @@ def covered(cases):
 @pytest.mark.parametrize(("axis", "prefix"), [(TENSOR, ""), (PIPELINE, ""), (EXPERT, "moe")])
 def test_ci_splits_each_block(axis, prefix):
     """For a new block, add a variant that has it to `VARIANTS` and `COVERING`."""
-    wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)} - SET_BY_NO_FAMILY
+    wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)}
     split = {block for _, block, along in covered(IN_CI) if along == axis and block.startswith(prefix)}
     assert split == wanted - {PIPELINE: WITHOUT_STAGES, TENSOR: WITHOUT_TENSOR}.get(axis, set())
 
@@ -67,13 +66,14 @@ def test_the_gpu_tests_in_ci_split_each_block(function, axis, prefix):
     cases = [case for case in on_a_gpu.CASES if case.function == function and not case.exhaustive]
     cases = [case for case in cases if axis in axes(case) and "transformer_impl" not in axes(case)]
     on_engine = [case for case in cases if not beyond_engine(architecture_of(case.model))]
-    wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)} - SET_BY_NO_FAMILY
+    wanted = {block for block in possible_blocks(Architecture) if block.startswith(prefix)}
     wanted -= WITHOUT_TENSOR if axis == TENSOR else set()
     assert wanted - set().union(*map(blocks, cases)) <= {"head", "head.per_token"}
     only_local = set().union(*map(blocks, cases)) - set().union(*map(blocks, on_engine))
     sparse = {"BorrowedChoice", "Indexer", "Indexer.interleaved", "no Indexer.interleaved"}
     of_qwen4 = {"GatedStreams", "MeanIndexer", "Ngrams", "delta_net.sigmoid_gate"}
-    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before", *sparse, *of_qwen4}
+    of_glm5 = {"KimiDelta", "WeightedIndexer", "HyperConnections", "no HyperConnections.learned_end", "latent.norm_eps"}
+    assert only_local <= {"scores.cap", "multipliers.logits_cap", "norms.before", *sparse, *of_qwen4, *of_glm5}
 
 
 def test_one_card_trains_each_family():

@@ -279,6 +279,10 @@ class Architecture:
         return max((block.streams for block in self.more_blocks), default=1)
 
     @property
+    def streams_in_mtp(self) -> bool:
+        return any(block.streams > 1 for block in self.blocks_at(None))
+
+    @property
     def in_hybrid_model(self) -> bool:
         return self.hybrid or self.halved
 

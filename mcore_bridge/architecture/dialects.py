@@ -182,7 +182,7 @@ TOOLS: dict[Dialect, Tool] = {
             "exaone4": (NORMS_IN_THEIR_LINEARS,),
             "gemma3_text": (NORMS_IN_THEIR_LINEARS,),
             "gemma3": (NORMS_IN_THEIR_LINEARS, TOWER_AT_THE_TOP, PROJECTOR_IN_MEGATRON),
-            **dict.fromkeys(("qwen2_5_vl", "glm4v_moe"), (BARE_TOWER,)),
+            **dict.fromkeys(("qwen2_5_vl", "glm4v_moe", "glm5_next"), (BARE_TOWER,)),
             **dict.fromkeys(("mistral3", "kimi_k25"), (TOWER_AT_THE_TOP,)),
             **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen4_exp"), (TOWER_IN_MEGATRON,)),
             **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (SPLIT_LAYERS,)),

@@ -26,7 +26,7 @@ def letter(arch: Architecture, layer: int | None, place: Place) -> str:
     if (block := arch.block_in(place, layer)) and block.letter:
         return block.letter
     if place == "attention":
-        return ATTENTION
+        return next((block.letter for block in arch.blocks_at(layer) if block.letter and not block.replaces), ATTENTION)
     return EXPERTS if arch.has_experts(arch.layers - 1 if layer is None else layer) else MLP
 
 
@@ -66,10 +66,11 @@ def in_hybrid_model(arch: Architecture, rule: Rule) -> Rule:
     if rule.key_prefix == MEGATRON_TOWER:
         return rule
     second = rule.expert is not None or _is_of_the_mlp(rule.key)
-    if arch.halved and arch.streams > 1 and (rule.layer is not None or rule.key_prefix.endswith(f".{_IN_MTP}")):
+    in_mtp = rule.key_prefix.endswith(f".{_IN_MTP}")
+    if arch.halved and (arch.streams_in_mtp if in_mtp else arch.streams > 1 and rule.layer is not None):
         _, own, rest = rule.key.partition(_CONNECTION)  # Each of its layers is inside that layer's hyper-connection.
         rule = replace(rule, key=own + rest) if own else replace(rule, inside="inner_layer.")
-    if rule.key_prefix.endswith(f".{_IN_MTP}"):
+    if in_mtp:
         return replace(rule, key_prefix=rule.key_prefix.replace(_IN_MTP, f"mtp_model_layer.layers.{int(second)}."))
     if rule.layer is None:
         return replace(rule, key=hybrid_key(rule.key)) if rule.key.startswith(_FINAL_NORM) else rule

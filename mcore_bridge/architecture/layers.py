@@ -29,7 +29,7 @@ class Block:
     replaces: ClassVar[Place | None] = None
     # Its file in `modeling`, whose `complete_layer` and `complete_model` put it into Megatron's model.
     module: ClassVar[str | None] = None
-    # For one that takes a plain part's place: its letter in the pattern of Megatron's hybrid model, if not that part's.
+    # Its letter in the pattern of Megatron's hybrid model, for the part that it replaces or else for attention.
     letter: ClassVar[str | None] = None
     # Whether a layer with it has other parameters than one without.
     changes_parameters: ClassVar[bool] = True

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from mcore_bridge.architecture.blocks import Scope
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.layers import MTP, Block
+from mcore_bridge.architecture.sparse_attention import borrowing_layers, indexer_rules
 from mcore_bridge.mapping.rules import Rule
+
+_SIZES = ("n_heads", "head_dim", "topk", "kpool")
 
 
 @dataclass(frozen=True)
@@ -51,4 +55,35 @@ def with_mean_indexer(arch: Architecture, config: Config) -> Architecture:
         config.refuse("indexer_budget", "It must be a multiple of indexer_compress_ratio.")
     if block.dim < int(arch.head_dim * arch.rope.fraction):
         config.refuse("indexer_head_dim", "It must be at least the channels that the rope turns.")
+    return arch.with_blocks(block)
+
+
+@dataclass(frozen=True)
+class WeightedIndexer(PooledIndexer):
+    """GLM's. It is DeepSeek's without a rope, and each channel of a pool's key is a learned mix of its tokens'."""
+
+    title = "sparse latent attention over pools of tokens"
+    letter = "D"
+    reads_latents = True
+
+    def rules(self, layer: Scope) -> Iterator[Rule]:
+        yield from indexer_rules(layer, self.heads, self.dim)
+        for part, shape in (("ape", (self.pool, self.dim)), ("gate", (self.dim, layer.arch.hidden_size))):
+            name = f"indexer.index_kpool_compress_{part}"
+            yield layer.rule(f"self_attention.core_attention.{name}", layer.tensor(f"self_attn.{name}", *shape))
+
+    def megatron_args(self, arch: Architecture) -> dict[str, Any]:
+        sizes = {"n_heads": self.heads, "head_dim": self.dim, "topk": self.kept, "kpool": self.pool}
+        return {"experimental_attention_variant": "dsa"} | {f"dsa_indexer_{name}": size for name, size in sizes.items()}
+
+
+def with_weighted_indexer(arch: Architecture, config: Config) -> Architecture:
+    layers = [layer for layer in range(arch.layers) if not arch.block_in("attention", layer)]
+    config.require("index_kpool_always_select_tail", True)
+    key, borrowing = borrowing_layers(arch, config)
+    if {*borrowing} & {*layers}:
+        config.refuse(key, "Each layer with sparse attention must have an indexer of its own.")
+    block = WeightedIndexer((*layers, MTP), *(config.count(f"index_{key}") for key in _SIZES))
+    if block.kept % block.pool:
+        config.refuse("index_topk", "It must be a multiple of index_kpool.")
     return arch.with_blocks(block)

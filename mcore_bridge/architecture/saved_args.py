@@ -247,7 +247,8 @@ def _read(args: Config) -> Architecture:
 
 def _read_latent(args: Config, norm_eps: float) -> LatentAttention:
     q_rank = args.count("q_lora_rank") if args.get("q_lora_rank") else None
-    kv_rank, plain_dim, rope_dim = map(args.count, ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim"))
+    kv_rank, plain_dim = map(args.count, ("kv_lora_rank", "qk_head_dim"))
+    rope_dim = args.count("qk_pos_emb_head_dim", minimum=0)
     return LatentAttention(q_rank, kv_rank, plain_dim, rope_dim, norm_eps)
 
 

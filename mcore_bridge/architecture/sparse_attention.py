@@ -7,6 +7,7 @@ from typing import Any
 from mcore_bridge.architecture.blocks import Scope
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Architecture
+from mcore_bridge.architecture.family import layers_of_kind
 from mcore_bridge.architecture.layers import MTP, Block
 from mcore_bridge.mapping.rules import Rule
 
@@ -31,18 +32,7 @@ class Indexer(Block):
         return self.kept
 
     def rules(self, layer: Scope) -> Iterator[Rule]:
-        arch, latent = layer.arch, layer.arch.latent
-        assert latent is not None and latent.q_rank is not None
-        shapes = {
-            "wq_b.weight": (self.heads * self.dim, latent.q_rank),
-            "wk.weight": (self.dim, arch.hidden_size),
-            "k_norm.weight": (self.dim,),
-            "k_norm.bias": (self.dim,),
-            "weights_proj.weight": (self.heads, arch.hidden_size),
-        }
-        for name, shape in shapes.items():
-            key = f"self_attention.core_attention.indexer.{'linear_' * (len(shape) == 2)}{name}"
-            yield layer.rule(key, layer.tensor(f"self_attn.indexer.{name}", *shape))
+        return indexer_rules(layer, self.heads, self.dim)
 
     def megatron_args(self, arch: Architecture) -> dict[str, Any]:
         return {
@@ -65,6 +55,36 @@ class BorrowedChoice(Block):
     title = "layers that take an earlier indexer's choice"
     module = "sparse_attention"
     spans_layers = True
+
+
+def indexer_rules(layer: Scope, heads: int, dim: int) -> Iterator[Rule]:
+    arch, latent = layer.arch, layer.arch.latent
+    assert latent is not None and latent.q_rank is not None
+    shapes = {
+        "wq_b.weight": (heads * dim, latent.q_rank),
+        "wk.weight": (dim, arch.hidden_size),
+        "k_norm.weight": (dim,),
+        "k_norm.bias": (dim,),
+        "weights_proj.weight": (heads, arch.hidden_size),
+    }
+    for name, shape in shapes.items():
+        key = f"self_attention.core_attention.indexer.{'linear_' * (len(shape) == 2)}{name}"
+        yield layer.rule(key, layer.tensor(f"self_attn.indexer.{name}", *shape))
+
+
+def borrowing_layers(arch: Architecture, config: Config) -> tuple[str, list[int]]:
+    """The layers that GLM's config gives no indexer of their own, and the key that says so."""
+    key = "indexer_types" if config.get("indexer_types") else "index_topk_pattern"
+    if isinstance(pattern := config.get(key), str):
+        config = config.overridden(**{key: [{"F": "full", "S": "shared"}.get(letter) for letter in pattern]})
+    borrowing = layers_of_kind(arch, config, key, ("shared", "full"))
+    if borrowing is None:
+        period, offset = (
+            config.count("index_topk_freq", 1, minimum=0) or 1,
+            config.count("index_skip_topk_offset", 2, minimum=0),
+        )
+        borrowing = [layer for layer in range(offset, arch.layers) if (layer - offset + 1) % period]
+    return key, borrowing
 
 
 def with_indexer(arch: Architecture, config: Config, interleaved: bool, borrowing: Sequence[int] = ()) -> Architecture:

@@ -1,7 +1,7 @@
 """Hyper-connections: several residual streams, which attention and the MLP each mix, read and write."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -20,6 +20,7 @@ class HyperConnections(Block):
     count: int
     iterations: int  # of Sinkhorn's, which make the mixing doubly stochastic
     learned_end: bool  # whether gates join the streams after the last layer, and not their mean
+    wide_matrices: bool = field(default=True, compare=False)  # float32 in any model's files, as its vectors are
 
     title = "hyper-connections"
     needs = (0, 21)
@@ -38,7 +39,8 @@ class HyperConnections(Block):
                 **{f"alpha_{part}": scales.rows(row, 1) for row, part in enumerate(("pre", "post", "res"))},
             }
             for key, window in parts.items():
-                yield layer.rule(f"{ours}_hyper_connection.{key}", window, never_rounded=True)
+                kept = self.wide_matrices or len(window.shape) == 1
+                yield layer.rule(f"{ours}_hyper_connection.{key}", window, never_rounded=kept)
 
     def model_rules(self, model: Scope, prefix: str) -> Iterator[Rule]:
         yield from self.end_rules(replace(model, prefix=prefix), "decoder.")
@@ -62,11 +64,13 @@ class HyperConnections(Block):
 
 
 def with_hyper_connections(arch: Architecture, config: Config, learned_end: bool) -> Architecture:
+    """DeepSeek's have a `learned_end`. GLM's have neither that, nor float32 matrices, nor a part in MTP."""
     config.require("hc_eps", 1e-6)
     if learned_end:
         config.require("rms_norm_eps", 1e-6)  # Megatron adds it to those gates, where transformers adds hc_eps.
     sizes = config.count("hc_mult", 4), config.count("hc_sinkhorn_iters", 20)
-    return arch.with_blocks(HyperConnections((*range(arch.layers), MTP), *sizes, learned_end))
+    layers = (*range(arch.layers), *[MTP] * learned_end)
+    return arch.with_blocks(HyperConnections(layers, *sizes, learned_end, wide_matrices=learned_end))
 
 
 class MtpOnStreams(MtpNames):

@@ -22,13 +22,13 @@ class VisionFamily(Family):
     section = "text_config"
     prefix = "model.language_model."
     # The families that the language model may be of, and is written as when it is alone. The first is the default.
-    # With several, the config chooses, and that one becomes a base of the family.
+    # With several, the config chooses, and that one becomes a base of the family. With none, it is never alone.
     decoders: ClassVar[tuple[type[Family], ...]]
     # Whether transformers ties the embeddings if only the language model's own section asks for it.
     section_may_tie: ClassVar[bool] = False
 
     def for_config(self, config: Config) -> Family:
-        if len(self.decoders) == 1:
+        if len(self.decoders) <= 1:
             return self
         text, by_type = config.section(str(self.section)), {kind.model_type: kind for kind in self.decoders}
         text.insist("model_type", *by_type)

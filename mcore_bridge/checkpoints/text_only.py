@@ -38,6 +38,10 @@ def language_model_of(source: Checkpoint) -> Checkpoint:
     whole, account = source.model, source.account
     if not isinstance(whole.family, VisionFamily):
         raise BridgeError(f"{source.path} is a {whole.family.model_type} model, with no tower. Drop --text_only.")
+    if not whole.family.decoders:
+        raise BridgeError(
+            f"transformers cannot load a {whole.family.model_type} model without its tower. Drop --text_only."
+        )
     config = config_alone(source.description)
     description = _without_processor(replace(source.description.with_config(config), as_trained=None), account)
     account.notes.append(f"The output is the language model alone, as {config['model_type']}.")

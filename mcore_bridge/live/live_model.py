@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from mcore_bridge.architecture.streams import HyperConnections
 from mcore_bridge.checkpoints.megatron import common_state
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.checksum import Seen
@@ -106,6 +107,8 @@ class LiveModel:
         layout = LiveLayout(rules, holdings, self._ranks.rank)
         if not isinstance(self.chunks[0], CheckedModel):  # In one that we built, each dtype is meant.
             layout.export_in_main_dtype(MADE_IN_FLOAT32)
+        if any(isinstance(block, HyperConnections) and not block.wide_matrices for block in self.model.arch.blocks):
+            layout.export_in_main_dtype((".mapping_proj.weight",))  # Megatron holds them in float32 regardless.
         return layout
 
     def layout_for(self, fused_experts: bool) -> LiveLayout:

@@ -68,7 +68,8 @@ def layers_with(block: Block, model: Any, place: Place = "attention") -> Iterato
             yield index, getattr(layer, "inner_layer", layer)
     for outer in model.mtp.layers if MTP in block.layers and getattr(model, "mtp_process", False) else ():
         layer = getattr(outer, "mtp_model_layer", None) or outer.transformer_layer  # The second is 0.16's name.
-        yield None, layer.layers[half].inner_layer if arch.halved else layer
+        layer = layer.layers[half] if arch.halved else layer
+        yield None, getattr(layer, "inner_layer", layer)
 
 
 def _functions(name: str, blocks: Iterable[Block]) -> Iterator[Callable[..., Any]]:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.ssm import mamba_block
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 
@@ -26,6 +27,7 @@ from mcore_bridge.modeling import absent
 from mcore_bridge.modeling.arrangement import Arrangement
 from mcore_bridge.modeling.blocks import Layer
 from mcore_bridge.modeling.inputs import CheckedModel, run_checked
+from mcore_bridge.modeling.vision import WithTower
 
 try:
     from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -67,13 +69,32 @@ def build_hybrid(config: TransformerConfig, block: Any, mtp_block_spec: Any, arc
             for outer in (spec.submodules for spec in mtp_block_spec.layer_specs):
                 outer.e_proj = outer.eh_proj  # These two take its place where there are several streams.
                 outer.h_proj = _LinearOfStreams if outer.eh_proj is ColumnParallelLinear else outer.eh_proj
+            for outer in mtp_block_spec.layer_specs if arch.streams > 1 and not arch.streams_in_mtp else ():
+                outer.module, outer.params = _OnOneStream, {"kind": MultiTokenPredictionLayer}
         options["hybrid_layer_pattern"] = _with_stages(arch, config)
     else:
         options["hybrid_override_pattern"] = hybrid.pattern(arch)
         del options["vp_stage"]
     # Version 0.16 knows no other final norm than Transformer Engine's.
     with nullcontext() if _IS_NEWER else mock.patch.object(mamba_block, "TENorm", block.layer_norm):
-        return CheckedHybridModel(config, spec, **options)
+        kind = partial(HybridWithTower, tower=arch.tower) if arch.tower else CheckedHybridModel
+        model = kind(config, spec, **options)
+    if model.mtp_process and arch.streams > 1 and not arch.streams_in_mtp:
+        model.mtp.register_forward_pre_hook(_without_streams, with_kwargs=True)
+    return model
+
+
+class _OnOneStream:
+    """Megatron would give a layer for multi-token prediction hyper-connections wherever the decoder has them."""
+
+    def __new__(cls, kind: type, config: TransformerConfig, **options: Any) -> Any:
+        plain = copy.copy(config)
+        plain.enable_mhc_connections = False
+        return kind(plain, **options)
+
+
+def _without_streams(_block: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args, kwargs | {"mhc_multistream": None}
 
 
 def _stack(specs: Sequence[Any], config: TransformerConfig | None = None) -> Any:
@@ -121,9 +142,12 @@ class CheckedHybridModel(HybridModel):
 
     @wraps(HybridModel.forward)  # Trainers read its signature.
     def forward(self, *args: Any, arrangement: Arrangement | None = None, loss_mask: Any = None, **kwargs: Any) -> Any:
-        inputs = dict(list(_FORWARD.bind(self, *args, **kwargs).arguments.items())[1:])
+        inputs = self.name_inputs(*args, **kwargs)
         run: Callable[..., Any] = self._run_newer if _IS_NEWER else self._run_older
         return run_checked(self, run, inputs | {"loss_mask": loss_mask}, arrangement)
+
+    def name_inputs(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return dict(list(_FORWARD.bind(self, *args, **kwargs).arguments.items())[1:])
 
     def _run_newer(self, **inputs: Any) -> Any:
         inputs.setdefault("compute_mtp_loss", inputs.get("labels") is not None or torch.is_grad_enabled())
@@ -134,6 +158,10 @@ class CheckedHybridModel(HybridModel):
             ranks = self.pg_collection.tp  # `GPTModel` splits this mask where it embeds the tokens.
             inputs["padding_mask"] = inputs["padding_mask"].chunk(ranks.size(), 1)[ranks.rank()]
         return super().forward(**inputs)
+
+
+class HybridWithTower(WithTower, CheckedHybridModel):
+    pass
 
 
 class GptWithHybridKeys(CheckedModel):

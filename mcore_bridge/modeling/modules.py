@@ -56,6 +56,27 @@ def whole_linear(inputs: int, outputs: int, config: Any, kind: type = torch.nn.L
     return replicated(linear, config)
 
 
+class DuplicatedLinear(torch.nn.Module):
+    """As Transformer Engine's layer of which each tensor-parallel rank has all."""
+
+    def __init__(self, inputs: int, outputs: int, config: Any, init_method: Any, **_: Any) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+        if config.perform_initialization:
+            init_method(self.weight)
+        # Tells Megatron to sum this gradient over the ranks that share the sequence.
+        vars(self.weight).update(sequence_parallel=config.sequence_parallel)
+
+    def forward(self, values: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.nn.functional.linear(values, self.weight), None
+
+    def get_extra_state(self) -> None:
+        """Megatron's own layer saves such an object, and so asks for one."""
+
+    def set_extra_state(self, state: Any) -> None:
+        pass
+
+
 def soft_cap(values: torch.Tensor, cap: float) -> torch.Tensor:
     return torch.tanh(values / cap) * cap
 

@@ -25,10 +25,22 @@ def complete_model(block: Indexer | BorrowedChoice, model: Any, arch: Architectu
             layer.self_attention.register_forward_pre_hook(hook, with_kwargs=True)
         return
     for _, layer in layers_with(block, model):
-        core = layer.self_attention.core_attention
-        core.indexer = IndexerModule(block, layer.config)
-        core.sharded_state_dict = partial(_sharded_state, core, model.pg_collection.tp)
+        add_indexer(layer, IndexerModule(block, layer.config), model)
         layer.self_attention.register_forward_pre_hook(_with_choice, with_kwargs=True)
+
+
+def add_indexer(layer: Any, indexer: torch.nn.Module, model: Any) -> None:
+    core = layer.self_attention.core_attention
+    core.indexer = indexer
+    core.sharded_state_dict = partial(_sharded_state, core, model.pg_collection.tp)
+
+
+def query_latents(attention: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """Those of all tokens, after their norm."""
+    latent = attention.linear_q_down_proj(hidden)[0]
+    if latent.shape[-1] < attention.config.q_lora_rank:
+        latent = tensor_parallel.gather_from_tensor_model_parallel_region(latent)
+    return attention.q_layernorm(latent)
 
 
 def doubts(block: Indexer | BorrowedChoice) -> Iterator[str]:
@@ -39,7 +51,7 @@ def doubts(block: Indexer | BorrowedChoice) -> Iterator[str]:
 class IndexerModule(torch.nn.Module):
     """Scores each key for each query. No gradient reaches it, in transformers either."""
 
-    def __init__(self, block: Indexer, config: Any) -> None:
+    def __init__(self, block: Any, config: Any) -> None:
         super().__init__()
         self.block = block
         with_mean = copy.copy(config)
@@ -87,13 +99,11 @@ def _with_choice(attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     if cache:
         raise BridgeError(f"The indexer has no cache, so generation ends at {kept:,} tokens. Serve an export for more.")
-    latent = attention.linear_q_down_proj(hidden)[0]
-    if latent.shape[-1] < config.q_lora_rank:
-        latent = tensor_parallel.gather_from_tensor_model_parallel_region(latent)
+    latent = query_latents(attention, hidden)
     if config.sequence_parallel:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
     angles = attention.rotary_pos_emb(length)
-    scores = indexer(hidden, attention.q_layernorm(latent), *angles if isinstance(angles, tuple) else (angles, 1.0))
+    scores = indexer(hidden, latent, *angles if isinstance(angles, tuple) else (angles, 1.0))
     mask = kwargs["attention_mask"]
     mask = scores.new_ones(1, 1, length, length, dtype=torch.bool).triu_(1) if mask is None else mask
     chosen = scores.masked_fill_(mask.all(1), -torch.inf).topk(kept).indices

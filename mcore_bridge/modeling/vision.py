@@ -1,9 +1,9 @@
-"""A `GPTModel` with transformers' own vision tower on its first stage."""
+"""A language model with transformers' own vision tower on its first stage."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -20,8 +20,12 @@ Images = Mapping[str, torch.Tensor]
 IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "image_position_ids")
 
 
-class VisionLanguageModel(CheckedModel):
-    """A language model with a vision tower.
+# It needs only what `GPTModel` shares with the hybrid model.
+_LanguageModel = CheckedModel if TYPE_CHECKING else object
+
+
+class WithTower(_LanguageModel):  # type: ignore[misc, valid-type]
+    """Adds a vision tower to the language model that follows it among a class's bases.
 
     `forward` takes `images`, what the model's processor returns, on every pipeline stage.
     """
@@ -135,6 +139,10 @@ class VisionLanguageModel(CheckedModel):
         """Its backward gathers, so every rank's copy of the tower gets the whole gradient."""
         values, split = values.contiguous(), self.config.sequence_parallel
         return tensor_parallel.scatter_to_sequence_parallel_region(values) if split else values
+
+
+class VisionLanguageModel(WithTower, CheckedModel):
+    pass
 
 
 def _require_tokens_for(made: int, marked: torch.Tensor) -> None:

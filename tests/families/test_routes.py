@@ -78,6 +78,7 @@ def test_an_adapter_on_all_linears_merges_as_in_peft(cli, tiny, tmp_path, varian
 @pytest.mark.parametrize("variant", each_family("sarvam_moe", "gemma4_text"))
 def test_an_adapter_goes_to_megatron_and_back(cli, tiny, tmp_path, variant):
     modules = r"(?!.*_tower).*\.(layers|h)\.\d+\.(\w*att\w*|mixer)\.([qkvog]_proj|q_[ab]_proj|wqkv|wo|c_attn)"
+    modules = modules.replace("[qkvog]", "o") if variant == "glm5_next" else modules  # Its delta attention has parts.
     adapter = save_adapter(tmp_path / "adapter", tiny(variant), target_modules=modules)
     alone = "--merge_lora", "false"
     cli.ok("convert", adapter, tmp_path / "mcore", "--to_mcore", "--model", tiny(variant), *alone)

@@ -13,7 +13,7 @@ from tests.support.torchrun import ROOT
 from tests.support.variants.sizes import YARN
 
 PYTHON = os.environ.get("TRANSFORMERS4_PYTHON")
-ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25", "nemotron_h", "deepseek_v4", "qwen4_exp")
+ONLY_IN_5 = ("glm4_moe_lite", "minimax_m2", "qwen3_5", "kimi_k25", "nemotron_h", "deepseek_v4", "qwen4_exp", "glm5")
 ONLY_IN_5 += ("deepseek_v32", "exaone_moe", "gemma4", "glm_moe_dsa", "hy_v3", "ministral3", "step3p5", "sarvam")
 ONLY_IN_5 += ("bailing_moe", "internlm", "mimo", "nemotron_nas")  # Or in neither, with code of their own.
 # Within what the code of 4.57 can compute; docs/formats.md has the list.

@@ -92,6 +92,8 @@ def all_projections(model):
     if model.config.model_type in ("nemotron_h", "falcon_h1"):  # peft refuses their mixers' last layer.
         modules = [name for name in modules if not name.endswith(".out_proj")]
     modules = [name for name in modules if not name.endswith(".o_a_proj")]  # DeepSeek-V4's is no plain linear layer.
+    if model.config.model_type == "glm5_next":  # Megatron keeps these of its delta attention as parts of one layer.
+        modules = [name for name in modules if not name.endswith((".q_proj", ".k_proj", ".v_proj"))]
     if model.config.model_type == "step3p5":  # Its adapters have the names of its own code, which transformers lacks.
         return {"target_modules": "|".join(name for name in modules if "experts" not in name)}
     experts = {name.partition(".experts.")[2] for name, p in inside.items() if ".experts." in name and p.ndim == 3}
@@ -144,6 +146,8 @@ ON_TWO = [
     *(sees(variant, "tp2-sequence", TP2 | SEQUENCE) for variant in TOWERS),
     case("gpu.trains_as_when_whole", Tiny("deepseek_v3-mtp"), "tp2", TP2),
     case("gpu.trains_as_when_whole", Tiny("qwen4_exp_text-drafting"), "tp2", TP2, exhaustive=True),
+    case("gpu.trains_as_when_whole", Tiny("glm5_next-drafting"), "tp2", TP2, exhaustive=True),
+    trains(Tiny("glm5_next-drafting"), "tp2-recomputed", TP2 | RECOMPUTED, exhaustive=True),
     trains(Tiny("qwen4_exp_text-drafting"), "tp2-recomputed", TP2 | RECOMPUTED),
     *(kind(model, "ep2", EP2) for kind in (*KINDS, packs) for model in MOE),
     case("gpu.exports_through_the_gpu", Tiny("qwen3_moe"), "ep2", EP2),

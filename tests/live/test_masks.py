@@ -30,7 +30,7 @@ IDS = tokens(20) % 200  # None is an image's token.
 LENGTHS = [8, 12]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS]).expand_as(IDS)
 CAUSAL = ~torch.ones(1, 1, 20, 20, dtype=torch.bool).tril()
-RECURRENT_KEYS = {"linear_num_key_heads", "mamba_num_heads", "mamba_n_heads", "o_groups"}
+RECURRENT_KEYS = {"linear_num_key_heads", "mamba_num_heads", "mamba_n_heads", "o_groups", "linear_num_heads"}
 RECURRENT = [name for name in FAMILY_VARIANTS if VARIANTS[name].keys() & RECURRENT_KEYS]
 WINDOWED = [name for name in VARIANTS if "sliding_window" in VARIANTS[name] and "o_groups" not in VARIANTS[name]]
 
@@ -98,7 +98,7 @@ def test_a_recurrent_block_takes_only_masks_that_change_nothing(tiny, variant):
     padding = torch.arange(20) >= 8
     with loaded(tiny(variant)) as model:
         for mask in (PACKED, CAUSAL | padding.flip(0)):
-            with pytest.raises(BridgeError, match=r"(delta net|Mamba mixer|one key).* carries"):
+            with pytest.raises(BridgeError, match=r"(delta net|delta attention|Mamba mixer|one key).* carries"):
                 model(IDS, None, mask)
         for mask in (CAUSAL, CAUSAL | padding):
             assert_close(logits(model, IDS, None, mask)[:, :8], each_alone(tiny(variant))[:, :8])

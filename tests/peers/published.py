@@ -11,6 +11,7 @@ from tests.support.models import SIZES, edit_json, edit_tensors, read_json, read
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "rope_theta": 500.0}
+DELTA_ATTENTION = {"num_heads": 6, "head_dim": 10, "short_conv_kernel_size": 4}
 # The peers read these, and transformers 5 does not save them.
 KEYS = {
     **dict.fromkeys(("deepseek_v3", "deepseek_v32"), SIGMOID),
@@ -24,6 +25,7 @@ KEYS = {
     | {"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1], "layernorm_epsilon": 1e-3}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "partial_rotary_factor": 0.334},
     "glm4v_moe": {"use_qk_norm": False},
+    "glm5_next": {"scoring_func": "sigmoid", "linear_attn_config": DELTA_ATTENTION},
     "minimax_m2": {
         "use_qk_norm": True,
         "qk_norm_type": "per_layer",

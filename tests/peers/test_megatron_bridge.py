@@ -29,6 +29,7 @@ from tests.support.variants.vision import SIGLIP
 pytestmark = [pytest.mark.peers, pytest.mark.slow, pytest.mark.xdist_group("megatron-bridge")]
 
 COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)")
+IN_FLOAT32 = re.compile(r"\.hc_(attn|ffn)_|compress_ape")  # It saves these so, and all of Qwen4-Exp.
 DIALECT = "--dialect", "megatron-bridge"
 MTP = {"mtp_num_hidden_layers": 1}
 MINISTRALS_YARN = {"factor": 16.0, "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
@@ -61,7 +62,7 @@ MAMBA = ["nemotron_h", "nemotron_h-latent", "falcon_h1-normed"]  # No config is 
 PLAIN = ["hy_v3", "exaone_moe", "mimo-mtp", "bailing_moe-mtp", "sarvam_moe", "sarvam_mla"]  # Nor for these.
 # Our run_config.yaml cannot give its model of these.
 PRETRAINED = ["exaone4", "ernie4_5_moe", "glm_moe_dsa", "mimo_v2_flash", "gemma4_text", "gemma4_text-moe"]
-PRETRAINED += ["gemma4", "gemma4-moe", "qwen4_exp_text", "qwen4_exp"]
+PRETRAINED += ["gemma4", "gemma4-moe", "qwen4_exp_text", "qwen4_exp", "glm5_next"]
 LARGEST = ["deepseek_v4-drafting"]
 
 
@@ -110,7 +111,8 @@ def test_both_ways_where_it_builds_the_model_itself(megatron_bridge, model, cli,
     megatron_bridge("import_ckpt", hf=hf, out=theirs)
     base = ("--model", hf) if variant == "ernie4_5_moe" else ()  # It routes by the sigmoid, which is another model.
     cli.ok("convert", theirs, tmp_path / "by-us", *base)
-    assert_same_bits(tmp_path / "by-us", in_float32(plain) if "qwen4" in variant else plain)  # So it holds those.
+    wide = {name: t for name, t in plain.items() if "qwen4" in variant or IN_FLOAT32.search(name)}
+    assert_same_bits(tmp_path / "by-us", plain | in_float32(wide))
 
     assert cli.ok("convert", hf, ours, *DIALECT, "--json").json["warnings"]
     megatron_bridge("load_as_pretrained", hf=hf, checkpoint=ours, out=tmp_path / "by-it")

@@ -80,7 +80,8 @@ MODULES = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Modules(hybrid=_QWEN35)),
 }
 # It has modules of its own for these, which it builds from the Hugging Face config, and our file does not name.
-ONLY_AS_PRETRAINED = ("exaone4", "gemma4", "gemma4_text", "glm_moe_dsa", "mimo_v2_flash", "qwen4_exp", "qwen4_exp_text")
+ONLY_AS_PRETRAINED: tuple[str, ...] = ("exaone4", "gemma4", "gemma4_text", "glm_moe_dsa", "glm5_next", "mimo_v2_flash")
+ONLY_AS_PRETRAINED += ("qwen4_exp", "qwen4_exp_text")
 # The configs whose class tells the family: that of a model without experts, and that of one with them.
 FAMILIES_OF_CONFIGS = {_QWEN35.config: ("qwen3_5_text", "qwen3_5_moe_text")}
 # Providers with this in their name apply these settings in layers of their own, and do not mean what Megatron's do.

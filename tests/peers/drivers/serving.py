@@ -26,6 +26,8 @@ def without_fla():
     for module in (package, *(getattr(package, name) for name in ("common", "gdn") if hasattr(package, name))):
         module.HAVE_FLA, module.chunk_gated_delta_rule = True, NotImplemented
         module.l2norm = lambda x, dim=-1, eps=1e-6: x * torch.rsqrt(x.square().sum(dim, keepdim=True) + eps)
+    if kda := getattr(package, "kda", None):
+        kda.HAVE_FLA, kda.HAVE_FLA_KDA, kda.chunk_kda = True, True, NotImplemented
 
 
 def with_published_code():

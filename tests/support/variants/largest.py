@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.variants.maker import Maker
-from tests.support.variants.sizes import DELTA_NET, MROPE, SHARED, YARN, rope
-from tests.support.variants.vision import QWEN35_VISION
+from tests.support.variants.sizes import DELTA_NET, MROPE, SHARED, SIGMOID, YARN, rope
+from tests.support.variants.vision import QWEN35_VISION, QWEN_TOWER
 
 SEPARATOR = 94  # twice among a test's tokens
 # A test's 16 tokens are four small pools, of which the indexer keeps two. With many heads, none of its scores tie at 0.
@@ -26,6 +26,14 @@ QWEN4_SETTINGS |= {"ple_conv_kernel_size": 3, "make_ngram_vocab_size_divisible_b
 QWEN4_SETTINGS |= {"layer_types": ["linear_attention"] * 2 + ["indexed_attention"] * 2, "ple_layer_ids": [1, 2]}
 QWEN4_SETTINGS |= rope(**YARN, partial_rotary_factor=0.5)
 QWEN4_VISION = QWEN4 | QWEN35_VISION | rope(**MROPE, partial_rotary_factor=0.25)
+GLM5 = {"vision_config": QWEN_TOWER | {"projection_intermediate_size": 20}, "pad_token_id": None}
+GLM5 |= {"num_key_value_heads": 8, "q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 10, "v_head_dim": 14}
+GLM5 |= {"index_n_heads": 24, "index_head_dim": 8, "index_topk": 6, "index_kpool": 3, "linear_num_heads": 6}
+GLM5 |= {"linear_head_dim": 10, "n_routed_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 12}
+GLM5_SETTINGS = SIGMOID | {"hc_mult": 3, "hc_sinkhorn_iters": 4, "swiglu_limit": 1.5, "num_nextn_predict_layers": 1}
+GLM5_SETTINGS |= {"layer_types": ["linear_attention", "full_attention"] * 2}
+GLM5_SETTINGS |= {"mlp_layer_types": ["dense", *["sparse"] * 3]}
+GLM5_SETTINGS |= {"linear_attn_config": {"num_heads": 4, "short_conv_kernel_size": 3, "gate_lower_bound": -2.0}}
 
 
 def random_like(name, shape, dtype, generator):
@@ -94,6 +102,31 @@ class Qwen4(Maker):
         save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
 
+class Glm5Next(Maker):
+    saves_mtp = True
+    FLOAT32 = re.compile(r"hc_\w+_(base|scale)|A_log|dt_bias")
+
+    def save(self, model, folder):
+        """Its layer for multi-token prediction is like the last one, but for the hyper-connections."""
+        super().save(model, folder)
+        tensors, config = load_file(folder / "model.safetensors"), model.config.text_config
+        last, after = (f"model.language_model.layers.{config.num_hidden_layers - back}." for back in (1, 0))
+        shapes = {n.removeprefix(last): t.shape for n, t in tensors.items() if n.startswith(last) and ".hc_" not in n}
+        hidden, generator = config.hidden_size, torch.Generator().manual_seed(2)
+        shapes |= {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+        shapes["eh_proj.weight"] = hidden, 2 * hidden
+        for name, shape in shapes.items() if getattr(config, "num_nextn_predict_layers", 0) else ():
+            tensors[after + name] = random_like(name, shape, model.dtype, generator)
+        tensors = {n: t.float() * 1.001 if self.FLOAT32.search(n) else t.clone() for n, t in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    def load(self, folder, config, *args, **options):
+        """transformers passes over that layer only under the release's number."""
+        model, info = super().load(folder, config, *args, **options)
+        after = f".layers.{model.config.text_config.num_hidden_layers}."
+        return model, info | {"unexpected_keys": [key for key in info["unexpected_keys"] if after not in key]}
+
+
 VARIANTS = {
     "deepseek_v4": V4,
     "deepseek_v4-drafting": V4 | V4_SETTINGS | {"num_nextn_predict_layers": 1},
@@ -101,7 +134,9 @@ VARIANTS = {
     "qwen4_exp_text-drafting": QWEN4 | QWEN4_SETTINGS | {"mtp_num_hidden_layers": 1},
     "qwen4_exp": QWEN4_VISION,
     "qwen4_exp-drafting": QWEN4_VISION | {"mtp_num_hidden_layers": 1},
+    "glm5_next": GLM5,
+    "glm5_next-drafting": GLM5 | GLM5_SETTINGS,
 }
-COVERING = ["deepseek_v4-drafting", "qwen4_exp_text-drafting"]
-ONLY_IN_NEWER = ("deepseek_v4",)  # megatron-core 0.21 builds them
-MAKERS = {"deepseek_v4": DeepseekV4(), "qwen4_exp": Qwen4(), "qwen4_exp_text": Qwen4()}
+COVERING = ["deepseek_v4-drafting", "qwen4_exp_text-drafting", "glm5_next-drafting"]
+ONLY_IN_NEWER = ("deepseek_v4", "glm5_next")  # megatron-core 0.21 builds them
+MAKERS = {"deepseek_v4": DeepseekV4(), "qwen4_exp": Qwen4(), "qwen4_exp_text": Qwen4(), "glm5_next": Glm5Next()}

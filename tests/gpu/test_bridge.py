@@ -10,7 +10,7 @@ from mcore_bridge.modeling.engine import default_spec, engine_obstacle
 from tests.gpu.cards import needs_cards
 from tests.support.adapters import save_adapter
 from tests.support.blocks import architecture_of, has_stages, has_tensor_parallelism
-from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out, packable
+from tests.support.cases import EP2, ETP1, PP2, TP2, Case, Tiny, out, packable, thinned
 from tests.support.models import COVERING, FAMILY_VARIANTS, load_model, parallel_sizes
 
 SEQUENCE, LOCAL = {"sequence_parallel": True}, {"transformer_impl": "local"}
@@ -111,7 +111,7 @@ TOWERS += ["qwen2_vl"]
 ON_ONE = [
     *(kind(model, "one", {}, exhaustive=True) for kind in KINDS for model in MODELS),
     *(trains(model, "one", {}, exhaustive=True) for model in OTHER_FAMILIES),
-    *(learns(model, "one", {}, supported=number % 2) for number, model in enumerate(MODELS)),
+    *thinned(learns(model, "one", {}, supported=number % 2) for number, model in enumerate(MODELS)),
     *(learns(Tiny(variant), "compiled", {}, compiled=True, exhaustive=True) for variant in ("gpt_oss", "qwen3_next")),
     *(
         kind(WIDE, f"wide{name}", spec)
@@ -137,7 +137,7 @@ ON_TWO = [
         for kind in (trains, adapts)
         for variant in ("gpt2", "gemma3_text", "qwen3_5_text")
     ),
-    *(packs(model, "tp2", TP2) for model in BY_TENSOR),
+    *thinned(packs(model, "tp2", TP2) for model in BY_TENSOR),
     packs(Tiny("qwen3_moe"), "tp2", TP2, function="scores_tokens"),
     trains(Tiny("qwen3_5_text"), "tp2", TP2),
     trains(Tiny("deepseek_v3"), "tp2-local", TP2 | LOCAL),
@@ -149,12 +149,13 @@ ON_TWO = [
     case("gpu.trains_as_when_whole", Tiny("glm5_next-drafting"), "tp2", TP2, exhaustive=True),
     trains(Tiny("glm5_next-drafting"), "tp2-recomputed", TP2 | RECOMPUTED, exhaustive=True),
     trains(Tiny("qwen4_exp_text-drafting"), "tp2-recomputed", TP2 | RECOMPUTED),
-    *(kind(model, "ep2", EP2) for kind in (*KINDS, packs) for model in MOE),
+    *(kind(model, "ep2", EP2) for kind in KINDS for model in MOE),
+    *thinned(packs(model, "ep2", EP2) for model in MOE),
     case("gpu.exports_through_the_gpu", Tiny("qwen3_moe"), "ep2", EP2),
     never_stale(WIDE, "ep2-wide", EP2),
     *(kind(Tiny("qwen3_moe"), "tp2-ep2-etp1", TP2 | EP2 | ETP1) for kind in (trains, adapts)),
     *(kind(Tiny("qwen2"), "pp2", PP2) for kind in (trains, loads)),
-    *(packs(model, "pp2", PP2) for model in MODELS if has_stages(model.variant)),
+    *thinned(packs(model, "pp2", PP2) for model in MODELS if has_stages(model.variant)),
     trains_new_rows(Tiny("qwen2"), "pp2", PP2),
     resumes(Tiny("deepseek_v3"), "tp2-to-ep2", TP2, then=EP2, ddp=SPLIT),
     resumes(Tiny("qwen3_moe"), "pp2-to-local", PP2, then=TP2 | LOCAL),

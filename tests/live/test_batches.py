@@ -12,7 +12,7 @@ from mcore_bridge import Bridge, BridgeError
 from mcore_bridge.modeling.vision import with_sample_image
 from tests.support import training
 from tests.support.blocks import has_stages, has_tensor_parallelism
-from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out, packable
+from tests.support.cases import EP2, PP2, TP2, VPP2, Case, Tiny, out, packable, thinned
 from tests.support.models import (
     COVERING,
     assert_close,
@@ -39,9 +39,9 @@ def case(function, variant, layout, options, suffix="", **more):
 
 
 CASES = [
-    *(case("trains_packed", variant, "one", {}, exhaustive=left_out) for variant, left_out in each_family()),
+    *thinned(case("trains_packed", variant, "one", {}, exhaustive=left_out) for variant, left_out in each_family()),
     *(case("trains_packed", variant, "tp2", TP2) for variant in filter(has_tensor_parallelism, COVERING)),
-    *(case("trains_packed", variant, "pp2", PP2) for variant in filter(has_stages, COVERING)),
+    *thinned(case("trains_packed", variant, "pp2", PP2) for variant in filter(has_stages, COVERING)),
     *(case("trains_packed", variant, "ep2", EP2) for variant in WITH_EXPERTS),
     case("trains_packed", "gpt2", "tp2-sequence", TP2 | SEQUENCE),
     case("trains_packed", "qwen3", "vpp2", PP2 | VPP2),

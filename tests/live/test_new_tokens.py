@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
 from tests.support.blocks import has_tensor_parallelism
-from tests.support.cases import EP2, PP2, TP2, Case, Tiny, out
+from tests.support.cases import EP2, PP2, TP2, Case, Tiny, out, thinned
 from tests.support.models import (
     COVERING,
     assert_close,
@@ -46,7 +46,7 @@ CASES = [
     rows("tp2-sequence-tied", "gemma3_text", TP2 | SEQUENCE, NEW),
     rows("pp2-tied", "qwen2", PP2, NEW[5:]),
     rows("pp2-mtp", "deepseek_v3-mtp", PP2, BOTH),
-    *(stream(variant, "tp2", TP2) for variant in filter(has_tensor_parallelism, COVERING)),
+    *thinned(stream(variant, "tp2", TP2) for variant in filter(has_tensor_parallelism, COVERING)),
     stream("qwen2", "pp2", PP2),
     stream("deepseek_v3-mtp", "pp2", PP2),
     stream("mixtral", "ep2", EP2),

@@ -77,3 +77,14 @@ def by_name(cases):
 def packable(variant):
     """The tiny model, with settings under which a row may hold several documents."""
     return Tiny(variant, **WITHIN_REACH.get(variant, {}))
+
+
+_TELLING = ("deepseek_v3-mtp", "gemma4_text", "gpt2", "gpt_oss", "nemotron_h-latent", "qwen3_5_moe", "qwen3_vl_moe")
+
+
+def thinned(cases):
+    """For a suite whose result few blocks can change: CI keeps the models that have those."""
+    cases = list(cases)
+    for case in cases:
+        case.exhaustive |= case.model.variant not in _TELLING
+    return cases

@@ -36,7 +36,7 @@ class Mamba(Block):
     title = "Mamba mixer"
     replaces: ClassVar[Place | None] = "attention"
     module = "mamba"
-    letter = "M"
+    letter: ClassVar[str | None] = "M"
     recurrent = True
 
     @property
@@ -97,6 +97,7 @@ class MambaBesideAttention(Mamba):
 
     title = "Mamba mixer beside attention"
     replaces = None
+    letter = None  # Megatron builds its layer as one of attention.
 
     def rules(self, layer: Scope) -> Iterator[Rule]:
         yield from layer.norm("norm.", self.norm)

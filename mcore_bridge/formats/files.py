@@ -16,6 +16,7 @@ MAX_JSON_VALUES = 4_000_000
 _CONTAINERS = (tuple, dict, list, set, frozenset)
 MAX_DEPTH = 64
 COPY_AGAIN = "Copy or download it again."
+DIFFERENT_SAVES = "The files are of different saves; copy the folder again."
 
 
 def read_json(path: Path) -> dict[str, Any]:

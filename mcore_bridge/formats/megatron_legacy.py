@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.files import DIFFERENT_SAVES, parsing
 from mcore_bridge.formats.pickles.inert import attributes
 from mcore_bridge.formats.safetensors import Entries
 from mcore_bridge.formats.state_dict import entries_of, load_table
@@ -18,7 +18,6 @@ FILE = "model_optim_rng.pt"
 
 _RANK_FOLDER = re.compile(r"mp_rank_\d+(_\d+){0,2}")
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.*)")
-_DIFFERENT_SAVES = "The files are of different saves; copy the folder again."
 
 
 class Sizes(NamedTuple):
@@ -143,7 +142,7 @@ def _require_one_save(files: list[RankFile]) -> None:
     witness = next(file for file in files if traits(file) == usual)
     for file in files:
         if traits(file) != usual:
-            raise BridgeError(f"{file.path} has {traits(file)}, but {witness.path} has {usual}. {_DIFFERENT_SAVES}")
+            raise BridgeError(f"{file.path} has {traits(file)}, but {witness.path} has {usual}. {DIFFERENT_SAVES}")
 
 
 def _number_layers(files: list[list[RankFile]]) -> list[list[Shard]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.deepspeed.partitions import Run
-from mcore_bridge.formats.files import checked_shape, parsing
+from mcore_bridge.formats.files import DIFFERENT_SAVES, checked_shape, parsing
 from mcore_bridge.formats.pickles.archive_reader import as_tensor
 from mcore_bridge.formats.safetensors import Entries, store_of
 from mcore_bridge.formats.state_dict import entries_of, load_table
@@ -95,7 +95,7 @@ def require_one_save(files: Sequence[ModelFile] | Sequence[OptimizerFile], step:
         if (file.step, file.world) != usual:
             raise BridgeError(
                 f"{file.path} was saved at step {file.step} by {file.world} rank(s), but {witness.path.name} at "
-                f"step {witness.step} by {witness.world}. The files are of different saves; copy the folder again."
+                f"step {witness.step} by {witness.world}. {DIFFERENT_SAVES}"
             )
 
 

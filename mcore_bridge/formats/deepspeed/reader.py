@@ -16,12 +16,11 @@ from mcore_bridge.formats.deepspeed.rank_files import (
     read_optimizer_file,
     require_one_save,
 )
-from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.files import DIFFERENT_SAVES, parsing
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
 
-_DIFFERENT_SAVES = "The files are of different saves; copy the folder again."
 _Cut = Callable[[ModelFile, Sequence[OptimizerFile]], Iterator[tuple[str, FlatTensor]]]
 
 
@@ -89,7 +88,7 @@ def _cut_groups(model: ModelFile, optimizers: Sequence[OptimizerFile]) -> Iterat
         if len(file.partitions) != len(model.groups):
             raise BridgeError(
                 f"{file.path} has {len(file.partitions)} parameter group(s), but {model.path.name} lists "
-                f"{len(model.groups)}. {_DIFFERENT_SAVES}"
+                f"{len(model.groups)}. {DIFFERENT_SAVES}"
             )
     paddings = optimizers[0].paddings or [[0] * len(group) for group in model.groups]
     for index, group in enumerate(model.groups):
@@ -148,7 +147,7 @@ def _join_fragments(models: Sequence[ModelFile]) -> Iterator[tuple[str, FlatTens
         share = TensorInfo((_share(math.prod(shape), len(models)),), models[0].fragments[name][0].dtype)
         for file in models:
             if name not in file.fragments or file.fragments[name][0] != share:
-                raise BridgeError(f"{file.path} lacks its share of the frozen {name}, {share}. {_DIFFERENT_SAVES}")
+                raise BridgeError(f"{file.path} lacks its share of the frozen {name}, {share}. {DIFFERENT_SAVES}")
         runs = [Run.of(*file.fragments[name]) for file in models]
         yield name, FlatTensor(TensorInfo(shape, share.dtype), runs.copy)
 
@@ -159,7 +158,7 @@ def _read_optimizers(model: ModelFile, key: str) -> list[OptimizerFile]:
     if files[0].world != model.world:
         raise BridgeError(
             f"{files[0].path} is one of {files[0].world} partitions, but {model.path.name} was saved by "
-            f"{model.world} rank(s). {_DIFFERENT_SAVES}"
+            f"{model.world} rank(s). {DIFFERENT_SAVES}"
         )
     return files
 
@@ -170,5 +169,5 @@ def _share(length: int, parts: int) -> int:
 
 def _misfit(path: Path, length: int, needed: int, model: ModelFile) -> BridgeError:
     return BridgeError(
-        f"{path} holds {length:,} master weights where {model.path.name} calls for {needed:,}. {_DIFFERENT_SAVES}"
+        f"{path} holds {length:,} master weights where {model.path.name} calls for {needed:,}. {DIFFERENT_SAVES}"
     )

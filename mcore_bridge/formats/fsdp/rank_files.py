@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.chunks import ChunkStore, Location
-from mcore_bridge.formats.files import parsing
+from mcore_bridge.formats.files import DIFFERENT_SAVES, parsing
 from mcore_bridge.formats.fsdp.shards import parts_of
 from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.state_dict import load_table
@@ -13,7 +13,6 @@ from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.store import Store, TensorInfo
 
 _MODEL_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_(\d+)\.pt")
-_DIFFERENT_SAVES = "The files are of different saves; copy the folder again."
 
 
 def is_rank_file(path: Path) -> bool:
@@ -52,7 +51,7 @@ def join_ranks(folder: Path) -> tuple[Store, list[Path]]:
         own = {name: parts.info for name, parts in held.items() if parts}
         tensors = tensors or own
         if differing := [name for name in tensors | own if tensors.get(name) != own.get(name)]:
-            raise BridgeError(f"{file} and {files[0].name} disagree on {some_of(differing)}. {_DIFFERENT_SAVES}")
+            raise BridgeError(f"{file} and {files[0].name} disagree on {some_of(differing)}. {DIFFERENT_SAVES}")
         for name, parts in held.items():
             for box, location in parts.chunks if parts else ():
                 chunks.setdefault(name, {}).setdefault(box, location)

@@ -192,7 +192,7 @@ def _read_ropes(arch: Architecture, config: Config) -> tuple[Rope, float, int]:
     if isinstance(scaling, YarnScaling):
         pools.require("truncate", True)
         if scaling.attention_factor != 1:
-            pools.defer("attention_factor", "Megatron scales nothing in this attention, so it must be 1.")
+            pools.defer("attention_factor", "Give it as 1, since Megatron scales nothing in this attention.")
         scaling = replace(scaling, mscale=1.0, mscale_all_dim=1.0)
     elif scaling:
         defer_scaling(pools, config, pools.get(type_key(pools)), "Compressed attention takes only yarn.")

@@ -271,6 +271,12 @@ def _read_head(config: Config) -> Head | None:
     return Head(labels, per_token=model_class.endswith("ForTokenClassification"))
 
 
+def swiglu_limit(config: Config, default: float | None = None) -> float:
+    if (limit := config.number("swiglu_limit", default)) <= 0:
+        config.defer("swiglu_limit", "transformers clamps to it, and other code takes 0 for none. Give a positive one.")
+    return limit
+
+
 def with_attention_bias(arch: Architecture, config: Config) -> Architecture:
     biased = config.flag("attention_bias")
     return replace(arch, qkv_bias=biased, attention_output_bias=biased)

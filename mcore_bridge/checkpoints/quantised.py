@@ -84,7 +84,8 @@ def quantised(checkpoint: Checkpoint, method: str) -> Checkpoint:
     checkpoint.account.notes.append(f"Quantised {len(chosen):,} {summary}.")
     tensors = checkpoint.weights.tensors
     shapes = {name: tensors[name].shape for name in sorted(chosen) if name in tensors} if method == "fp8" else {}
-    if partial := [name for name, shape in shapes.items() if any(size > 128 and size % 128 for size in shape)]:
+    side = max(BLOCK)
+    if partial := [name for name, shape in shapes.items() if any(size > side and size % side for size in shape)]:
         checkpoint.account.warnings.append(
             f"The last blocks of {some_of(partial, 3)} are partial. transformers dequantises such a matrix wrongly, "
             "with no error, so load this output only in a server that takes them."

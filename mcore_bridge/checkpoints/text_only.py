@@ -75,6 +75,12 @@ def config_alone(description: Description) -> dict[str, Any]:
         shorter = {name: value for name, value in config.items() if name != key}
         config = shorter if repr(read(shorter)) == repr(read(config)) else config
     if differences := arch.differences(Model.for_any_job(config, description.origin).arch):
+        twice = {key: own for key in _OF_BOTH if "token" in key and (own := section.get(key)) != text.get(key)}
+        if twice and (second := read(config | twice)) and not arch.differences(second):
+            raise BridgeError(
+                f"{description.origin} has another {some_of(twice)} at its top than in {family.section}. The language "
+                "model computes with the second, and its own config has room for one. Give the top the same."
+            )
         names = [*(name for name in differences if name != "deferred"), *differences.get("deferred", [()])[0]]
         names += differences.get("deferred", [(), ()])[1]
         raise BridgeError(

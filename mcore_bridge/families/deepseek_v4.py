@@ -5,7 +5,7 @@ from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.compressed_attention import with_compressed_attention
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Activation, Architecture, Routing
-from mcore_bridge.architecture.family import Family
+from mcore_bridge.architecture.family import Family, swiglu_limit
 from mcore_bridge.architecture.rope import Rope
 from mcore_bridge.architecture.routing import HashRouting, with_hash_routing, with_routed_experts
 from mcore_bridge.architecture.streams import MtpOnStreams, with_hyper_connections
@@ -82,7 +82,7 @@ class DeepseekV4(Family):
         config.require("scoring_func", "sqrtsoftplus")
         config.require("norm_topk_prob", True)
         arch = super().read(config.overridden(intermediate_size=config.count("moe_intermediate_size")))
-        arch = replace(arch, activation=Activation(limit=config.number("swiglu_limit")))
+        arch = replace(arch, activation=Activation(limit=swiglu_limit(config)))
         routing = Routing(balancing_bias=True, sqrt_softplus=True)
         arch = with_hash_routing(with_routed_experts(arch, config, routing, list(range(arch.layers))), config)
         return with_hyper_connections(with_compressed_attention(arch, config), config, learned_end=True)

@@ -56,7 +56,8 @@ class Gemma4Text(Family):
         )
         arch, every = _with_attention(arch, config), tuple(range(arch.layers))
         if config.flag("enable_moe_block"):
-            config.insist("use_double_wide_mlp", False)
+            if config.flag("use_double_wide_mlp") and config.get("num_kv_shared_layers"):
+                config.refuse("use_double_wide_mlp", "Beside experts, all layers need an MLP of one width.")
             routed = config.overridden(router_aux_loss_coef=0.0)
             shared = SharedExpert(config.count("intermediate_size"))
             arch = with_experts(arch, routed, "moe_intermediate_size", every, top_k_key="top_k_experts")

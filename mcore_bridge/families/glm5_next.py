@@ -5,7 +5,7 @@ from mcore_bridge.architecture import blocks
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.architecture.definition import Activation, Architecture, LatentAttention, Tower
 from mcore_bridge.architecture.encoders import IN_PATCHES, patch_of, patch_tower
-from mcore_bridge.architecture.family import listed_sparse_layers
+from mcore_bridge.architecture.family import listed_sparse_layers, swiglu_limit
 from mcore_bridge.architecture.kimi_delta import with_kimi_delta
 from mcore_bridge.architecture.latent import latent_attention
 from mcore_bridge.architecture.pooled_indexers import with_weighted_indexer
@@ -45,7 +45,7 @@ class Glm5Next(VisionFamily):
         arch = super().read(config.overridden(head_dim=config.count("v_head_dim"), num_key_value_heads=None))
         q_rank, kv_rank, dim = map(config.count, ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim"))
         latent = LatentAttention(q_rank, kv_rank, dim, 0, arch.norm_eps)
-        arch = replace(arch, latent=latent, activation=Activation(limit=config.number("swiglu_limit")))
+        arch = replace(arch, latent=latent, activation=Activation(limit=swiglu_limit(config)))
         sparse = listed_sparse_layers(arch, config)
         arch = with_sigmoid_experts(arch, config, list(range(3, arch.layers)) if sparse is None else sparse)
         arch = with_weighted_indexer(with_kimi_delta(arch, config), config)

@@ -9,6 +9,7 @@ from mcore_bridge.architecture.family import (
     Family,
     layer_types,
     sliding_layers,
+    swiglu_limit,
     with_attention_bias,
     with_experts,
     with_moe,
@@ -38,7 +39,7 @@ class GptOss(Family):
 
     def read(self, config: Config) -> Architecture:
         config.require("swiglu_alpha", 1.702)  # quick_gelu's
-        activation = Activation("quick_gelu", limit=config.number("swiglu_limit", 7.0), offset=1.0)
+        activation = Activation("quick_gelu", limit=swiglu_limit(config, 7.0), offset=1.0)
         arch = with_attention_bias(super().read(config), config)
         arch = replace(arch, activation=activation, scores=Scores(sinks=True))
         arch = with_window(arch, config, sliding_layers(arch, config, range(0, arch.layers, 2)))

@@ -105,6 +105,9 @@ def language_model_of(whole: Any, loading: dict[str, Any]) -> tuple[Any, dict[st
     transformers.PreTrainedModel.__init__(model, whole.config.text_config)
     model.model, model.lm_head = whole.model.language_model, whole.lm_head
     missing = [key for key in loading["missing_keys"] if key.startswith(("model.language_model.", "lm_head."))]
+    if whole.config.text_config.tie_word_embeddings:  # The whole model goes by its own setting.
+        model.lm_head.weight = model.model.embed_tokens.weight
+        missing = [key for key in missing if key != "lm_head.weight"]
     return model, loading | {"missing_keys": missing}
 
 

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from mcore_bridge import Bridge, BridgeError, Family, registry
-from tests.support.models import assert_close, assert_same_bits, edit_json, load_model, logits_of, randomise, tokens
+from tests.support.models import (
+    assert_close,
+    assert_same_bits,
+    edit_json,
+    edit_tensors,
+    load_model,
+    logits_of,
+    randomise,
+    tokens,
+)
 
 
 def longrope(last=8.0):
@@ -93,3 +102,10 @@ def test_what_a_users_family_requires(cli, own, tmp_path, monkeypatch):
     for changes in ({"gate": "other"}, {"conv": 4}):
         edit_json(folder / "config.json", drop=["use_alibi", "gate"], **changes)
         cli.refuses("convert", folder, tmp_path / "other", "--to_hf", saying=next(iter(changes)))
+
+
+@pytest.mark.oracle
+def test_the_check_ties_a_head_that_transformers_would_not(cli, own):
+    edit_json((folder := own("step3p5")) / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
+    cli.ok("convert", folder, "--test_convert_precision")

@@ -39,7 +39,20 @@ class Call(NamedTuple):
         return {name: size for name, size in self.arguments.get("options", {}).items() if "parallel_size" in name}
 
 
+def share_one_loop():
+    """Each gloo group polls in a thread of its own, and so do the hundreds that models of earlier cases still hold."""
+    make, device = dist.ProcessGroupGloo.__init__, dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+
+    def on_the_device(self, store, rank, size, timeout):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices, options._timeout = [device], timeout
+        make(self, store, rank, size, options)
+
+    dist.ProcessGroupGloo.__init__ = on_the_device
+
+
 def join():
+    share_one_loop()
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # As many trainers do, it leaves the choice of NCCL to torch.

@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/speed.svg"
 NAMES = (
     *("convert", "peers", "merge", "dequantise", "live", "live_changes", "live_planning"),
-    *("zero", "fsdp", "mindspore_unify", "scale", "streamed_check"),
+    *("zero", "fsdp", "optimizer_state", "mindspore_unify", "scale", "streamed_check"),
 )
 # The chart's rows: a score's name, and its label.
 BARS = {

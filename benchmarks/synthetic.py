@@ -3,22 +3,26 @@
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mcore_bridge.checkpoints import megatron
-from mcore_bridge.checkpoints.checkpoint import Description
+from mcore_bridge.checkpoints.checkpoint import Account, Description
+from mcore_bridge.checkpoints.optimizer_state import ROLES, Group, OptimizerState, Run
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import writer as torch_dist_writer
 from mcore_bridge.mapping.boxes import Box
-from mcore_bridge.mapping.dtypes import BFLOAT16
+from mcore_bridge.mapping.dtypes import BFLOAT16, FLOAT32
 from mcore_bridge.mapping.layout import Layout, Placement, extra_state_keys
 from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo
+from mcore_bridge.optimizer import to_huggingface, to_megatron
 from mcore_bridge.transfer.delivery import Delivery
+from mcore_bridge.transforms.cast import CastStore
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -59,6 +63,19 @@ def save_megatron(folder: Path, config: dict[str, Any], *, ranks: int, tp: int =
     objects = extra_state_keys(placement)
     output = torch_dist_writer.lay_out(store.tensors, chunks, objects, common, noise.companions, 1 << 62, ranks)
     return _save(folder, output, store, sparse)
+
+
+def save_with_state(folder: Path, config: dict[str, Any]) -> tuple[Path, Path]:
+    """Sparse files of both formats, with an optimizer's state as a conversion writes it."""
+    noise, layout, account = Noise(config), Layout(), Account()
+    settings = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+    run = Run(step=1, groups=[Group(settings, list(noise.tensors))])
+    state = OptimizerState(dict.fromkeys(ROLES, CastStore(noise, FLOAT32)), run, [])
+    model = huggingface_writer.lay_out(noise.tensors, noise.companions, _SHARD_BYTES)
+    beside = replace(model, files=[*model.files, *to_huggingface.lay_out(state, _SHARD_BYTES, 1)[1]])
+    resumable = to_megatron.resumable(state, noise.model, noise, layout, True, account)
+    _, output = megatron.lay_out(noise.model, noise, layout, noise.companions, _SHARD_BYTES, 1, "", account, resumable)
+    return _save(folder / "hf", beside, noise, sparse=True), _save(folder / "mcore", output, noise, sparse=True)
 
 
 def _cut(place: Window, tp_axis: int | None, parts: int) -> Iterator[Window]:

@@ -140,16 +140,20 @@ class ExportArguments:
     recompute_granularity: Literal["none", "selective", "full"] = _flag(RECORDED, default="none")
     moe_grouped_gemm: bool = _flag(RECORDED, "set for a MoE model", False)
     sequence_parallel: bool = _flag(RECORDED, "set for a MoE model with tensor parallelism", False)
-    no_save_optim: bool = _flag(RECORDED, "always set", True)
+    no_save_optim: bool = _flag(RECORDED, "set unless the output has optimizer state", True)
     no_save_rng: bool = _flag(RECORDED, "always set", True)
-    no_load_optim: bool = _flag(RECORDED, "always set", True)
+    no_load_optim: bool = _flag(RECORDED, "set unless the output has optimizer state", True)
     no_load_rng: bool = _flag(RECORDED, "always set", True)
-    finetune: bool = _flag(RECORDED, "always set", True)
+    finetune: bool = _flag(RECORDED, "set unless the output has optimizer state", True)
 
     text_only: bool = _flag(WHAT, "write just the language model of a vision-language model, as its own", False)
+    optimizer_state: bool = _flag(WHAT, "carry Adam's master weights, moments, step and settings too", False)
+    to_deepspeed: bool = _flag(WHAT, "as to_hf, with the optimizer's state as a universal checkpoint", False)
+    global_batch_size: int | None = _flag(WHAT, "the run's, for its place in Megatron's schedule, if it is not saved")
 
     def __post_init__(self) -> None:
         self._normalise()
+        self.to_hf, self.optimizer_state = self.to_hf or self.to_deepspeed, self.optimizer_state or self.to_deepspeed
         if self.mcore_model and self.checkpoint:
             raise BridgeError("Both mcore_model and checkpoint are given. Choose one source.")
         self._origins = origins = Origins(
@@ -172,7 +176,9 @@ class ExportArguments:
                 "quant_method is for a whole Hugging Face model, written from files. Its rounding would fail the "
                 "precision check, so check the conversion without it."
             )
-        self.no_save_optim = self.no_save_rng = self.no_load_optim = self.no_load_rng = self.finetune = True
+        self._check_optimizer_state()
+        self.no_save_rng = self.no_load_rng = True
+        self.no_save_optim = self.no_load_optim = self.finetune = not (self.optimizer_state and self.to_mcore)
         with origins.ledger.recording():
             is_moe = has_experts(origins.source, origins.named_model)
         if is_moe:
@@ -184,6 +190,15 @@ class ExportArguments:
         if "_complete" in vars(self):  # Other settings were derived from this one.
             raise FrozenInstanceError(f"{name} cannot be changed after construction. Make new ExportArguments.")
         super().__setattr__(name, value)
+
+    def _check_optimizer_state(self) -> None:
+        if self.global_batch_size is not None and not (self.optimizer_state and self.global_batch_size > 0):
+            raise BridgeError("global_batch_size must be positive, and belongs to --optimizer_state.")
+        others = {"--via model": self.via == "model", "--text_only": self.text_only}
+        others["--quant_method"] = bool(self.quant_method)
+        others["--dialect megatron-bridge"] = self.dialect == "megatron-bridge"
+        for flag in (flag for flag, is_set in others.items() if is_set and self.optimizer_state):
+            raise BridgeError(f"{flag} cannot carry optimizer state. Leave it out, or --optimizer_state.")
 
     def _normalise(self) -> None:
         adapters = [self.adapters] if isinstance(self.adapters, str | os.PathLike) else self.adapters

@@ -8,7 +8,9 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from transformers import GenerationConfig
 
 from mcore_bridge import Bridge, ExportArguments, cpu_support, export, training
@@ -90,12 +92,27 @@ def quantised(here):
     as_megatron_lm_wrote(plain, "run/checkpoints")
 
 
+def optimizer_state(here):
+    model = load_model(here("base", "llama"))
+    model(ids := tokens(), labels=ids).loss.backward()
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+    optimizer.step()
+    scheduler.step()
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id="run/fsdp", no_dist=True)
+    model.config.save_pretrained("run/fsdp")
+    export(ExportArguments(checkpoint="run/fsdp", output_dir="run/megatron", to_mcore=True, optimizer_state=True))
+    return optimizer
+
+
 SETTINGS = {
     "README.md": readme,
     "docs/adding-a-family.md": lambda here: here("path/to/acme", "qwen2"),
     "docs/deepspeed.md": deepspeed,
     "docs/lora.md": lora,
     "docs/mindspore.md": mindspore_runs,
+    "docs/optimizer-state.md": optimizer_state,
     "docs/quantised.md": quantised,
 }
 
@@ -188,6 +205,15 @@ def test_a_live_adapter(here, one_rank):
     exec(example("docs/lora.md", "add_lora"), names)
     assert_close(peft_logits(base, "adapter"), peft_logits(base, earlier))
     assert_close(logits_of("merged"), peft_logits(base, earlier))
+
+
+def test_loading_optimizer_state(cli, here):
+    trained = optimizer_state(here)
+    cli.ok("convert", "run/megatron", "hf", "--optimizer_state")
+    names = {"torch": torch, "model": load_model("hf")}
+    exec(example("docs/optimizer-state.md", "load_optimizer_state"), names)
+    assert (names["step"], names["optimizer"].param_groups[0]["lr"]) == (1, trained.param_groups[0]["lr"])
+    torch.testing.assert_close(names["optimizer"].state_dict()["state"], trained.state_dict()["state"], rtol=0, atol=0)
 
 
 def test_the_hooks_config(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mcore_bridge.architecture.counts import FEW, unfilled
 from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.architecture.dialects import Respelling
+from mcore_bridge.checkpoints.optimizer_state import OptimizerState
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG, find_assets
@@ -220,6 +221,7 @@ class Checkpoint:
     misread: bool = False  # its own library would not load these files as this model
     renamed: bool = False  # The files have names that transformers may not know.
     respellings: tuple[Respelling, ...] = ()  # where a Megatron checkpoint has another tool's keys
+    optimizer: OptimizerState | None = None  # only if it was asked for
 
     @property
     def description(self) -> Description:

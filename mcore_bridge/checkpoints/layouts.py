@@ -69,7 +69,7 @@ LEVELS = (
     Level("ms-swift", r"v\d+-\d{8}-\d{6}"),
     Level("NeMo 2", r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|version_\d+|default"),
     Level("a run", "checkpoints?"),
-    Level("verl", "model"),
+    Level("verl or slime", "model"),
 )
 
 # Weights that no reader here takes, and what makes readable ones of them.

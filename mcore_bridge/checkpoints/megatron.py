@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcore_bridge.architecture.counts import unfilled
 from mcore_bridge.architecture.definition import Architecture
@@ -34,6 +34,7 @@ from mcore_bridge.mapping.layout import (
     Placement,
     extra_state_keys,
 )
+from mcore_bridge.mapping.links import Window
 from mcore_bridge.mapping.offsets import rounded_by_offset
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo, ZeroStore, main_dtype
 from mcore_bridge.registry import Model
@@ -181,6 +182,19 @@ def huggingface_view(
     return weights
 
 
+class Resumable(NamedTuple):
+    """What an output gains with an optimizer's state."""
+
+    iteration: int
+    store: Store
+    places: Sequence[Window]
+    aliases: Mapping[str, str]
+    common: Mapping[str, Any]
+    args: Mapping[str, Any]
+    content: Mapping[str, Any]
+    files: Sequence[OutputFile]  # in the iteration's folder
+
+
 def lay_out(
     model: Model,
     weights: Store,
@@ -190,6 +204,7 @@ def lay_out(
     writers: int,
     origin: str,
     account: Account,
+    resumable: Resumable | None = None,
 ) -> tuple[Store, Output]:
     """The weights under Megatron's names, and the files that will hold them."""
     placement = Placement(model.rules, layout)
@@ -212,7 +227,17 @@ def lay_out(
     # Unlike GPTModel, the hybrid model asks for its output layer's. Megatron-Bridge builds all with streams as that.
     if model.arch.in_hybrid_model or SPLIT_LAYERS in model.respellings or (model.arch.streams > 1 and not layout.local):
         objects.append(f"{model.rules[0].key_prefix}output_layer._extra_state/shard_0_1")
-    return store, writer.lay_out(store.tensors, placement.places, objects, common, companions, max_shard_size, writers)
+    if resumable is None:
+        return store, writer.lay_out(
+            store.tensors, placement.places, objects, common, companions, max_shard_size, writers
+        )
+    common["args"] |= resumable.args
+    common["content_metadata"] |= resumable.content
+    store, places = JoinedStore(store, resumable.store), [*placement.places, *resumable.places]
+    folder = folders.iteration_name(resumable.iteration)
+    files = [*companions, *(replace(file, name=f"{folder}/{file.name}") for file in resumable.files)]
+    shape = max_shard_size, writers, resumable.iteration, resumable.aliases
+    return store, writer.lay_out(store.tensors, places, objects, {**common, **resumable.common}, files, *shape)
 
 
 def common_state(arch: Architecture, dtype: str, layout: Layout) -> dict[str, Any]:

@@ -6,37 +6,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from mcore_bridge.architecture.dialects import SPLIT_LAYERS, respellings_in
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.live_names import Key, LiveNames
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
 from mcore_bridge.formats.megatron_legacy import Legacy, Shard, open_legacy
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.boxes import Box, whole
-from mcore_bridge.mapping.layout import HEAD_KEY, Layout, Placement, without_part
 from mcore_bridge.mapping.rules import EXPERTS, Rule
 from mcore_bridge.mapping.store import Store, TensorInfo
-from mcore_bridge.registry import Model
 
 FORMAT = "megatron_legacy"
 
 Piece = tuple[TensorInfo, Location]
-Key = tuple[str, int | None]  # a name in the sharded state dict, and which of the rank's experts
 
-# The local layer spec's norms are modules of their own, where Transformer Engine's are part of a linear layer.
-_FUSED_NORMS = {
-    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
-    "q_layernorm.weight": "linear_q_up_proj.layer_norm_weight",
-    "kv_layernorm.weight": "linear_kv_up_proj.layer_norm_weight",
-    "norm.weight": "mixer.in_proj.layer_norm_weight",
-}
-# Newer versions hold a convolution's tensors as bare parameters.
-_BARE = re.compile(r"(?<=\.conv1d)_(?=weight$|bias$)")
-_SEQUENTIAL = re.compile(r"(?P<layer>.*\.)mlp\.experts\.local_experts\.(?P<index>\d+)\.(?P<key>.*)")
-_TE_GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.(?P<key>linear_fc[12]\.(weight|bias))(?P<index>\d+)")
 _GROUPED = re.compile(r"(?P<layer>.*\.)mlp\.experts\.weight(?P<number>[12])")
 _DOWN_PROJECTION = re.compile(r"(?P<attention>.*\.)linear_(q|kv)_down_proj\.weight")
 
@@ -49,12 +34,8 @@ def open_megatron_legacy(path: Path, options: OpenOptions) -> Checkpoint:
     if not any(map(_GROUPED.fullmatch, parts.tensors)):  # Such a matrix holds any number of experts.
         pieces = (info for shard in saved.shards for info, _ in shard.entries.values())
         description = description.held_against(pieces, saved.folder)
-    split = SPLIT_LAYERS in respellings_in(parts.tensors, description.model.arch.hybrid)
-    model = description.model.spelled((SPLIT_LAYERS,), swift_rows=False) if split else description.model
-    files = [shard.path for shard in saved.shards]
-    return megatron.view_as_huggingface(
-        FORMAT, saved.folder, _join(saved, model), saved.args, files, options, Account()
-    )
+    joined, files = _join(saved, LiveNames(description.model, parts.tensors)), [shard.path for shard in saved.shards]
+    return megatron.view_as_huggingface(FORMAT, saved.folder, joined, saved.args, files, options, Account())
 
 
 def survey(path: Path, options: OpenOptions) -> Survey:
@@ -70,17 +51,14 @@ def survey(path: Path, options: OpenOptions) -> Survey:
     return Survey(saved.folder, parts, [shard.path for shard in saved.shards], layout)
 
 
-def _join(saved: Legacy, model: Model) -> Store:
-    placement = Placement(model.rules, Layout(stacked=False))
-    rules = {placement.place(rule).name: rule for rule in model.rules if not rule.expert}
-    rules.setdefault(HEAD_KEY, model.rules[0])  # The last stage keeps a copy of a tied embedding.
+def _join(saved: Legacy, names: LiveNames) -> Store:
     tensors: dict[str, TensorInfo] = {}
     chunks: dict[str, list[Chunk]] = defaultdict(list)
     sizes = saved.sizes
     for shards in saved.stages:
-        held = [_in_parts(_pieces(shard, rules, sizes.expert_tensor), rules, sizes.tensor) for shard in shards]
+        held = [_in_parts(_pieces(shard, names, sizes.expert_tensor), names, sizes.tensor) for shard in shards]
         for name, indices in _local_experts(held).items():
-            rule = rules.get(name)
+            rule = names.rules.get(name)
             if not indices:
                 parts = [_part(shards[rank], held[rank], name, None) for rank in range(sizes.tensor)]
                 whole_copies = rule is not None and _is_duplicated(name, parts, rule, shards[0])
@@ -102,28 +80,22 @@ def _join(saved: Legacy, model: Model) -> Store:
     return ChunkStore(tensors, chunks, saved.folder)
 
 
-def _pieces(shard: Shard, rules: Mapping[str, Rule], expert_tensor: int) -> Iterator[tuple[Key, Piece]]:
+def _pieces(shard: Shard, names: LiveNames, expert_tensor: int) -> Iterator[tuple[Key, Piece]]:
     for name, piece in shard.entries.items():
-        if match := _SEQUENTIAL.fullmatch(name) or _TE_GROUPED.fullmatch(name):
-            yield (match["layer"] + EXPERTS + match["key"], int(match["index"])), piece
-        elif (match := _GROUPED.fullmatch(name)) and (
-            rule := rules.get(stacked := f"{match['layer']}{EXPERTS}linear_fc{match['number']}.weight")
+        if (match := _GROUPED.fullmatch(name)) and (
+            rule := names.rules.get(stacked := f"{match['layer']}{EXPERTS}linear_fc{match['number']}.weight")
         ):
             for index, expert in enumerate(_ungroup(name, piece, rule, expert_tensor)):
                 yield (stacked, index), expert
         else:
-            fused = next((name.removesuffix(a) + b for a, b in _FUSED_NORMS.items() if name.endswith(f".{a}")), name)
-            yield (fused if name not in rules and fused in rules else name, None), piece
+            yield names.key_of(name), piece
 
 
-def _in_parts(pieces: Iterable[tuple[Key, Piece]], rules: Mapping[str, Rule], ranks: int) -> dict[Key, Piece]:
+def _in_parts(pieces: Iterable[tuple[Key, Piece]], names: LiveNames, ranks: int) -> dict[Key, Piece]:
     """The pieces, with each parameter that Megatron stores in parts cut into those. A rank has its rows of each."""
-    found, parts = dict(pieces), defaultdict[str, dict[str, int]](dict)
-    for name, rule in rules.items():
-        if (parameter := without_part(name)) != name:
-            parts[parameter][name] = rule.shape[0] // ranks
+    found = dict(pieces)
     for name, index in list(found):
-        (info, location), rows = found[name, index], parts.get(_BARE.sub(".", name))
+        (info, location), rows = found[name, index], {part: n // ranks for part, n in names.parts_of(name).items()}
         if rows and info.shape[:1] == (sum(rows.values()),):  # The plan refuses one of another size.
             del found[name, index]
             for (part, count), start in zip(rows.items(), accumulate(rows.values(), initial=0), strict=False):

@@ -10,6 +10,7 @@ from mcore_bridge.checkpoints import (
     fsdp,
     huggingface,
     megatron,
+    megatron_fsdp,
     megatron_legacy,
     mindspore,
     state_dict,
@@ -80,6 +81,7 @@ def _open_adapter_iteration(path: Path, options: OpenOptions) -> Checkpoint:
 SOURCES = (
     Source(ADAPTER_ITERATION, _is_adapter_iteration, _open_adapter_iteration),
     Source(megatron_legacy.FORMAT, is_legacy, megatron_legacy.open_megatron_legacy, megatron_legacy.survey),
+    Source(megatron_fsdp.FORMAT, megatron_fsdp.recognises, megatron_fsdp.open_checkpoint, megatron_fsdp.survey),
     Source(fsdp.FORMAT, fsdp.recognises, fsdp.open_fsdp, fsdp.survey),
     Source(megatron.FORMAT, _is_megatron, megatron.open_megatron),
     Source(mindspore.FORMAT, mindspore.recognises, mindspore.open_mindspore),
@@ -198,7 +200,7 @@ def _opens(path: Path, options: OpenOptions | None) -> bool:
 def two_models(path: Path) -> str | None:
     """For a folder with both Megatron's and Hugging Face weights, the sentences that name them and the way out."""
     entry = next((path / name for name in HUGGINGFACE_ENTRIES if (path / name).exists()), None)
-    if entry is None or _source_of(path).format not in (megatron.FORMAT, megatron_legacy.FORMAT):
+    if entry is None or _source_of(path).format not in (megatron.FORMAT, megatron_legacy.FORMAT, megatron_fsdp.FORMAT):
         return None
     iteration = path
     with suppress(BridgeError):  # A tracker that leads nowhere is reported by the reader.

@@ -127,10 +127,11 @@ def find_place(stored: Collection[str], description: Description | None, origin:
     bare = set() if whole else marks.prefixes(names, [marks.embedding], marks.backbone)
     prefixes = sorted(whole or bare or marks.prefixes(names, [*marks.others, HEADS[0]]))
     if len(prefixes) > 1:
-        other = next(name for name in stored if marks.unwrapped(name).startswith(prefixes[-1]))
+        spare = [prefix for prefix in prefixes if prefix != "model."][-1]  # That one would match both models' names.
+        other = next(name for name in stored if marks.unwrapped(name).startswith(spare))
         raise BridgeError(
             f"{origin} holds several language models, under {some_of(map(repr, prefixes))}. Choose one, by naming "
-            f"the others as in --skip '{_through(other, prefixes[-1])}*'. They are then in no output."
+            f"the others as in --skip '{_through(other, spare)}*'. They are then in no output."
         )
     return Place(marks, prefixes[0], bool(bare)) if prefixes else None
 

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict, fields
+from pathlib import Path
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
@@ -86,9 +87,13 @@ def verify(flags: Namespace, ranks: Ranks) -> int:
 
 
 def inspect(flags: Namespace, ranks: Ranks) -> int:
+    from mcore_bridge.optimizer.reading import find_state
+
     with show_progress() as progress, Ledger().recording():
         progress.begin("Reading the checkpoint")
         summary = summarise(flags.path, open_options(flags))
+        state = find_state(summary["format"], Path(summary["path"]))
+        summary["optimizer_state"] = state and state.kind
     if flags.json:
         render.show_json({"ok": True, **summary})
     else:

@@ -92,6 +92,7 @@ def build_parser() -> _Parser:
         default=None,
     )
     _add(verify, "lora_alpha", float, "the alpha of LoRA factors in a checkpoint that does not record it", default=None)
+    _add(verify, "optimizer_state", bool, "compare the optimizers' masters, moments and step too", default=False)
     _add(verify, "threads", int, "reads under way at once", default=None)
     inspect = command("inspect", "show a checkpoint's format, family, layout, dtypes and size", "PATH [flags]")
     inspect.add_argument("path", metavar="PATH")

@@ -123,6 +123,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         "size": f"{format_size(summary['bytes'])}, {summary['parameters']:,} parameters",
         "tensors": ", ".join(f"{count:,} {dtype}" for dtype, count in summary["dtypes"].items()),
         **summary["layout"],
+        "optimizer state": summary["optimizer_state"] or "none",
         **{f"{name} from": origin for name, origin in summary["found"].items()},
         **({"note": " ".join(summary["notes"])} if summary["notes"] else {}),
         **({"problem": summary["problem"]} if summary["problem"] else {}),

@@ -15,7 +15,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.mapping.dtypes import parse_float_dtype
-from mcore_bridge.mapping.store import total_bytes
+from mcore_bridge.mapping.store import JoinedStore, total_bytes
 from mcore_bridge.transfer.agreement import require_agreement
 from mcore_bridge.transfer.memory import budget_threads, peak_bytes
 from mcore_bridge.transfer.progress import Progress
@@ -28,6 +28,8 @@ from mcore_bridge.verify.settings import compare_settings
 def run(flags: Namespace, ranks: Ranks) -> int:
     if (flags.report or flags.messages) and not flags.logits:
         raise BridgeError("--report and --messages belong to the logits check. Add --logits.")
+    if flags.optimizer_state and (flags.logits or not flags.second):
+        raise BridgeError("--optimizer_state compares the tensors of two checkpoints. Name both, and drop --logits.")
     if flags.logits and not flags.second:
         raise BridgeError("--logits compares two checkpoints. Name the second.")
     with show_progress() as progress, redirect_stdout(sys.stderr):
@@ -58,6 +60,11 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
         if checkpoint.adapter:
             checkpoint.account.warnings.append(f"{checkpoint.path} holds an adapter too. Only its base is compared.")
     compared = [side.account.skip_matching(side.all_tensors, () if flags.logits else flags.skip) for side in sides]
+    if flags.optimizer_state:
+        from mcore_bridge.optimizer.reading import states_to_compare
+
+        with read.recording():
+            compared = [JoinedStore(*pair) for pair in zip(compared, states_to_compare(*sides), strict=True)]
     if flags.skip and not any(SKIPPED in side.account.skipped for side in sides):
         first.account.warnings.append("--skip matches no tensor on either side.")
     if not any(total_bytes(store.tensors) for store in compared):

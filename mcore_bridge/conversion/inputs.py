@@ -67,10 +67,31 @@ def open_inputs(request: Request) -> Inputs:
 
         inputs.adapters.insert(0, SavedAdapter(inputs.base.adapter))
     _refuse_flags_without_effect(request, inputs)
+    if reading.optimizer_state:
+        inputs.base = _with_optimizer_state(inputs)
     inputs.base.account.warnings += _doubts(inputs)
     if reading.adapters:
         adapter_bases.tell(request, inputs.adapters, inputs.base.account)
     return inputs
+
+
+def _with_optimizer_state(inputs: Inputs) -> Checkpoint:
+    from mcore_bridge.optimizer.reading import with_state  # A plain copy is spared the import.
+
+    if inputs.adapters:
+        raise BridgeError("The optimizer state of an adapter is not carried. Leave --optimizer_state out.")
+    inputs.base.require_fit()
+    base, batch = with_state(inputs.base), inputs.reading.global_batch_size
+    assert base.optimizer is not None
+    if batch is None:
+        return base
+    run = base.optimizer.run
+    samples = batch * (run.iteration or run.step)
+    if run.samples and run.samples != samples:
+        raise BridgeError(
+            f"{base.path} has taken {run.samples:,} samples, not {samples:,}. Leave --global_batch_size out."
+        )
+    return replace(base, optimizer=replace(base.optimizer, run=replace(run, samples=samples)))
 
 
 def _refuse_flags_without_effect(request: Request, inputs: Inputs) -> None:

@@ -26,6 +26,8 @@ class Reading:
     base_is_named: bool
     mcore_model: str | None
     settings_folder: Path | None  # of the adapter whose args.json counts
+    optimizer_state: bool
+    global_batch_size: int | None
 
     @property
     def source_is_model(self) -> bool:
@@ -40,6 +42,7 @@ class Writing:
     merges: bool  # else adapters are written alone
     dtype: DType | None
     text_only: bool
+    for_deepspeed: bool  # An optimizer's state is then a universal checkpoint.
     quant_method: str | None
     shard_size: int
     local_spec: bool

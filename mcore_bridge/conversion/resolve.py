@@ -70,6 +70,8 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
         model=origins.model or args.model,
         mcore_model=args.mcore_model,
         settings_folder=origins.settings_folder,
+        optimizer_state=args.optimizer_state,
+        global_batch_size=args.global_batch_size,
     )
 
 
@@ -83,6 +85,7 @@ def _writing(args: ExportArguments, origins: Origins, folder: Path) -> Writing:
         merges=bool(args.merge_lora),
         dtype=DTYPES.get(args.torch_dtype or ""),
         text_only=args.text_only,
+        for_deepspeed=args.to_deepspeed,
         quant_method=args.quant_method,
         shard_size=parse_size(args.max_shard_size, "max_shard_size"),
         local_spec=args.transformer_impl == "local",

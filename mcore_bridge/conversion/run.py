@@ -83,7 +83,7 @@ def _planned(request: Request, plan: Plan, earlier_peak: int) -> ExportResult:
         free_bytes=free_bytes(request.folder),
         threads=threads,
         memory_bytes=memory,
-        megatron_flags=training_flags(request, source, plan.store) if plan.layout else [],
+        megatron_flags=training_flags(request, source) if plan.layout else [],
         **vars(source.account),
     )
 

@@ -1,7 +1,7 @@
 """The formats that are written. A new one is its writer in `formats`, two functions here, and a row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from mcore_bridge.conversion.request import TargetName, Writing
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.layout import Layout
-from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 from mcore_bridge.registry import Model
 
 if TYPE_CHECKING:
@@ -43,16 +43,41 @@ class Target:
 def _huggingface_model(source: Checkpoint, companions: Sequence[OutputFile], writing: Writing, writers: int) -> LaidOut:
     source.account.warnings += source.model.family.output_warnings(source.model.arch)
     output = huggingface_writer.lay_out(source.weights.tensors, companions, writing.shard_size, writers)
-    return LaidOut(huggingface.FORMAT, source.weights, output)
+    if source.optimizer is None:
+        return LaidOut(huggingface.FORMAT, source.weights, output)
+    from mcore_bridge.optimizer import to_deepspeed, to_huggingface  # A plain copy is spared the import.
+
+    if writing.for_deepspeed:
+        state, files = to_deepspeed.lay_out(source, source.optimizer)
+    else:
+        state, files = to_huggingface.lay_out(source.optimizer, writing.shard_size, writers)
+    return LaidOut(
+        huggingface.FORMAT, JoinedStore(source.weights, state), replace(output, files=[*output.files, *files])
+    )
 
 
 def _megatron_model(source: Checkpoint, companions: Sequence[OutputFile], writing: Writing, writers: int) -> LaidOut:
     model, layout = source.model.in_dialect(writing.dialect), _layout(source, writing)
+    resumable = None
+    if source.optimizer:
+        from mcore_bridge.optimizer import to_megatron  # A plain copy is spared the import.
+
+        chained = model.arch.moe is not None and writing.parallel.expert_model_parallel_size > 1
+        resumable = to_megatron.resumable(source.optimizer, model, source.weights, layout, chained, source.account)
+        source.account.warnings += to_megatron.padding_warnings(model, writing.parallel.tensor)
     if writing.dialect == "megatron-bridge":
         companions = [*companions, _run_config(source, model, writing, main_dtype(source.weights.tensors).name)]
     other_tools.tell_of_model(model, layout, writing, source.account)
     store, output = megatron.lay_out(
-        model, source.weights, layout, companions, writing.shard_size, writers, str(source.path), source.account
+        model,
+        source.weights,
+        layout,
+        companions,
+        writing.shard_size,
+        writers,
+        str(source.path),
+        source.account,
+        resumable,
     )
     return LaidOut(megatron.FORMAT, store, output, layout)
 

@@ -6,16 +6,16 @@ from typing import Any
 from mcore_bridge.architecture.megatron_args import to_args, to_flags
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.conversion.request import Request
-from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.mapping.store import main_dtype
 
 _RECORDED = ("sequence_parallel", "moe_grouped_gemm", "transformer_impl", "finetune", "no_load_optim", "no_load_rng")
 
 
-def training_flags(request: Request, source: Checkpoint, store: Store) -> list[str]:
+def training_flags(request: Request, source: Checkpoint) -> list[str]:
     writing, parallel, folder = request.writing, request.writing.parallel, str(request.folder)
     if source.model.in_dialect(writing.dialect).respellings:  # Megatron-LM would not find these keys.
         return []
-    arch, dtype = source.model.arch, main_dtype(store.tensors).name
+    arch, dtype = source.model.arch, main_dtype(source.weights.tensors).name
     settings: dict[str, Any] = {
         **to_args(arch, parallel.tensor),
         "bf16": dtype == "bfloat16",
@@ -31,6 +31,10 @@ def training_flags(request: Request, source: Checkpoint, store: Store) -> list[s
             settings[flag_names.get(option.name, option.name)] = size
     recorded = {**writing.recorded, "transformer_impl": "local" if writing.local_spec else "transformer_engine"}
     settings |= {name: recorded[name] for name in _RECORDED}
+    if source.optimizer:
+        from mcore_bridge.optimizer import to_megatron  # A plain copy is spared the import.
+
+        settings |= to_megatron.flags(source.optimizer.run, source.model, parallel.tensor)
     if source.description.tokenizer_folder:
         settings |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": folder}
     # Without the last flag, a mistyped path trains from random weights.

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.optimizer_state import MASTER
 from mcore_bridge.checkpoints.vocabulary import require_rows_for_tokenizer
 from mcore_bridge.conversion.inputs import Inputs
 from mcore_bridge.conversion.request import Writing
 from mcore_bridge.conversion.targets import TARGETS
-from mcore_bridge.mapping.rules import never_rounded
-from mcore_bridge.mapping.store import JoinedStore, RenamedStore
+from mcore_bridge.mapping.rules import copies_in, never_rounded
+from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store
 
 
 def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
@@ -37,10 +38,19 @@ def transform(inputs: Inputs, writing: Writing) -> Checkpoint:
         from mcore_bridge.transforms.cast import CastStore
 
         kept = {name: name for name in never_rounded(source.model.rules) if name in source.weights.tensors}
-        weights = JoinedStore(CastStore(source.weights, writing.dtype), RenamedStore(source.weights, kept))
+        weights = JoinedStore(CastStore(_most_exact(source), writing.dtype), RenamedStore(source.weights, kept))
         source = replace(source, weights=weights)
     if writing.quant_method:
         from mcore_bridge.checkpoints.quantised import quantised
 
         source = quantised(source, writing.quant_method)
     return source
+
+
+def _most_exact(source: Checkpoint) -> Store:
+    """The masters in the place of their weights, so that these still round from them after a cast."""
+    if source.optimizer is None:
+        return source.weights
+    masters = source.optimizer.stores[MASTER]
+    copies = {copy: name for copy, name in copies_in(source.model.rules).items() if name in masters.tensors}
+    return JoinedStore(source.weights, masters, RenamedStore(masters, copies))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from mcore_bridge.mapping.boxes import Box
+from mcore_bridge.mapping.boxes import Box, flat_range
+from mcore_bridge.mapping.store import TensorInfo
 
 # Segments start at multiples of this, which is a multiple of every page and sector size in use.
 ALIGNMENT = 64 << 10
@@ -91,6 +92,19 @@ class Output:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.all_files)
+
+
+def append_tensor(segments: list[Segment], name: str, info: TensorInfo) -> None:
+    """Its values go after the last segment's, and begin a new one at each multiple of `SEGMENT_BYTES`."""
+    done, end, nbytes, itemsize = 0, segments[-1].end, info.nbytes, info.dtype.itemsize
+    while done < nbytes:
+        if end % SEGMENT_BYTES == 0:
+            segments.append(Segment(end))
+        size = min(nbytes - done, SEGMENT_BYTES - end % SEGMENT_BYTES)
+        boxes = flat_range(info.shape, done // itemsize, (done + size) // itemsize)
+        segments[-1].pieces += [Values(name, box) for box in boxes]
+        segments[-1].size += size
+        done, end = done + size, end + size
 
 
 def pack(items: Iterable[tuple[Item, int]], limit: int, writers: int = 1) -> list[list[Item]]:

@@ -21,8 +21,8 @@ from mcore_bridge.formats.files import (
     require_size,
 )
 from mcore_bridge.formats.ledger import parsed_once
-from mcore_bridge.formats.output import SEGMENT_BYTES, OutputFile, Segment, Values
-from mcore_bridge.mapping.boxes import flat_range, whole
+from mcore_bridge.formats.output import OutputFile, Segment, append_tensor
+from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.store import TensorInfo
 
@@ -114,15 +114,6 @@ def lay_out(file_name: str, tensors: Mapping[str, TensorInfo], metadata: Mapping
     text += b" " * (-len(text) % 8)
     header = _LENGTH.pack(len(text)) + text
     segments = [Segment(0, len(header), [header])]
-    end = len(header)
     for name, info in ordered:
-        done, nbytes, itemsize = 0, info.nbytes, info.dtype.itemsize
-        while done < nbytes:
-            if end % SEGMENT_BYTES == 0:
-                segments.append(Segment(end))
-            size = min(nbytes - done, SEGMENT_BYTES - end % SEGMENT_BYTES)
-            boxes = flat_range(info.shape, done // itemsize, (done + size) // itemsize)
-            segments[-1].pieces += [Values(name, box) for box in boxes]
-            segments[-1].size += size
-            done, end = done + size, end + size
+        append_tensor(segments, name, info)
     return OutputFile.of_segments(file_name, segments)

@@ -34,8 +34,8 @@ with without_notices():
     from mcore_bridge.live import loading, lora, numbers, saving, shards
     from mcore_bridge.live.exchange import Exchange, Parameters, Step, received
     from mcore_bridge.live.holdings import Holding, gather_holdings
-    from mcore_bridge.live.in_memory import rules_in_memory
     from mcore_bridge.live.live_layout import Headers, LiveLayout, require_same_rows
+    from mcore_bridge.lora.in_memory import rules_in_memory
     from mcore_bridge.modeling.inputs import CheckedModel
     from mcore_bridge.modeling.model import MADE_IN_FLOAT32, torch_dtype
     from mcore_bridge.modeling.ranks import world

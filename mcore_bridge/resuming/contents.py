@@ -12,6 +12,7 @@ from mcore_bridge.live.live_model import LiveModel
 from mcore_bridge.live.shards import Name, Shard, dtype_of
 from mcore_bridge.lora.live_plan import MARK
 from mcore_bridge.mapping.boxes import whole
+from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import TensorInfo
 from mcore_bridge.modeling.groups import current_parallel
 from mcore_bridge.resuming.places import Places, within
@@ -19,8 +20,8 @@ from mcore_bridge.resuming.record import ADAPTER
 
 
 class Contents:
-    def __init__(self, live: LiveModel) -> None:
-        self.places, self._lora = Places(live.model), live.lora
+    def __init__(self, live: LiveModel, layout: Layout | None = None) -> None:
+        self.places, self._lora = Places(live.model, layout), live.lora
         self.tensors: dict[Name, torch.Tensor] = dict(live.tensors)
         self.parts: list[Shard] = []
 

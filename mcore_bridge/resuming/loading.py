@@ -4,8 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.checkpoints.optimizer_state import MOMENTS, RECORD, Run
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.checksum import Seen
+from mcore_bridge.formats.files import read_json
+from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.torch_dist.container import open_container
 from mcore_bridge.formats.torch_dist.reader import is_training_state, read_common
 from mcore_bridge.live import loading
@@ -13,9 +16,10 @@ from mcore_bridge.live.live_model import LiveModel
 from mcore_bridge.live.shards import Name, Shard, find_shards
 from mcore_bridge.mapping.boxes import intersect, whole
 from mcore_bridge.mapping.correspondence import Correspondence
+from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.store import Store
-from mcore_bridge.resuming import optimizers, random_state, record
+from mcore_bridge.resuming import optimizers, random_state, record, schedules
 from mcore_bridge.resuming.contents import Contents, current_sizes
 from mcore_bridge.resuming.places import without_padding
 from mcore_bridge.transfer.checksums import finish_checksums
@@ -28,10 +32,14 @@ class SavedIteration:
     def __init__(self, folder: Path) -> None:
         self.folder, self._container = folder, open_container(folder)
         version = read_common(self._container).get(record.VERSION_KEY)
+        self._run = Run.read(folder / RECORD) if version is None and (folder / RECORD).exists() else None
+        if self._run:
+            self.record = self._of_a_conversion(self._run)
+            return
         if version is None:
             raise BridgeError(
                 f"{folder} was not saved by save_checkpoint with an iteration, so no run can go on from it. "
-                "load_weights takes its weights."
+                "load_weights takes its weights, and a conversion with --to_mcore --optimizer_state makes it one."
             )
         if version != record.FORMAT_VERSION:
             raise BridgeError(
@@ -39,6 +47,21 @@ class SavedIteration:
                 "Upgrade mcore-bridge."
             )
         self.record = record.Record(**self._small(record.RECORD))
+
+    def _of_a_conversion(self, run: Run) -> record.Record:
+        start = record.state_key(MOMENTS[0], "")
+        return record.Record(
+            iteration=run.iteration or run.step,
+            sizes={},
+            config=read_json(self.folder.parent / CONFIG),
+            adapter=None,
+            base=None,
+            algorithms=["Adam"],
+            steps={name.removeprefix(start): run.step for name in self._container.entries if name.startswith(start)},
+            kinds=list(MOMENTS),
+            loss_scale=None,
+            scheduler={},
+        )
 
     def _small(self, name: str) -> Any:
         return record.read(self._container.tensors([name])[0], name)
@@ -66,14 +89,16 @@ class SavedIteration:
         with (seen := Seen()).watching():
             ranks.on_all(lambda: self._fill(live, optimizer))
         warnings = finish_checksums(seen, ranks)
-        if scheduler is not None:
-            ranks.on_all(lambda: optimizers.restore_scheduler(scheduler, self.record.scheduler or {}))
+        if scheduler is not None and (run := self._run):
+            ranks.on_all(lambda: schedules.replay_schedule(scheduler, run))
+        elif scheduler is not None:
+            ranks.on_all(lambda: schedules.restore_scheduler(scheduler, self.record.scheduler or {}))
         if self.record.sizes == current_sizes():
             ranks.on_all(lambda: random_state.restore(self._small(record.random_key(ranks.rank))))
         return warnings
 
     def _fill(self, live: LiveModel, optimizer: Any) -> None:
-        contents = Contents(live)
+        contents = Contents(live, Layout.detect(live.model.rules, self._container.entries) if self._run else None)
         own = contents.by_parameter(find_shards(live.chunks))
         for shard in (shard for shards in own.values() for shard in shards):
             # Megatron's optimizer steps a float32 weight itself, so that must be the master.

@@ -112,22 +112,3 @@ def find_stepped(optimizer: Any, tensors: Mapping[Name, torch.Tensor]) -> Iterat
                 span, is_copy = range(start, start + tensor.numel()), tensor.dtype != parameter.dtype
                 if parameter.requires_grad and span:
                     yield Stepped(names[id(parameter)], span, tensor, is_copy, is_split, inner, group)
-
-
-def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
-    """Also sets the learning rates that follow from it."""
-    if hasattr(scheduler, "num_steps"):
-        scheduler.num_steps = 0  # Megatron's adds the saved position to its own.
-    try:
-        scheduler.load_state_dict(state)
-    except AssertionError as error:
-        raise BridgeError(
-            f"The schedule differs from the saved one ({error}). Make it the same, or make it with "
-            "override_opt_param_scheduler=True and use_checkpoint_opt_param_scheduler=False."
-        ) from error
-    if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
-        groups, rates = scheduler.optimizer.param_groups, scheduler.get_last_lr()
-        if len(rates) != len(groups):
-            raise BridgeError(f"The saved schedule has {len(rates)} groups of parameters, and this has {len(groups)}.")
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate

@@ -13,8 +13,8 @@ from mcore_bridge.registry import Model
 class Places:
     """The keys and shapes of a conversion's output, whichever layer spec and padding the live model has."""
 
-    def __init__(self, model: Model) -> None:
-        self.placement = Placement(model.rules, Layout(stacked=model.arch.uniform_layers))
+    def __init__(self, model: Model, layout: Layout | None = None) -> None:
+        self.placement = Placement(model.rules, layout or Layout(stacked=model.arch.uniform_layers))
         live = [Placement(model.rules, Layout(stacked=False, local=local)) for local in (True, False)]
         pairs = list(zip(model.rules, self.placement.places, strict=True))
         self._on_disk = {spelling.place(rule).name: place for spelling in live for rule, place in pairs}

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from mcore_bridge.training.chat import History, history_to_messages, messages_to_history, read_messages
     from mcore_bridge.training.generation import add_stop_words, merge_generation_config
     from mcore_bridge.training.inputs import to_device, to_float_dtype
+    from mcore_bridge.training.optimizer_state import load_optimizer_state
     from mcore_bridge.training.processors import tokenizer_of
     from mcore_bridge.training.recompute import enable_gradient_checkpointing
     from mcore_bridge.training.saving import get_ckpt_dir, save_checkpoint
@@ -18,6 +19,7 @@ __all__ = [
     "enable_gradient_checkpointing",
     "get_ckpt_dir",
     "history_to_messages",
+    "load_optimizer_state",
     "merge_generation_config",
     "messages_to_history",
     "read_messages",
@@ -33,6 +35,7 @@ _HOMES = {
     "chat": ("History", "history_to_messages", "messages_to_history", "read_messages"),
     "generation": ("add_stop_words", "merge_generation_config"),
     "inputs": ("to_device", "to_float_dtype"),
+    "optimizer_state": ("load_optimizer_state",),
     "processors": ("tokenizer_of",),
     "recompute": ("enable_gradient_checkpointing",),
     "saving": ("get_ckpt_dir", "save_checkpoint"),

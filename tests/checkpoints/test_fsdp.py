@@ -7,6 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
+from mcore_bridge.training import load_optimizer_state
 from tests.support.adapters import peft_logits
 from tests.support.cases import Case, Tiny, by_name, out
 from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_json
@@ -24,11 +25,12 @@ CASES = {
 }
 CASES["lora"] = Case("lora", "fsdp.saves_an_adapter", 2, source=Tiny("llama"), out=out, lora=LORA)
 CASES["sharded"] = Case("sharded", "fsdp.saves_sharded_tensors", 2, source=Tiny("llama"), out=out)
+RUNS = ["nested", "own-names", "flat", "slime", "trainer", "verl"]
 needs, on = by_name(CASES)
 
 
 @pytest.mark.parametrize("name", [on(name) for name in MESHES])
-@pytest.mark.parametrize("run", ["nested", "own-names", "flat", "slime", "trainer", "verl"])
+@pytest.mark.parametrize("run", RUNS)
 def test_the_weights_are_those_that_it_trained(cli, launched, tiny, tmp_path, name, run):
     saved, base = launched(CASES[name]), [] if run == "verl" else ["--model", tiny(MESHES[name][0])]
     result = cli.ok("convert", saved / run, tmp_path / "hf", *base, "--json").json
@@ -36,6 +38,18 @@ def test_the_weights_are_those_that_it_trained(cli, launched, tiny, tmp_path, na
     assert not (tmp_path / "hf/outside_model").exists()
     assert_same_bits(load_model(tmp_path / "hf").state_dict(), load_file(saved / "truth.safetensors"))
     assert read_json(tmp_path / "hf/config.json")["dtype"] == "float32"
+
+
+@pytest.mark.parametrize("name", [on(name) for name in MESHES])
+@pytest.mark.parametrize("run", RUNS)
+def test_the_moments_are_those_of_its_optimizer(cli, launched, tiny, tmp_path, name, run):
+    saved, hf = launched(CASES[name]), tmp_path / "hf"
+    cli.ok("convert", saved / run, hf, "--model", tiny(MESHES[name][0]), "--optimizer_state")
+    optimizer = torch.optim.AdamW((model := load_model(hf)).parameters())
+    assert load_optimizer_state(optimizer, model, hf) == 1
+    states = ((name, optimizer.state[parameter]) for name, parameter in model.named_parameters())
+    moments = {f"{name}/{kind}": own[kind] for name, own in states for kind in ("exp_avg", "exp_avg_sq")}
+    assert_same_bits(moments, load_file(saved / "moments.safetensors"))
 
 
 @needs("experts")
@@ -76,6 +90,16 @@ def test_rank_files_that_do_not_make_one_save(cli, launched, tmp_path):
 
 
 @needs("tied")
+def test_an_optimizers_rank_file_of_another_step_is_refused(cli, launched, tmp_path):
+    actor = shutil.copytree(launched(CASES["tied"]) / ACTOR, tmp_path / "actor")
+    saved = torch.load(file := actor / "optim_world_size_2_rank_1.pt", weights_only=False)
+    for state in saved["state"].values():
+        state["step"] += 1
+    torch.save(saved, file)
+    cli.refuses("convert", actor, "--optimizer_state", saying=[f"{file} is of step", "different saves"])
+
+
+@needs("tied")
 def test_the_optimizers_folder_is_no_model(cli, launched):
     cli.refuses("convert", launched(CASES["tied"]) / "trainer/checkpoint-1/optimizer_0", saying="only training state")
 
@@ -86,7 +110,7 @@ def test_a_second_model_beside_it_must_be_chosen(cli, tiny, tmp_path):
     ema = {name: tensor * 2 for name, tensor in state.items()}
     dcp.save({"model": state, "ema": ema, "step": torch.tensor(3)}, checkpoint_id=tmp_path / "run", no_dist=True)
     command = "convert", tmp_path / "run", tmp_path / "hf", "--model", tiny("llama")
-    cli.refuses(*command, saying="several language models")
+    cli.refuses(*command, saying=["several language models", "--skip 'ema.*'"])
     cli.ok(*command, "--skip", "ema.*")
     assert_same_bits(tmp_path / "hf", state)
 

@@ -124,6 +124,7 @@ def test_what_ds_to_universal_made(cli, runs, tmp_path, name):
         result = cli.ok("convert", folder / "universal", tmp_path / kind, "--model", model, *flags, "--json")
         assert not result.json["warnings"]
         assert_same_bits(tmp_path / kind, truth(folder, kind))
+    cli.ok("verify", folder / "universal", folder / "saves", "--model", model, "--optimizer_state")
     save = shutil.copytree(folder / "universal/step2", tmp_path / "save")
     (gone := next(save.glob("zero/*q_proj.weight/fp32.pt"))).unlink()
     cli.refuses("convert", save, "--model", model, "--torch_dtype", "float32", saying=[gone])

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 from mcore_bridge import Bridge, BridgeError, cpu_support
 from mcore_bridge.architecture.config import Config
 from mcore_bridge.checkpoints.checkpoint import Description
-from mcore_bridge.live.in_memory import rules_in_memory
+from mcore_bridge.lora.in_memory import rules_in_memory
 from mcore_bridge.registry import Model
 from tests.support import torch_dist, training
 from tests.support.models import (

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
 from mcore_bridge.architecture.config import Config
-from mcore_bridge.live.in_memory import rules_in_memory
+from mcore_bridge.lora.in_memory import rules_in_memory
 from mcore_bridge.registry import Model
 from tests.support import training
 from tests.support.cases import PP2, TP2, Case, Tiny
@@ -92,6 +92,7 @@ def test_it_has_neither_a_language_model_alone_nor_context_parallelism(cli, tiny
         {"indexer_types": ["full", "full", "full", "shared"]},
         {"index_kpool_always_select_tail": False},
         {"index_topk": 7},
+        {"swiglu_limit": 0},
         {"qk_rope_head_dim": 4},
         {"layer_types": ["sliding_attention"] * 4},
     ],

@@ -8,11 +8,11 @@ from transformers.modeling_layers import MtpModel
 
 from mcore_bridge import Bridge, BridgeError, cpu_support
 from mcore_bridge.architecture.config import Config
-from mcore_bridge.live.in_memory import rules_in_memory
+from mcore_bridge.lora.in_memory import rules_in_memory
 from mcore_bridge.registry import Model
 from tests.support import training
 from tests.support.cases import PP2, TP2, VPP2, Case, Tiny, against_transformers
-from tests.support.models import assert_close, assert_same_bits, load_model, read_json, read_tensors, tokens
+from tests.support.models import assert_close, assert_same_bits, edit_json, load_model, read_json, read_tensors, tokens
 from tests.workers.live import loaded
 
 TEXT, DRAFTING = "qwen4_exp_text", "qwen4_exp_text-drafting"
@@ -102,3 +102,8 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_on_two_ranks(launched, case):
     launched(case)
+
+
+def test_two_end_tokens_are_named_where_the_n_grams_need_one(cli, own):
+    edit_json((folder := own("qwen4_exp")) / "config.json", eos_token_id=99)
+    cli.refuses("convert", folder, "--text_only", saying="another eos_token_id at its top")

@@ -16,7 +16,7 @@ from mcore_bridge import BridgeError
 from mcore_bridge.architecture.vision_family import VisionFamily
 from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.checkpoints.text_only import config_alone
-from mcore_bridge.live.in_memory import rules_in_memory
+from mcore_bridge.lora.in_memory import rules_in_memory
 from mcore_bridge.modeling.vision import transformers_inputs, with_sample_image
 from mcore_bridge.registry import FAMILIES
 from tests.support.adapters import EXPERTS, save_adapter, with_adapter

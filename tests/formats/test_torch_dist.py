@@ -133,7 +133,7 @@ def test_small_chunks_and_segments(cli, tiny, tmp_path, monkeypatch):
     """As a large model has them: tensors cut into chunks, and files cut into segments."""
     monkeypatch.setattr("mcore_bridge.formats.torch_dist.writer.CHUNK_BYTES", 1000)
     monkeypatch.setattr("mcore_bridge.formats.torch_dist.writer.SEGMENT_BYTES", 1 << 16)
-    monkeypatch.setattr("mcore_bridge.formats.safetensors.SEGMENT_BYTES", 1 << 16)
+    monkeypatch.setattr("mcore_bridge.formats.output.SEGMENT_BYTES", 1 << 16)
     cli.ok("convert", tiny("granitemoe"), tmp_path / "mcore", "--test_convert_precision")
     cli.ok("convert", tmp_path / "mcore", tmp_path / "back")
     assert_same_bits(read_tensors(tmp_path / "back"), tiny("granitemoe"))

@@ -1,13 +1,11 @@
 """What we write, in the loaders that training uses."""
 
-import importlib.util
-
 import pytest
 import torch
 
 from mcore_bridge import ExportArguments, export
 from tests.support.blocks import has_stages, has_tensor_parallelism
-from tests.support.cases import PP2, TP2, Case, Tiny, out
+from tests.support.cases import PP2, TP2, Case, Tiny, needs_megatron_lm, out
 from tests.support.models import FAMILY_VARIANTS, VARIANTS, each_family, is_sampled, parallel_sizes
 
 pytestmark = pytest.mark.oracle
@@ -82,10 +80,7 @@ def megatron_lm(name, variant, options, dropped, added):
     return Case(name, "megatron_lm.load_checkpoint", 1, flags=flags, reference=model.reference)
 
 
-@pytest.mark.skipif(
-    not importlib.util.find_spec("megatron.training"),
-    reason="needs megatron.training, which the megatron-core wheel has on Python 3.12",
-)
+@needs_megatron_lm
 @pytest.mark.parametrize("case", [megatron_lm(name, *given) for name, given in TRAINED.items()])
 def test_megatron_lm_builds_the_model_from_our_flags_and_loads_it(launched, case):
     launched(case)

@@ -179,6 +179,13 @@ def _patch_collectives():
     dist.all_to_all_single, dist.all_gather = all_to_all_single, all_gather_any_sizes
 
 
+def _patch_meshes():
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from_group = DeviceMesh.from_group
+    DeviceMesh.from_group = staticmethod(lambda group, device_type, **options: from_group(group, "cpu", **options))
+
+
 def _keep_the_mode_in_backward():
     run = torch.autograd._engine_run_backward
 
@@ -197,5 +204,6 @@ def install():
     _patch_cuda()
     _patch_groups()
     _patch_collectives()
+    _patch_meshes()
     _keep_the_mode_in_backward()
     HostIsGpu().__enter__()

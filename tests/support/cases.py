@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,10 @@ from tests.support.variants.decoders import WITHIN_REACH
 
 TP2, PP2, EP2 = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
 ETP1, VPP2 = {"expert_tensor_parallel_size": 1}, {"virtual_pipeline_model_parallel_size": 2}
+needs_megatron_lm = pytest.mark.skipif(
+    not find_spec("megatron.training"),
+    reason="needs megatron.training, which the megatron-core wheel has on Python 3.12",
+)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from tests.support.cases import Case, Stage, out
 from tests.support.torchrun import torchrun
 
 # Importing these workers changes torch or Megatron for the whole process, so each has a launch of its own.
-UNSHARED = ("deepspeed_runs", "megatron_lm")
+UNSHARED = ("deepspeed_runs", "carrying_zero", "megatron_lm")
 # The tests' tolerances are those of true float32, and Megatron's tensor parallelism asks for one connection.
 FOR_A_GPU = {"NVIDIA_TF32_OVERRIDE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 

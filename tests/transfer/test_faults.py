@@ -24,7 +24,7 @@ INDEX = "model.safetensors.index.json"
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
     """So that a few megabytes have as many segments as a few gigabytes do."""
-    for name in ("torch_dist.writer.CHUNK_BYTES", "torch_dist.writer.SEGMENT_BYTES", "safetensors.SEGMENT_BYTES"):
+    for name in ("torch_dist.writer.CHUNK_BYTES", "torch_dist.writer.SEGMENT_BYTES", "output.SEGMENT_BYTES"):
         monkeypatch.setattr(f"mcore_bridge.formats.{name}", 1 << 16)
 
 

@@ -14,7 +14,6 @@ from mcore_bridge import Bridge, BridgeError, ExportArguments, export
 from mcore_bridge.bridge import loading
 from mcore_bridge.conversion import run
 from mcore_bridge.conversion.resolve import resolve
-from mcore_bridge.formats import safetensors
 from tests.support import torch_dist
 from tests.support.adapters import save_adapter
 from tests.support.cases import Case, Tiny, out
@@ -140,7 +139,7 @@ def test_damage_in_a_chunk_with_padding_is_found(cli, mcore, tiny, one_rank):
 
 
 def test_damage_in_what_a_killed_run_had_copied_is_found(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors, "SEGMENT_BYTES", 1 << 16)
+    monkeypatch.setattr("mcore_bridge.formats.output.SEGMENT_BYTES", 1 << 16)
     source = tmp_path / "model.pt"
     flip_a_bit(source, as_views_of_one_storage(tiny, source)[0] + 5000)
     words = "convert", source, tmp_path / "out", "--model", tiny("llama"), "--threads", 1

@@ -37,9 +37,12 @@ def trained(source, out, mesh_sizes, lora=None):
     model(input_ids=tokens(), labels=tokens(), use_cache=False).loss.backward()
     optimizer.step()
     whole = {n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in model.state_dict().items()}
+    states = ((name, optimizer.state[p]) for name, p in model.named_parameters() if p.requires_grad)
+    moments = {f"{name}/{kind}": own[kind].full_tensor() for name, own in states for kind in ("exp_avg", "exp_avg_sq")}
     if dist.get_rank() == 0:
         Path(out).mkdir()
         save_file({name: tensor.clone() for name, tensor in whole.items()}, Path(out) / TRUTH)
+        save_file(moments, Path(out) / "moments.safetensors")
     dist.barrier()
     return model, optimizer
 
@@ -62,8 +65,10 @@ def saves_in_every_way(source, out, mesh_sizes):
     dcp.save({"app": {"net": weights, "adam": state}}, checkpoint_id=out / "own-names")
     dcp.save({**weights, "adam": flat, "train_state": {"step": torch.tensor(1)}}, checkpoint_id=out / "flat/step-1")
     dcp.save({"model_state": {"model": weights}}, checkpoint_id=out / "slime/iter_0000001/model")
+    dcp.save({"optim_state": {"optim": state}}, checkpoint_id=out / "slime/iter_0000001/optimizer")
     (out / "slime/latest_checkpointed_iteration.txt").write_text("1")
-    save_as_verl(model.state_dict(), model, out / "verl/global_step_1/actor")
+    save_as_verl(model.state_dict(), model, actor := out / "verl/global_step_1/actor")
+    torch.save(optimizer.state_dict(), actor / f"optim_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt")
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
     save_fsdp_model(plugin, ranks := PartialState(cpu=True), model, folder := str(out / "trainer/checkpoint-1"))
     save_fsdp_optimizer(plugin, ranks, optimizer, model, folder)

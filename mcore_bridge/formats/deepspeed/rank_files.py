@@ -60,8 +60,8 @@ def read_model_file(path: Path, *, with_module: bool = True) -> ModelFile:
         )
 
 
-def read_optimizer_file(path: Path, key: str) -> OptimizerFile:
-    """Read one rank's optimizer file. `key` is where this stage keeps its master weights."""
+def read_optimizer_file(path: Path, key: str, moment: str | None = None) -> OptimizerFile:
+    """Read one rank's master weights, which this stage keeps under `key`, or else that `moment` of them."""
     saved = load_table(path)
     with parsing(path, "DeepSpeed optimizer file"):
         state = saved["optimizer_state_dict"]
@@ -70,7 +70,10 @@ def read_optimizer_file(path: Path, key: str) -> OptimizerFile:
                 f"{path} has expert-parallel partitions (AutoEP), which cannot be read. "
                 "Save the whole model's state dict from the training code."
             )
-        partitions = entries_of(dict(enumerate(state[key])), path)
+        vectors = dict(enumerate(state[key]))
+        partitions = entries_of(
+            {at: inner_optimizer(state)["state"][at][moment] for at in vectors} if moment else vectors, path
+        )
         if len(partitions) != len(state[key]) or any(info.dtype != FLOAT32 for info, _ in partitions.values()):
             raise BridgeError(
                 f"{path} holds no float32 master weights; they were offloaded to NVMe or kept in 16 bits. "
@@ -79,11 +82,16 @@ def read_optimizer_file(path: Path, key: str) -> OptimizerFile:
         counts = state["partition_count"]
         return OptimizerFile(
             path,
-            _step(state.get("base_optimizer_state") or state.get("optimizer_state_dict"), path),
+            _step(inner_optimizer(state), path),
             max(checked_shape(counts if isinstance(counts, list) else [counts])),
             [Run.of(*entry) for entry in partitions.values()],
             state.get("param_alignment_paddings"),
         )
+
+
+def inner_optimizer(state: dict[str, Any]) -> Any:
+    """The state dict of the optimizer that ZeRO wraps."""
+    return state.get("base_optimizer_state") or state.get("optimizer_state_dict")
 
 
 def require_one_save(files: Sequence[ModelFile] | Sequence[OptimizerFile], step: int | None) -> None:

@@ -1,7 +1,7 @@
 """Reads a DeepSpeed checkpoint of any ZeRO stage, without torch and without deepspeed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,6 @@ from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.store import JoinedStore, RenamedStore, Store, TensorInfo
 
-_Cut = Callable[[ModelFile, Sequence[OptimizerFile]], Iterator[tuple[str, FlatTensor]]]
-
 
 @dataclass(frozen=True)
 class Zero:
@@ -41,13 +39,18 @@ def open_zero(folder: Path, master_weights: bool) -> Zero:
 
     ZeRO-3 saves only master weights. The other stages' are read if asked for and if there are any.
     """
+    model, is_partitioned = first_model_file(folder)
+    with parsing(folder, "ZeRO checkpoint"):
+        return _open_partitioned(model) if is_partitioned else _open_unpartitioned(model, master_weights)
+
+
+def first_model_file(folder: Path) -> tuple[ModelFile, bool]:
+    """And whether each rank has one, as at stage 3."""
     partitioned = folders.rank_files(folder, "model")
     whole = folder / folders.UNPARTITIONED_MODEL
     if partitioned and whole.exists():
         raise BridgeError(f"{whole} is not of the same run as the ZeRO-3 files beside it. Move the stale files away.")
-    model = read_model_file(partitioned[min(partitioned)] if partitioned else whole)
-    with parsing(folder, "ZeRO checkpoint"):
-        return _open_partitioned(model) if partitioned else _open_unpartitioned(model, master_weights)
+    return read_model_file(partitioned[min(partitioned)] if partitioned else whole), bool(partitioned)
 
 
 def _open_unpartitioned(model: ModelFile, master_weights: bool) -> Zero:
@@ -55,7 +58,7 @@ def _open_unpartitioned(model: ModelFile, master_weights: bool) -> Zero:
     flat: dict[str, FlatTensor] = {}
     files: list[Path] = []
     if master_weights and any(module.tensors[name].dtype != FLOAT32 for group in model.groups for name in group):
-        flat, files = _masters(model, "single_partition_of_fp32_groups", _cut_groups)
+        flat, files = flat_state(model, False)
         # The module's tensors are views, so a tied parameter is one that lies where another does.
         owners = {_place(model, name): name for name in flat}
         flat = {name: flat[owners[_place(model, name)]] for name in model.module if _place(model, name) in owners}
@@ -65,12 +68,17 @@ def _open_unpartitioned(model: ModelFile, master_weights: bool) -> Zero:
     return Zero(folder, weights, trained_in, model.frozen is not None, files, model.stage, model.world, model.step)
 
 
-def _masters(model: ModelFile, key: str, cut: _Cut) -> tuple[dict[str, FlatTensor], list[Path]]:
-    """The master weights, and their files."""
+def flat_state(
+    model: ModelFile, is_partitioned: bool, moment: str | None = None
+) -> tuple[dict[str, FlatTensor], list[Path]]:
+    """The master weights or one of their moments, which is cut in the same way, and the files."""
     if universal.is_universal(model.path.parent):
-        found = list(universal.tensors(model))
+        found = list(universal.tensors(model, moment or universal.MASTER))
         return {name: tensor for name, tensor, _ in found}, [path for _, _, path in found]
-    optimizers = _read_optimizers(model, key)
+    optimizers = _read_optimizers(
+        model, "fp32_flat_groups" if is_partitioned else "single_partition_of_fp32_groups", moment
+    )
+    cut = _cut_parameters if is_partitioned else _cut_groups
     return dict(cut(model, optimizers)), [file.path for file in optimizers]
 
 
@@ -109,7 +117,7 @@ def _open_partitioned(model: ModelFile) -> Zero:
     paths = folders.every_rank(folder, "model", model.world)
     models = [model, *(read_model_file(path, with_module=False) for path in paths[1:])]
     require_one_save(models, model.step)
-    masters, files = _masters(model, "fp32_flat_groups", _cut_parameters) if model.groups else ({}, [])
+    masters, files = flat_state(model, True) if model.groups else ({}, [])
     flat = masters | dict(_join_fragments(models))
     aliases = {name: owner for name, owner in model.aliases.items() if owner in flat and name not in flat}
     flat |= {name: flat[owner] for name, owner in aliases.items()}
@@ -152,8 +160,10 @@ def _join_fragments(models: Sequence[ModelFile]) -> Iterator[tuple[str, FlatTens
         yield name, FlatTensor(TensorInfo(shape, share.dtype), runs.copy)
 
 
-def _read_optimizers(model: ModelFile, key: str) -> list[OptimizerFile]:
-    files = [read_optimizer_file(path, key) for path in folders.every_rank(model.path.parent, "optim", model.world)]
+def _read_optimizers(model: ModelFile, key: str, moment: str | None) -> list[OptimizerFile]:
+    files = [
+        read_optimizer_file(path, key, moment) for path in folders.every_rank(model.path.parent, "optim", model.world)
+    ]
     require_one_save(files, model.step)
     if files[0].world != model.world:
         raise BridgeError(

@@ -14,6 +14,7 @@ from mcore_bridge.mapping.store import TensorInfo
 
 PARAMETERS = "zero"
 MASTER = "fp32"
+SETTINGS = "optimizer_state.pt"
 
 
 def is_universal(folder: Path) -> bool:

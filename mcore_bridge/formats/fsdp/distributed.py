@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mcore_bridge.formats.files import parsing
 from mcore_bridge.formats.ledger import parsed_once
-from mcore_bridge.formats.torch_dist.container import open_container
+from mcore_bridge.formats.torch_dist.container import Container, open_container
 from mcore_bridge.mapping.store import Store
 
 # What trainers call the things that they save beside a model. No module of one has such a name.
@@ -24,13 +24,16 @@ class Distributed:
     files: list[Path]
 
 
+def optimizers_in(container: Container) -> set[str]:
+    """What their keys start with. Whatever an optimizer is called, its `state` lies beside its `param_groups`."""
+    return {name[: found.start()] for name, _ in container.spans if (found := _GROUPS.search(name))}
+
+
 @parsed_once
 def open_distributed(folder: Path) -> Distributed:
     container = open_container(folder)
     with parsing(container.index, "torch_dist index"):
-        # Whatever an optimizer is called, its `state` lies beside its `param_groups`.
-        optimizers = {name[: found.start()] for name, _ in container.spans if (found := _GROUPS.search(name))}
-        starts = tuple(prefix + part for prefix in optimizers for part in ("state.", "param_groups."))
+        starts = tuple(prefix + part for prefix in optimizers_in(container) for part in ("state.", "param_groups."))
         state = dict.fromkeys(n for n in container.entries if n.startswith(starts) or _BESIDE_THE_MODEL.search(n))
     weights, files = container.tensors([name for name in container.entries if name not in state])
     return Distributed(weights, list(state), [container.index, *files])

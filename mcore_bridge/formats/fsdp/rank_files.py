@@ -1,7 +1,9 @@
 """Joins the files in which verl saves each rank's sharded state dict."""
 
 import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.chunks import ChunkStore, Location
@@ -23,7 +25,8 @@ def holds_rank_files(folder: Path) -> bool:
     return any(map(is_rank_file, folder.glob("model_world_size_*")))
 
 
-def every_rank(folder: Path) -> list[Path]:
+def every_rank(folder: Path, kind: str = "model") -> list[Path]:
+    """The files of the model, or those of the optimizer."""
     present = sorted(path.name for path in folder.iterdir() if is_rank_file(path))
     worlds = {int(match[1]) for match in map(_MODEL_FILE.fullmatch, present) if match}
     if len(worlds) > 1:
@@ -31,8 +34,8 @@ def every_rank(folder: Path) -> list[Path]:
             f"{folder} holds the saves of {' and of '.join(map(str, sorted(worlds)))} ranks. Move the stale one away."
         )
     (world,) = worlds
-    names = [f"model_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
-    if missing := sorted(set(names) - set(present)):
+    names = [f"{kind}_world_size_{world}_rank_{rank}.pt" for rank in range(world)]
+    if missing := [name for name in names if not (folder / name).exists()]:
         raise BridgeError(
             f"{folder} lacks {some_of(missing)}. Gather the files of every node into this folder, or use another save."
         )
@@ -41,13 +44,18 @@ def every_rank(folder: Path) -> list[Path]:
 
 @parsed_once
 def join_ranks(folder: Path) -> tuple[Store, list[Path]]:
-    """The whole tensors, and the files. Of a part that several ranks hold, the lowest one's is read."""
+    """The model's whole tensors, and the files."""
     files = every_rank(folder)
+    return joined(files, load_table), files
+
+
+def joined(files: Sequence[Path], table_of: Callable[[Path], Mapping[Any, Any]]) -> Store:
+    """Of a part that several ranks hold, the lowest one's is read."""
     tensors: dict[str, TensorInfo] = {}
     chunks: dict[str, dict[Box, Location]] = {}
     for file in files:
         with parsing(file, "sharded state dict"):
-            held = {str(key): parts_of(value, f"{key} in {file}") for key, value in load_table(file).items()}
+            held = {str(key): parts_of(value, f"{key} in {file}") for key, value in table_of(file).items()}
         own = {name: parts.info for name, parts in held.items() if parts}
         tensors = tensors or own
         if differing := [name for name in tensors | own if tensors.get(name) != own.get(name)]:
@@ -57,4 +65,4 @@ def join_ranks(folder: Path) -> tuple[Store, list[Path]]:
                 chunks.setdefault(name, {}).setdefault(box, location)
     if not tensors:
         raise BridgeError(f"{files[0]} holds no tensors. Name the folder that holds the model's files.")
-    return ChunkStore(tensors, {name: list(chunks.get(name, {}).items()) for name in tensors}, folder), files
+    return ChunkStore(tensors, {name: list(chunks.get(name, {}).items()) for name in tensors}, files[0].parent)

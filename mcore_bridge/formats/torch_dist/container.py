@@ -21,7 +21,7 @@ from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.pickles.inert import attributes
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, METADATA
 from mcore_bridge.formats.torch_dist.locator import Locator, Span, Unlocated
-from mcore_bridge.mapping.boxes import box_at
+from mcore_bridge.mapping.boxes import Box, box_at, intersect, whole
 from mcore_bridge.mapping.store import Store, TensorInfo
 
 
@@ -33,14 +33,30 @@ class Container:
     entries: dict[str, Any]  # each tensor's record
     spans: dict[tuple[str, Any], Span]  # by name and offsets, which are None for a saved object
 
-    def tensors(self, names: Collection[str]) -> tuple[Store, list[Path]]:
-        """Those of these names, and the files that they lie in."""
+    def tensors(self, names: Collection[str], clipped: bool = False) -> tuple[Store, list[Path]]:
+        """Those of these names, and the files that they lie in. `clipped`: a chunk may reach past its tensor's end."""
         locator, tensors, chunks = Locator(), {}, {}
         with parsing(self.index, "torch_dist index"):
             for name in names:
                 tensors[name], chunks[name] = _describe(name, attributes(self.entries[name]), self.spans, locator)
+                if clipped:
+                    inside_it = ((intersect(box, whole(tensors[name].shape)), place) for box, place in chunks[name])
+                    chunks[name] = [(box, place) for box, place in inside_it if box]
         files = _require_files(span for (name, _), span in self.spans.items() if name in tensors)
         return ChunkStore(tensors, chunks, self.index), files
+
+    def boxes(self, name: str) -> list[Box]:
+        """The chunks in which a tensor was saved."""
+        with parsing(self.index, "torch_dist index"):
+            places = (chunk.state for chunk in attributes(self.entries[name])["chunks"])
+            boxes = (box_at(checked_shape(place["offsets"]), checked_shape(place["sizes"])) for place in places)
+            return [box for box in dict.fromkeys(boxes) if all(box)]
+
+    def place_of_values(self, name: str) -> Span:
+        """Of a tensor that is one chunk."""
+        info, ((_, locate),) = _describe(name, attributes(self.entries[name]), self.spans, Locator())
+        location = locate() if callable(locate) else locate
+        return Span(location.path, location.offset, info.nbytes)
 
     def saved_object(self, name: str) -> Any:
         """The saved object of that name as an `Inert`, or None if there is none."""

@@ -49,13 +49,19 @@ def lay_out(
     companions: Sequence[OutputFile],
     max_shard_size: int,
     writers: int = 1,
+    iteration: int = ITERATION,
+    aliases: Mapping[str, str] | None = None,
 ) -> Output:
-    """Each of the `parameters` gets chunks of its own, as when Megatron saves."""
-    folder, boxes = iteration_name(ITERATION), ((window.name, window.box) for window in parameters)
+    """Each of the `parameters` gets chunks of its own, as when Megatron saves. `aliases` are further names."""
+    folder, boxes = iteration_name(iteration), ((window.name, window.box) for window in parameters)
     weights, chunks = chunk_files(tensors, boxes, empty_objects, "__{}_0.distcp", max_shard_size, writers)
-    index, markers = index_files(tensors, chunks, common, ITERATION)
+    if aliases:
+        second = {name: alias for alias, name in aliases.items()}
+        chunks += [chunk._replace(name=second[chunk.name]) for chunk in chunks if chunk.name in second]
+        tensors = {**tensors, **{alias: tensors[name] for alias, name in aliases.items()}}
+    index, markers = index_files(tensors, chunks, common, iteration)
     files, markers = ([replace(f, name=f"{folder}/{f.name}") for f in own] for own in ([*weights, *index], markers))
-    return Output([*files, *companions], [*markers, OutputFile.holding(TRACKER, str(ITERATION).encode())])
+    return Output([*files, *companions], [*markers, OutputFile.holding(TRACKER, str(iteration).encode())])
 
 
 def chunk_files(

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,9 @@ def _alone():
     """xdist's workers take turns, since one launch already has as many ranks as a small machine has cores."""
     run = os.environ.get("PYTEST_XDIST_TESTRUNUID", os.getpid())
     with open(Path(tempfile.gettempdir(), f"mcore-bridge-tests-{run}.lock"), "w") as lock:
+        left = signal.setitimer(signal.ITIMER_REAL, 0)  # The wait does not count towards the test's timeout.
         fcntl.flock(lock, fcntl.LOCK_EX)
+        signal.setitimer(signal.ITIMER_REAL, *left)
         yield
 
 

@@ -31,6 +31,18 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
+# The last thing that a dry run does is to find that terabytes do not fit on this disk.
+_PLANNING = """
+import sys
+from mcore_bridge import ExportArguments, export
+try:
+    export(ExportArguments(checkpoint=sys.argv[1], dry_run=True, optimizer_state=sys.argv[2] == "True"))
+except OSError as error:
+    if "more bytes" not in str(error):
+        raise
+"""
+
+
 @dataclass(frozen=True)
 class Measure:
     times: Sequence[float]
@@ -88,6 +100,10 @@ def copy_command(source: Path, output: Path) -> Command:
     return ["cp", "-rL", "--reflink=never", source, output]
 
 
+def planning_command(source: Path, optimizer_state: bool = False) -> Command:
+    return [sys.executable, "-c", _PLANNING, source, str(optimizer_state)]
+
+
 def hub_folder(model: str) -> Path:
     from mcore_bridge.formats.huggingface.hub import locate
 
@@ -118,6 +134,7 @@ def benchmark(description: str | None, rounds: int = 5) -> Iterator[tuple[argpar
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--json", type=Path, help="write the scores to this file too")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package, like the other tools, is compiled once.
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     print(f"{os.cpu_count()} cores ({platform.machine()}), {memory:.0f} GiB; median (range) of {options.rounds} rounds")
     scores = Scores()

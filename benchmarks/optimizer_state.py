@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import zero
-from harness import BRIDGE, HERE, Command, Scores, benchmark, copy_command, hub_folder, race, run_once
+from harness import BRIDGE, HERE, Command, Scores, benchmark, copy_command, hub_folder, planning_command, race, run_once
 from scale import DEEPSEEK_V3
 from synthetic import save_with_state
 
@@ -61,8 +61,8 @@ def from_buckets(scratch: Path, rounds: int, scores: Scores) -> None:
 def planning(scratch: Path, rounds: int, scores: Scores) -> None:
     sources = dict(zip(("to_mcore", "to_hf"), save_with_state(scratch, DEEPSEEK_V3), strict=True))
     output = scratch / "output"
-    commands = {name: [*BRIDGE, "convert", source, output, STATE, "--dry_run"] for name, source in sources.items()}
-    for name, measure in race(commands, [], output, min(rounds, 3)).items():
+    commands = {name: planning_command(source, optimizer_state=True) for name, source in sources.items()}
+    for name, measure in race(commands, [], output, rounds).items():
         scores.add(f"planning 9.4 TB {name}, time", measure.seconds, "s", at_most=30)
         scores.add(f"planning 9.4 TB {name}, peak RSS", measure.peak_mib, "MiB", at_most=1024)
 
@@ -70,7 +70,7 @@ def planning(scratch: Path, rounds: int, scores: Scores) -> None:
 def main() -> None:
     os.environ |= {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
     parts = {"zero": from_zero, "buckets": from_buckets, "planning": planning}
-    with benchmark(__doc__) as (options, scratch, scores):
+    with benchmark(__doc__, rounds=3) as (options, scratch, scores):
         for name in os.environ.get("STATE_PARTS", ",".join(parts)).split(","):
             (scratch / name).mkdir()
             parts[name](scratch / name, options.rounds, scores)

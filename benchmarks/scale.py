@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from harness import BRIDGE, Measure, Scores, benchmark, copy_command, race, run_once
+from harness import BRIDGE, Measure, Scores, benchmark, copy_command, planning_command, race, run_once
 from synthetic import save_huggingface, save_megatron
 
 # 0.13 GB a layer, and little else.
@@ -42,7 +42,7 @@ def planning(scratch: Path, rounds: int, scores: Scores) -> None:
         "to_mcore": save_huggingface(scratch / "hf", DEEPSEEK_V3, sparse=True),
         "to_hf": save_megatron(scratch / "mcore", DEEPSEEK_V3, ranks=1024, sparse=True),
     }
-    commands = {name: [*BRIDGE, "convert", source, scratch / "output", "--dry_run"] for name, source in sources.items()}
+    commands = {name: planning_command(source) for name, source in sources.items()}
     for name, measure in race(commands, [], scratch / "output", rounds).items():
         scores.add(f"planning 1.3 TB {name}, time", measure.seconds, "s", at_most=10)
         scores.add(f"planning 1.3 TB {name}, peak RSS", measure.peak_mib, "MiB", at_most=1024)

@@ -10,8 +10,10 @@ from functools import cache
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.dtypes import FLOAT32, DType
+from mcore_bridge.mapping.dtypes import BFLOAT16, FLOAT32, DType
 from mcore_bridge.mapping.store import TensorInfo
+
+_OF_NUMPY = ("float16", "float32", "float64")
 
 
 def cast_tensors(
@@ -25,13 +27,19 @@ def cast_tensors(
 
 
 def numpy_type(dtype: DType) -> np.dtype:
-    import ml_dtypes  # A pure copy is spared the import.
+    if dtype.name in _OF_NUMPY:
+        return np.dtype(dtype.name)
+    import ml_dtypes  # It takes as long to import as a gigabyte to copy, so the usual casts do without it.
 
     return np.dtype(getattr(ml_dtypes, dtype.name, dtype.name))
 
 
 @cache
 def largest(dtype: DType) -> float:
+    if dtype == BFLOAT16:
+        return (2 - 2.0**-7) * 2.0**127
+    if dtype.name in _OF_NUMPY:
+        return float(np.finfo(dtype.name).max)
     import ml_dtypes
 
     return float(ml_dtypes.finfo(numpy_type(dtype)).max)

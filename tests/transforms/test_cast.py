@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mcore_bridge import BridgeError
+from mcore_bridge.mapping import rounding
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.transforms.cast import CastStore
 from tests.support.strategies import ArrayStore
@@ -25,6 +26,11 @@ def test_every_kind_of_value_rounds_as_in_torch(stored, wanted):
     actual, expected = torch.from_numpy(cast).view(expected.dtype), expected[fits]
     assert torch.equal(actual.isnan(), expected.isnan())
     assert torch.equal(actual.nan_to_num().view(torch.uint8), expected.nan_to_num().view(torch.uint8))
+
+
+@pytest.mark.parametrize("name", [*FLOATS, "float64", "float8_e4m3fn"])
+def test_the_largest_value_is_torchs(name):
+    assert rounding.largest(DTYPES[name]) == torch.finfo(getattr(torch, name)).max
 
 
 @pytest.mark.parametrize(("wanted", "largest"), [("float16", 65504), ("bfloat16", 3.389e38)])

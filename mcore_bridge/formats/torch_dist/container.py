@@ -17,6 +17,7 @@ from mcore_bridge.formats.files import (
     require_size,
     size_of,
 )
+from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.pickles.inert import attributes
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, METADATA
@@ -67,6 +68,7 @@ class Container:
         return archive_reader.load(*span)
 
 
+@parsed_once
 def open_container(folder: Path) -> Container:
     path = folder / METADATA
     metadata = attributes(inert.loads(_read_metadata(path), path))

@@ -25,6 +25,7 @@ class ByModuleName:
     steps: Mapping[str, float | None]
     files: Sequence[Path]
     progress: Mapping[str, Any] = field(default_factory=dict)  # further fields of the `Run`
+    gave_the_weights: bool = False  # The weights were rounded from these masters, so they prove nothing.
 
 
 def published(saved: ByModuleName, checkpoint: Checkpoint) -> OptimizerState:
@@ -46,10 +47,10 @@ def published(saved: ByModuleName, checkpoint: Checkpoint) -> OptimizerState:
             f"The optimizer state of {some_of(sorted(others))} is left out, since the model has no such tensors."
         )
     stores = {role: CastStore(_fitted(store, trained, checkpoint), FLOAT32) for role, store in stores.items()}
-    if MASTER in stores:
-        stores[MASTER] = Proven(stores[MASTER], weights, saved.origin, "Its files may be of different saves.")
-    else:
+    if MASTER not in stores:
         stores[MASTER] = CastStore(RenamedStore(weights, trained), FLOAT32)
+    elif not saved.gave_the_weights:
+        stores[MASTER] = Proven(stores[MASTER], weights, saved.origin, "Its files may be of different saves.")
     step = last_step(saved.steps.values(), saved.origin)
     if MASTER not in saved.stores and (iteration := saved.progress.get("iteration", step)) != step:
         checkpoint.account.warnings.append(

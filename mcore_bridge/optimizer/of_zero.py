@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.optimizer_state import MASTER, MOMENTS
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.deepspeed import folders, reader, universal
@@ -15,7 +16,7 @@ from mcore_bridge.optimizer.module_names import ByModuleName
 from mcore_bridge.optimizer.values import STEP, WEIGHTS_ALONE, plain, require_adam
 
 
-def of_zero(folder: Path) -> ByModuleName:
+def of_zero(folder: Path, checkpoint: Checkpoint) -> ByModuleName:
     model, is_partitioned = reader.first_model_file(folder)
     if is_universal := universal.is_universal(folder):
         first = folder / universal.PARAMETERS / universal.SETTINGS
@@ -47,7 +48,8 @@ def of_zero(folder: Path) -> ByModuleName:
         "torch_schedule": plain(counts.get("lr_scheduler"), model.path),
     }
     stores = {role: FlatStore(tensors, folder) for role, (tensors, _) in found.items()}
-    return ByModuleName(folder, stores, groups, steps, [f for _, files in found.values() for f in files], progress)
+    read = [file for _, files in found.values() for file in files]
+    return ByModuleName(folder, stores, groups, steps, read, progress, is_partitioned and checkpoint.path == folder)
 
 
 def _step(folder: Path, name: str, state: dict[str, Any], group: dict[str, Any]) -> Any:

@@ -60,7 +60,7 @@ def find_state(format_name: str, path: Path) -> Found | None:
     if format_name == zero.FORMAT or zero_folders.is_checkpoint(folder):  # The Trainer also gathers the weights.
         save = zero_folders.last_save(folder)
         if is_universal(save) or (save.is_dir() and zero_folders.rank_files(save, "optim")):
-            return named("DeepSpeed's", lambda _: of_zero(save))
+            return named("DeepSpeed's", partial(of_zero, save))
     if any(folder.glob("optim_world_size_*.pt")):
         return named("verl's", lambda checkpoint: of_torch.of_rank_files(folder, checkpoint))
     is_inner = folder.name == "model" or folder.name.startswith("pytorch_model_fsdp")

@@ -44,7 +44,9 @@ def _has_kernel(where: torch.device, dtype: torch.dtype) -> bool:
 class GroupedLinear(torch.nn.Module):
     """One linear layer of all the local experts, in one parameter. `split_axis` is expert TP's."""
 
-    def __init__(self, config: Any, shape: tuple[int, int, int], split_axis: int, init: Callable[..., Any]) -> None:
+    def __init__(
+        self, config: Any, shape: tuple[int, int, int], split_axis: int, init: Callable[..., Any], group: Any
+    ) -> None:
         super().__init__()
         self.split_axis = split_axis
         where = torch.device("cpu") if config.use_cpu_initialization else device()
@@ -52,7 +54,8 @@ class GroupedLinear(torch.nn.Module):
         self.weight = torch.nn.Parameter(empty(shape))
         self.bias = torch.nn.Parameter(empty(shape[:2]).zero_()) if config.add_bias_linear else None
         if config.perform_initialization and config.use_cpu_initialization:
-            init(self.weight)
+            for rank in range(group.size()):  # The ranks have one seed, so each draws all parts and keeps its own.
+                init(self.weight if rank == group.rank() else empty(shape))
         elif config.perform_initialization:
             with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
                 init(self.weight)
@@ -76,9 +79,9 @@ class GroupedExperts(MegatronModule):
         hidden = config.moe_latent_size or config.hidden_size
         channels = config.moe_ffn_hidden_size // self.tp_group.size()
         rows = 2 * channels if config.gated_linear_unit else channels
-        self.linear_fc1 = GroupedLinear(config, (num_local_experts, rows, hidden), 0, config.init_method)
+        self.linear_fc1 = GroupedLinear(config, (num_local_experts, rows, hidden), 0, config.init_method, self.tp_group)
         self.linear_fc2 = GroupedLinear(
-            config, (num_local_experts, hidden, channels), 1, config.output_layer_init_method
+            config, (num_local_experts, hidden, channels), 1, config.output_layer_init_method, self.tp_group
         )
         self._register_load_state_dict_pre_hook(_drop_placeholders)
 

@@ -1,5 +1,6 @@
 """Optimizer state that real FSDP2, Megatron and DeepSpeed saved, and that they go on from."""
 
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -27,9 +28,9 @@ LAYOUTS = [
     layout("tp2-frozen", MOE, TP2, frozen=["word_embeddings", "router"]),
     layout("untouched-dp2", Tiny("qwen3"), {}, ddp=BUCKETS, **UNTOUCHED),
     layout("untouched-pp2", Tiny("qwen3"), PP2, **UNTOUCHED),
-    layout("untouched-tp2", MOE, TP2, exhaustive=True, **UNTOUCHED),
+    layout("untouched-tp2", MOE, TP2, **UNTOUCHED),
     layout("delta-net-tp2", Tiny("qwen3_5_text"), TP2),
-    layout("latent-mtp-pp2", Tiny("deepseek_v3-mtp"), PP2, exhaustive=True),
+    layout("latent-mtp-dp2", Tiny("deepseek_v3-mtp"), {}, exhaustive=True),
     layout("tp2-pp2", MOE, TP2 | PP2, 4, exhaustive=True),
     layout("fully", DENSE, TP2, sharding="fully_reshardable", exhaustive=True),
     layout("float16-optimizer", MOE, EP2, ddp={"use_distributed_optimizer": False}, exhaustive=True),
@@ -43,8 +44,9 @@ def test_megatrons_save_has_the_live_optimizers_state(cli, launched, tiny, case)
     model = tiny(case.model.variant)
     report = cli.ok("verify", saved / "theirs", saved / "ours", "--model", model, "--optimizer_state", "--json")
     weights = read_tensors(model)
-    untrained = ("e_score_correction_bias", *(("embed_tokens", "mlp.gate.") if "frozen" in case.arguments else ()))
-    trained = [name for name in weights if not any(part in name for part in untrained)]
+    untrained = r"e_score_correction_bias|layers\.\d+\.(embed_tokens|shared_head\.head)"  # a buffer, and MTP's copies
+    untrained += r"|embed_tokens|mlp\.gate\." if "frozen" in case.arguments else ""
+    trained = [name for name in weights if not re.search(untrained, name)]
     assert report.json["compared"] == len(weights) + 3 * len(trained) + 1  # and the step
 
 

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from mcore_bridge import Bridge, ExportArguments, cpu_support, export
+from mcore_bridge.modeling.engine import engine_obstacle
 from mcore_bridge.training import load_optimizer_state
 from tests.support.models import load_model
 from tests.workers.batches import run, total
@@ -156,7 +157,8 @@ class without_a_fused_adam:
     """Megatron's distributed optimizer loads into torch's AdamW only if that has stepped, and shares one counter."""
 
     def __init__(self, optimizer):
-        self._parts = [p for p in getattr(optimizer, "chained_optimizers", [optimizer]) if hasattr(p, "gbuf_ranges")]
+        parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._parts = [p for p in parts if hasattr(p, "gbuf_ranges") and isinstance(p.optimizer, torch.optim.Adam)]
 
     def __enter__(self):
         for part in self._parts:
@@ -179,17 +181,21 @@ class without_a_fused_adam:
 @eagerly
 def from_fsdp_through_megatron_and_back(source, out):
     expected, out = Fsdp(source).saved_midway(Path(out) / "fsdp"), Path(out)
-    local = {"model": source, "to_mcore": True, "transformer_impl": "local"}
-    converted(out / "fsdp", mcore := out / "mcore", global_batch_size=BATCH, layer_keys="numbered", **local)
+    flags = {
+        "model": source,
+        "to_mcore": True,
+        "transformer_impl": "local" if engine_obstacle() else "transformer_engine",
+    }
+    converted(out / "fsdp", mcore := out / "mcore", global_batch_size=BATCH, layer_keys="numbered", **flags)
     with cpu_support():
         fresh, second = Megatron(source, TP2, weights=mcore).steps(), Megatron(source, TP2, weights=False)
         assert second.bridge.load_checkpoint(second.models, mcore, **second.state) == SAVED_AT
         assert second.scheduler.num_steps == SAVED_AT * BATCH
         buckets = second.save_as_megatron_lm(out / "buckets")
         assert_goes_on(second.steps(), expected, fresh)
-        # Megatron's own loader, into each of its optimizers
-        converted(buckets, resharded := out / "resharded", **local)
-        for ddp in ({}, {"use_distributed_optimizer": False}):
+        # Megatron's own loader, into each of its optimizers that the docs name
+        converted(buckets, resharded := out / "resharded", **flags)
+        for ddp in ({}, {"use_distributed_optimizer": False}) if engine_obstacle() else ({},):
             (third := Megatron(source, PP2, ddp=ddp, weights=False)).load_as_megatron_lm(resharded)
             assert_goes_on(third.steps(), expected, fresh)
     converted(buckets, hf := out / "hf", model=source, to_hf=True)

@@ -167,6 +167,7 @@ class PeftTensors:
 
 
 SKIPPED = "matched by --skip"
+TRAINING_STATE = "optimizer and other training state"
 
 
 @dataclass

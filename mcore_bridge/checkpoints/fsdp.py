@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import TRAINING_STATE, Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.layouts import record_folders
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.checkpoints.trained_module import open_trained
@@ -46,5 +46,5 @@ def _as_saved(path: Path) -> Checkpoint:
     if rank_files.holds_rank_files(folder):
         return Checkpoint(FORMAT, folder, *rank_files.join_ranks(folder), None)
     saved = open_distributed(folder)
-    account = Account({"optimizer and other training state": saved.training_state} if saved.training_state else {})
+    account = Account({TRAINING_STATE: saved.training_state} if saved.training_state else {})
     return Checkpoint(FORMAT, folder, saved.weights, saved.files, None, account)

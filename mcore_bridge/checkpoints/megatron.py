@@ -11,7 +11,7 @@ from mcore_bridge.architecture.dialects import SPLIT_LAYERS, dialect_of, respell
 from mcore_bridge.architecture.megatron_args import core_gaps, to_args
 from mcore_bridge.architecture.mtp import count_in_megatron
 from mcore_bridge.architecture.saved_args import OWN_MODULES
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import TRAINING_STATE, Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
 from mcore_bridge.checkpoints.layouts import is_critic
 from mcore_bridge.checkpoints.megatron_factors import WRAPPED, split_factors
@@ -50,7 +50,7 @@ def open_megatron(path: Path, options: OpenOptions) -> Checkpoint:
     saved = open_torch_dist(folders.iteration_folder(path))
     account = Account()
     if saved.training_state:
-        account.skipped["optimizer and other training state"] = saved.training_state
+        account.skipped[TRAINING_STATE] = saved.training_state
     return view_as_huggingface(FORMAT, saved.folder, saved.weights, saved.args, saved.files, options, account)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mcore_bridge.checkpoints import megatron
-from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import TRAINING_STATE, Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.live_names import LiveNames
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.errors import BridgeError
@@ -42,7 +42,7 @@ def open_checkpoint(path: Path, options: OpenOptions) -> Checkpoint:
         )
     model = megatron.describe(folder, saved.weights, saved.args, options, Account()).model
     joined = as_sharded(saved.weights, LiveNames(model, saved.weights.tensors), saved.args, folder)
-    account = Account({"optimizer and other training state": saved.training_state} if saved.training_state else {})
+    account = Account({TRAINING_STATE: saved.training_state} if saved.training_state else {})
     return megatron.view_as_huggingface(FORMAT, folder, joined, saved.args, saved.files, options, account)
 
 

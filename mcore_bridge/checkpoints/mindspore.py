@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mcore_bridge.checkpoints import mindspore_names
-from mcore_bridge.checkpoints.checkpoint import SKIPPED, Account, Checkpoint, OpenOptions
+from mcore_bridge.checkpoints.checkpoint import SKIPPED, TRAINING_STATE, Account, Checkpoint, OpenOptions
 from mcore_bridge.checkpoints.huggingface import tidy
 from mcore_bridge.checkpoints.mindspore_lora import split_lora
 from mcore_bridge.checkpoints.mindspore_ranks import TEXT, Filter, merge_ranks
@@ -54,7 +54,7 @@ def _is_weight_file(path: Path) -> bool:
 def open_mindspore(path: Path, options: OpenOptions) -> Checkpoint:
     def reason_to_skip(name: str) -> str | None:
         if mindspore_names.is_training_state(name):
-            return "optimizer and other training state"
+            return TRAINING_STATE
         return SKIPPED if any(fnmatchcase(name, pattern) for pattern in options.skip) else None
 
     account = Account()

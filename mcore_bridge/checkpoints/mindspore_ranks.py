@@ -17,6 +17,7 @@ from mcore_bridge.formats.mindspore.strategy import Listed, Strategy
 from mcore_bridge.formats.mindspore.weight_file import Saved, read_weight_file
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.rounding import numpy_type
 from mcore_bridge.mapping.store import Store, TensorInfo
 
 TEXT = "text, which is not a tensor"
@@ -227,9 +228,7 @@ def _full_shape(name: str, local: Shape, listed: Listed, file: Path) -> Shape:
 
 def _distance(first: bytes, second: bytes, dtype: DType) -> float:
     """The distance between two runs of values, as a fraction of the larger one's length."""
-    import ml_dtypes  # Copies hardly ever differ, so a conversion is spared the import.
-
-    kind = getattr(ml_dtypes, dtype.name, dtype.name)
+    kind = numpy_type(dtype)
     count = min(len(first), len(second)) // dtype.itemsize
     with np.errstate(all="ignore"):
         a, b = (np.frombuffer(data, kind, count).astype(np.float64) for data in (first, second))

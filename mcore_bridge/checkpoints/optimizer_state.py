@@ -14,6 +14,12 @@ ROLES = (MASTER, *MOMENTS)
 FOLDER, RECORD = "optimizer_state", "optimizer_state.json"
 SETTINGS = ("lr", "betas", "eps", "weight_decay")  # those that decide the next steps in any trainer
 FORMAT_VERSION = 1
+BRIDGES_RECORD = "optimizer.mcore_bridge_record"  # the tensor that describes an iteration of the `Bridge`
+
+
+def state_key(kind: str, key: str) -> str:
+    """As in Megatron's `fully_reshardable` format."""
+    return f"optimizer.state.{kind}.{key}"
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,15 @@ class Run:
     torch_schedule: Mapping[str, Any] | None = None  # an `LRScheduler`'s state, which lacks the schedule's shape
 
     @property
+    def position(self) -> int:
+        """The trainer's count of steps, or Adam's if the trainer saved none."""
+        return self.iteration or self.step
+
+    @property
     def scheduler_steps(self) -> int:
         """How often a scheduler of torch's was stepped: accelerate does so for each process, some by the epoch."""
         saved = (self.torch_schedule or {}).get("last_epoch")
-        return saved if isinstance(saved, int) else self.iteration or self.step
+        return saved if isinstance(saved, int) else self.position
 
     def values_of(self, setting: str) -> dict[str, Any]:
         """For each tensor whose group has it."""

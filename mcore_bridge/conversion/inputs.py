@@ -86,7 +86,7 @@ def _with_optimizer_state(inputs: Inputs) -> Checkpoint:
     if batch is None:
         return base
     run = base.optimizer.run
-    samples = batch * (run.iteration or run.step)
+    samples = batch * run.position
     if run.samples and run.samples != samples:
         raise BridgeError(
             f"{base.path} has taken {run.samples:,} samples, not {samples:,}. Leave --global_batch_size out."

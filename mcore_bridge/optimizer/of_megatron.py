@@ -8,7 +8,16 @@ from typing import Any
 
 from mcore_bridge.checkpoints import megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.checkpoints.optimizer_state import MASTER, MOMENTS, RECORD, ROLES, Group, OptimizerState, Run
+from mcore_bridge.checkpoints.optimizer_state import (
+    BRIDGES_RECORD,
+    MASTER,
+    MOMENTS,
+    RECORD,
+    ROLES,
+    Group,
+    OptimizerState,
+    Run,
+)
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import parsing
 from mcore_bridge.formats.pickles import archive_reader
@@ -27,7 +36,6 @@ from mcore_bridge.optimizer.proof import Proven
 from mcore_bridge.optimizer.values import STEP, WEIGHTS_ALONE, last_step, plain, require_adam, settings_of
 from mcore_bridge.transforms.cast import CastStore
 
-BRIDGES_RECORD = "optimizer.mcore_bridge_record"
 _BY_PARAMETER = re.compile(r"(?:.*\.)?optimizer\.state\.(?P<kind>\w+)\.(?P<key>.+)")
 _MASTERS = ("param", "fp32_param")
 _SHIFTED = "megatron-core 0.15 to 0.19 shift the `fully_reshardable` state of a run that has several buckets."

@@ -14,7 +14,7 @@ from mcore_bridge.formats.torch_dist.container import Container
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import RenamedStore, Store
 from mcore_bridge.optimizer.of_megatron import by_published_name, groups_of, rules_and_links
-from mcore_bridge.optimizer.values import STEP, last_step, number_in, plain, require_adam, settings_of
+from mcore_bridge.optimizer.values import STEP, last_step, plain, require_adam, settings_of, value_in
 from mcore_bridge.transforms.cast import CastStore
 
 _STATE, _SETTINGS, _SCHEDULE = "state.", "param_to_group_meta.", "opt_param_scheduler."
@@ -61,6 +61,4 @@ def _tables(container: Container, part: str, by_last: bool) -> dict[str, dict[st
 
 
 def _value(container: Container, key: str) -> Any:
-    if key in container.entries:
-        return number_in(container.tensors([key])[0], key)
-    return plain(container.saved_object(key), container.index)
+    return plain(value_in(container, key), container.index)

@@ -19,7 +19,7 @@ from mcore_bridge.formats.torch_dist.container import Container, open_container
 from mcore_bridge.formats.torch_dist.folders import METADATA
 from mcore_bridge.mapping.store import RenamedStore, Store
 from mcore_bridge.optimizer.module_names import ByModuleName
-from mcore_bridge.optimizer.values import STEP, WEIGHTS_ALONE, number_in, plain, require_adam
+from mcore_bridge.optimizer.values import STEP, WEIGHTS_ALONE, number_in, plain, require_adam, value_in
 
 _SCHEDULE = re.compile(r"(?:^|\.)(?:lr_)?scheduler\.(\w+)$")
 
@@ -73,10 +73,7 @@ def _groups_in(container: Container, prefix: str) -> list[tuple[dict[str, Any], 
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     for key in dict.fromkeys(name for name, _ in container.spans if name.startswith(prefix)):
         owner, _, setting = key.removeprefix(prefix).rpartition(".")
-        is_tensor = key in container.entries
-        tables[owner][setting] = (
-            number_in(container.tensors([key])[0], key) if is_tensor else container.saved_object(key)
-        )
+        tables[owner][setting] = value_in(container, key)
     if all(owner.isdigit() for owner in tables):
         return [(tables[owner], list(tables[owner].get("params") or ())) for owner in sorted(tables, key=int)]
     alike: dict[str, tuple[dict[str, Any], list[str]]] = {}

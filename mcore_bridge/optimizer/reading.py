@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcore_bridge.checkpoints import megatron, megatron_fsdp, zero
-from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.checkpoint import TRAINING_STATE, Checkpoint
 from mcore_bridge.checkpoints.layouts import saves_below
 from mcore_bridge.checkpoints.optimizer_state import FOLDER, MASTER, RECORD, ROLES, SETTINGS, OptimizerState, Run
 from mcore_bridge.checkpoints.sources import detect_format, is_save
@@ -33,7 +33,6 @@ from mcore_bridge.optimizer.of_zero import of_zero
 from mcore_bridge.optimizer.proof import Proven
 from mcore_bridge.optimizer.values import WEIGHTS_ALONE, Count
 
-_SKIPPED = "optimizer and other training state"
 _FURTHER_FILES = ("optimizer_[0-9]*.bin", "model_[0-9]*.safetensors", "pytorch_model_[0-9]*.bin")
 
 
@@ -114,7 +113,7 @@ def read_state(checkpoint: Checkpoint) -> OptimizerState:
 
 def with_state(checkpoint: Checkpoint) -> Checkpoint:
     state, account = read_state(checkpoint), checkpoint.account
-    account.skipped.pop(_SKIPPED, None)
+    account.skipped.pop(TRAINING_STATE, None)
     trained = state.stores[MASTER].tensors
     account.notes.append(
         f"Carried Adam's state for {len(trained):,} tensors, at step {state.run.step:,}. The order of the data, "
@@ -127,7 +126,7 @@ def states_to_compare(first: Checkpoint, second: Checkpoint) -> list[Store]:
     """Each role under `<tensor>/<role>`, and the step. Trainers keep unlike settings, so those only get a warning."""
     states = read_state(first), read_state(second)
     for side in (first, second):
-        side.account.skipped.pop(_SKIPPED, None)
+        side.account.skipped.pop(TRAINING_STATE, None)
     for key in SETTINGS:
         ours, theirs = (state.run.values_of(key) for state in states)
         if unlike := [name for name, value in ours.items() if theirs.get(name, value) != value]:

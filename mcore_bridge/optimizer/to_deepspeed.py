@@ -51,7 +51,7 @@ def lay_out(source: Checkpoint, state: OptimizerState) -> tuple[Store, list[Outp
         *(RenamedStore(held[role], {f"{name}/{role}": name for name in trained}) for role in ROLES),
         RenamedStore(module, {f"{name}/module": name for name in module.tensors}),
     )
-    tag = f"global_step{run.iteration or run.step}"
+    tag = f"global_step{run.position}"
     home, files = f"{FOLDER}/{tag}", []
     for name in trained:
         folder = f"{home}/{universal.PARAMETERS}/{name}"
@@ -87,7 +87,7 @@ def _model_state(source: Checkpoint, run: Run, tensors: dict[str, Call]) -> dict
     module = {name.removesuffix("/module"): tensor for name, tensor in tensors.items()}
     if source.model.arch.tied_embeddings:
         module["lm_head.weight"] = next(iter(module.values()))
-    step, place = run.iteration or run.step, run.scheduler_steps
+    step, place = run.position, run.scheduler_steps
     return {
         "module": module,
         "optimizer": None,

@@ -6,7 +6,16 @@ from typing import Any
 
 from mcore_bridge.checkpoints.checkpoint import Account
 from mcore_bridge.checkpoints.megatron import Resumable
-from mcore_bridge.checkpoints.optimizer_state import MASTER, RECORD, ROLES, SETTINGS, Group, OptimizerState, Run
+from mcore_bridge.checkpoints.optimizer_state import (
+    MASTER,
+    RECORD,
+    ROLES,
+    SETTINGS,
+    Group,
+    OptimizerState,
+    Run,
+    state_key,
+)
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.mapping.correspondence import Correspondence
@@ -65,7 +74,7 @@ def resumable(
     args = {"no_save_optim": False, "consumed_train_samples": run.samples or 0}
     content = {"distrib_optim_sharding_type": _SHARDING}
     record = OutputFile.holding(RECORD, run.as_bytes())
-    return Resumable(run.iteration or run.step, JoinedStore(*stores), places, aliases, common, args, content, [record])
+    return Resumable(run.position, JoinedStore(*stores), places, aliases, common, args, content, [record])
 
 
 def padding_warnings(model: Model, tensor_parallel: int) -> list[str]:
@@ -79,7 +88,7 @@ def padding_warnings(model: Model, tensor_parallel: int) -> list[str]:
 
 def flags(run: Run, model: Model, tensor_parallel: int) -> dict[str, Any]:
     """Megatron-LM's settings, with which it goes on."""
-    (main, *_), iteration = _groups(run, model, Account()), run.iteration or run.step
+    (main, *_), iteration = _groups(run, model, Account()), run.position
     settings: dict[str, Any] = {"use_distributed_optimizer": True}
     if not padding_warnings(model, tensor_parallel):  # Rows of padding would get a share of the probability.
         settings["padded_vocab_size"] = model.arch.vocab_size
@@ -96,7 +105,7 @@ def flags(run: Run, model: Model, tensor_parallel: int) -> dict[str, Any]:
 
 
 def _key(role: str, name: str) -> str:
-    return f"optimizer.state.{'param' if role == MASTER else role}.{name}"
+    return state_key("param" if role == MASTER else role, name)
 
 
 def _groups(run: Run, model: Model, account: Account) -> list[dict[str, Any]]:
@@ -152,11 +161,11 @@ def _optimizer(groups: list[dict[str, Any]], step: int, is_expert: bool) -> dict
 def _schedule(run: Run, main: Mapping[str, Any], account: Account) -> dict[str, Any]:
     if run.megatron_schedule:
         return dict(run.megatron_schedule)
-    position = run.samples or run.iteration or run.step
+    place = run.samples or run.position
     account.warnings.append(
         f"The run recorded its place in the schedule, but not its shape. Its last learning rate was {main.get('lr')}. "
         "Give Megatron the run's own warm-up and decay."
         + ("" if run.samples else " Megatron counts that place in samples, so convert with --global_batch_size.")
     )
     limits = {"max_lr": main.get("max_lr", 0.0), "min_lr": 0.0, "lr_decay_style": "constant"}
-    return limits | {"lr_warmup_steps": 0, "lr_decay_steps": position + 1, "num_steps": position}
+    return limits | {"lr_warmup_steps": 0, "lr_decay_steps": place + 1, "num_steps": place}

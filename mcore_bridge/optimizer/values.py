@@ -9,6 +9,7 @@ from mcore_bridge.checkpoints.optimizer_state import MOMENTS
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.pickles.archive_reader import as_tensor
 from mcore_bridge.formats.safetensors import store_of
+from mcore_bridge.formats.torch_dist.container import Container
 from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.store import Store, TensorInfo
@@ -66,6 +67,11 @@ def plain(value: Any, origin: object) -> Any:
 def number_in(store: Store, name: str) -> float:
     bits, dtype = store.read(name).reshape(1), store.tensors[name].dtype
     return float((decode(bits, dtype) if dtype.is_float else bits.view(dtype.name))[0])
+
+
+def value_in(container: Container, key: str) -> Any:
+    """A setting or a count, which a distributed checkpoint holds as a tensor or as an object."""
+    return number_in(container.tensors([key])[0], key) if key in container.entries else container.saved_object(key)
 
 
 def last_step(steps: Collection[float | None], origin: object) -> int:

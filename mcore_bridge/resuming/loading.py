@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.checkpoints.optimizer_state import MOMENTS, RECORD, Run
+from mcore_bridge.checkpoints.optimizer_state import BRIDGES_RECORD, MOMENTS, RECORD, Run, state_key
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.checksum import Seen
 from mcore_bridge.formats.files import read_json
@@ -46,12 +46,12 @@ class SavedIteration:
                 f"{folder} has format version {version!r}, and this release reads {record.FORMAT_VERSION}. "
                 "Upgrade mcore-bridge."
             )
-        self.record = record.Record(**self._small(record.RECORD))
+        self.record = record.Record(**self._small(BRIDGES_RECORD))
 
     def _of_a_conversion(self, run: Run) -> record.Record:
-        start = record.state_key(MOMENTS[0], "")
+        start = state_key(MOMENTS[0], "")
         return record.Record(
-            iteration=run.iteration or run.step,
+            iteration=run.position,
             sizes={},
             config=read_json(self.folder.parent / CONFIG),
             adapter=None,
@@ -127,7 +127,7 @@ class SavedIteration:
         return store
 
     def _master_key(self, contents: Contents, key: str) -> str:
-        master = record.state_key(optimizers.MASTER, key)
+        master = state_key(optimizers.MASTER, key)
         return master if master in self._container.entries else contents.weight_key(key)
 
     def _add_state(self, live: LiveModel, contents: Contents, own: dict[Name, list[Shard]], optimizer: Any) -> None:
@@ -139,13 +139,11 @@ class SavedIteration:
                     f"The optimizer trains {stepped.parameter[1]}, and the one in {self.folder} did not. Freeze the "
                     "same parameters, or leave the optimizer out."
                 )
-            kinds = [kind for kind in saved.kinds if record.state_key(kind, shards[0].key) in entries]
+            kinds = [kind for kind in saved.kinds if state_key(kind, shards[0].key) in entries]
             stepped.restart(kinds, saved.steps[shards[0].key])
             for kind, tensor in stepped.state().items():
                 is_master = kind == optimizers.MASTER
-                keys = (
-                    self._master_key(contents, s.key) if is_master else record.state_key(kind, s.key) for s in shards
-                )
+                keys = (self._master_key(contents, s.key) if is_master else state_key(kind, s.key) for s in shards)
                 contents.add_span(tensor, stepped.span, (replace(s, key=k) for s, k in zip(shards, keys, strict=True)))
         for scaler in optimizers.loss_scalers(optimizer) if saved.loss_scale else ():
             scaler.load_state_dict(saved.loss_scale)

@@ -11,14 +11,8 @@ from mcore_bridge.errors import BridgeError, first_line
 from mcore_bridge.mapping.store import Store
 
 FORMAT_VERSION, VERSION_KEY = 1, "mcore_bridge_iteration_version"  # in the common state
-# Every reader of the weights passes over these names.
-RECORD = "optimizer.mcore_bridge_record"
+# Every reader of the weights passes over these names, as it does over `BRIDGES_RECORD`.
 ADAPTER = "optimizer.adapter."  # before the keys of a live adapter's factors, and of what it trains whole
-
-
-def state_key(kind: str, key: str) -> str:
-    """As in Megatron's `fully_reshardable` format."""
-    return f"optimizer.state.{kind}.{key}"
 
 
 def random_key(rank: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mcore_bridge.checkpoints.megatron import common_state
+from mcore_bridge.checkpoints.optimizer_state import BRIDGES_RECORD, state_key
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist import writer
@@ -48,7 +49,7 @@ class _Trained(NamedTuple):
 def save(live: LiveModel, iteration: Iteration, delivery: Delivery) -> None:
     ranks, contents = delivery.ranks, Contents(live)
     trained = ranks.each(lambda: _collect(live, contents, iteration.optimizer))
-    ranks.first(lambda: contents.add_whole(record.RECORD, _record(live, iteration, trained)))
+    ranks.first(lambda: contents.add_whole(BRIDGES_RECORD, _record(live, iteration, trained)))
     contents.add_whole(record.random_key(ranks.rank), record.as_bytes(random_state.capture(), "The random state"))
     store = PartStore(parts := without_padding(contents.parts), contents.tensors)
     objects = extra_state_keys(contents.places.placement) if ranks.rank == 0 and not live.lora else []
@@ -86,7 +87,7 @@ def _collect(live: LiveModel, contents: Contents, optimizer: Any) -> _Trained:
         trained.steps.update((shard.key, stepped.step) for shard in shards)
         for kind, tensor in stepped.state().items():
             trained.kinds.add(kind)
-            contents.add_span(tensor, stepped.span, (replace(s, key=record.state_key(kind, s.key)) for s in shards))
+            contents.add_span(tensor, stepped.span, (replace(s, key=state_key(kind, s.key)) for s in shards))
     return trained
 
 

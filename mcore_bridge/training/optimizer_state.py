@@ -58,7 +58,7 @@ def load_optimizer_state(
         replay_schedule(scheduler, run)
         for group, parameters in members:
             _compare_rates(group, parameters, run)
-    return run.iteration or run.step
+    return run.position
 
 
 def _compare(trained: Mapping[str, Shape], saved: Store, folder: object) -> None:

@@ -9,7 +9,7 @@ FROM ${CPU_BASE} AS cpu
 ENV VENV=/opt/venv PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /opt/mcore-bridge
 COPY . .
-RUN scripts/install.sh
+RUN scripts/install.sh s3
 WORKDIR /data
 ENTRYPOINT ["mcore-bridge"]
 CMD ["--help"]
@@ -20,5 +20,5 @@ FROM ${GPU_BASE} AS gpu
 ARG PINS="megatron-core==0.16.1 peft==0.22.0 transformers==5.27.1"
 WORKDIR /opt/mcore-bridge
 COPY . .
-RUN deploy/install-in-image.sh . ${PINS} pytest pytest-timeout pytest-xdist hypothesis
+RUN deploy/install-in-image.sh ".[s3]" ${PINS} pytest pytest-timeout pytest-xdist hypothesis
 CMD ["mcore-bridge", "doctor"]

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,15 +78,20 @@ def warm(*paths: Path) -> None:
                         pass
 
 
-def race(commands: Mapping[str, Command], inputs: Sequence[Path], output: Path, rounds: int) -> dict[str, Measure]:
-    """Each command writes `output`, which is removed between runs. One round before is not counted."""
+def race(
+    commands: Mapping[str, Command], inputs: Sequence[Path], output: Path | Callable[[], None], rounds: int
+) -> dict[str, Measure]:
+    """Each writes `output`, which is removed between runs, or a function removes it. A first round is not counted."""
     runs: dict[str, list[Measure]] = {name: [] for name in commands}
     names = list(commands)
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             warm(*inputs)
             runs[name].append(run_once(commands[name]))
-            shutil.rmtree(output, ignore_errors=True)
+            if callable(output):
+                output()
+            else:
+                shutil.rmtree(output, ignore_errors=True)
     results = {
         name: Measure([run.seconds for run in done[1:]], max(run.peak_mib for run in done))
         for name, done in runs.items()

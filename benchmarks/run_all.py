@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/speed.svg"
 NAMES = (
     *("convert", "peers", "merge", "dequantise", "live", "live_changes", "live_planning"),
-    *("zero", "fsdp", "optimizer_state", "mindspore_unify", "scale", "streamed_check"),
+    *("zero", "fsdp", "optimizer_state", "mindspore_unify", "scale", "streamed_check", "buckets"),
 )
 # The chart's rows: a score's name, and its label.
 BARS = {
@@ -34,7 +34,7 @@ def with_table(page: str, name: str, scores: list[dict]) -> str:
     """A benchmark's table is the first one after its command."""
     lines = ["| Figure | Measured |", "|---|---|"]
     for row in scores:
-        value = f"{row['value']:,.0f}" if row["unit"] == "MiB" else f"{row['value']:.2f}"
+        value = f"{row['value']:,.0f}" if row["unit"] in ("MiB", "opens") else f"{row['value']:.2f}"
         unit = "x" if row["unit"] == "x" else f" {row['unit']}"
         lines.append(f"| {row['name']} | {value}{unit} |")
     old = re.compile(r"(^\|.*\n)+", re.MULTILINE).search(page, page.index(f"`python benchmarks/{name}.py`"))

@@ -1,5 +1,8 @@
-# Converts on several pods. Set the image, the claim and the two paths, then: kubectl apply -f convert-job.yaml
-# The claim must be ReadWriteMany. Restarted pods resume where they stopped.
+# Converts from bucket to bucket on several pods, which need no volume. Set the image and the two URLs, then:
+#   kubectl create secret generic bucket-keys --from-literal=AWS_ACCESS_KEY_ID=... \
+#     --from-literal=AWS_SECRET_ACCESS_KEY=... --from-literal=AWS_REGION=...
+#   kubectl apply -f convert-job.yaml
+# Restarted pods keep the files that were finished. It needs Kubernetes 1.31 or later.
 apiVersion: v1
 kind: Service
 metadata:
@@ -16,9 +19,19 @@ metadata:
   name: mcore-bridge
 spec:
   completionMode: Indexed
-  completions: 4  # the same number as in parallelism and --nnodes
+  completions: 4  # the same number as in parallelism and WORLD_SIZE
   parallelism: 4
   backoffLimit: 12
+  activeDeadlineSeconds: 86400  # The failures that are ignored below have no other limit.
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # an eviction
+        onPodConditions:
+          - type: DisruptionTarget
+      - action: Ignore  # the other pods, which have lost that one
+        onExitCodes: {containerName: convert, operator: In, values: [4]}
+      - action: FailJob  # a failed check, bad input or denied access, which would all come again
+        onExitCodes: {containerName: convert, operator: In, values: [1, 2]}
   template:
     spec:
       subdomain: mcore-bridge
@@ -26,29 +39,21 @@ spec:
       containers:
         - name: convert
           image: mcore-bridge:cpu
+          # Each pod is one rank, without torchrun, which would turn every exit code into 1.
+          command: [mcore-bridge]
+          args: [convert, "s3://my-bucket/source", "s3://my-bucket/output"]
           env:
-            - name: NODE_RANK
+            - name: RANK
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-          command: [torchrun]
-          args:
-            - --nnodes=4
-            - --nproc-per-node=2
-            - --node-rank=$(NODE_RANK)
-            - --master-addr=mcore-bridge-0.mcore-bridge
-            - --master-port=29500
-            - -m
-            - mcore_bridge
-            - convert
-            - /data/source
-            - /data/output
+            - {name: WORLD_SIZE, value: "4"}
+            - {name: LOCAL_RANK, value: "0"}
+            - {name: MASTER_ADDR, value: mcore-bridge-0.mcore-bridge}
+            - {name: MASTER_PORT, value: "29500"}
+            - {name: MCORE_BRIDGE_DETAILED_EXIT, value: "1"}
+          envFrom:
+            - secretRef: {name: bucket-keys, optional: true}  # A pod's own role needs none.
           resources:
-            requests: {cpu: "8", memory: 4Gi}
+            requests: {cpu: "4", memory: 4Gi}
             limits: {memory: 4Gi}
-          volumeMounts:
-            - {name: data, mountPath: /data}
-      volumes:
-        - name: data
-          persistentVolumeClaim:
-            claimName: checkpoints

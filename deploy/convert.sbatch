@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Converts on several nodes. Both folders must be on a file system that all of them share.
+# Converts on several nodes.
+# SOURCE and OUTPUT are each a bucket's URL, or a folder that all nodes share.
 # Usage: sbatch deploy/convert.sbatch SOURCE OUTPUT [flags of mcore-bridge convert]
 #SBATCH --job-name=mcore-bridge
 #SBATCH --nodes=4
@@ -11,6 +12,7 @@
 set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 2 \
+# Some versions of srun do not inherit the number of cores.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 2 \
     --rdzv-backend c10d --rdzv-endpoint "$first_node:29500" --rdzv-id "$SLURM_JOB_ID" \
     -m mcore_bridge convert "$@"

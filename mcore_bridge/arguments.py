@@ -15,10 +15,11 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, split_revision
 from mcore_bridge.formats.ledger import Ledger
-from mcore_bridge.formats.paths import absolute, require_path
+from mcore_bridge.formats.paths import absolute, path_of, require_path
 from mcore_bridge.formats.torch_dist.folders import is_iteration, root_of
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.sizes import parse_size
+from mcore_bridge.storage.urls import is_url
 from mcore_bridge.transfer.vacancy import require_vacant
 
 WHAT, HOW, CHECK = "what to convert", "how to write it", "the precision check"
@@ -251,7 +252,7 @@ class ExportArguments:
         origins.named_model = origins.model if is_named and (self.mcore_model or self.checkpoint) else None
         of_megatron = self.mcore_adapter or (origins.settings_folder and is_iteration(origins.settings_folder))
         self._choose_direction(origins.source, origins.source == origins.model and not of_megatron)
-        if os.path.exists(origins.source):
+        if os.path.exists(origins.source) or (is_url(origins.source) and path_of(origins.source).exists()):
             self._inherit(_save_in(origins.source), origins)
 
     def _choose_direction(self, source: str, plain: bool) -> None:
@@ -297,6 +298,8 @@ class ExportArguments:
     def _choose_output(self, origins: Origins) -> None:
         name = origins.adapters[-1] if origins.adapters else origins.source
         source = absolute(split_revision(name)[0].rpartition("/")[2] if is_hub_id(name) else name)
+        if self.output_dir is None and is_url(source) and not source.name:
+            raise BridgeError(f"{source} is a whole bucket, so the output has no place beside it. Name the output.")
         if self.output_dir is None:
             name = source.stem if source.is_file() else source.name
             output = source.with_name(f"{name}-{'mcore' if self.to_mcore else 'hf'}")
@@ -305,7 +308,7 @@ class ExportArguments:
         self.output_dir = str(output)
         require_vacant(output, self.exist_ok)
         inputs = [
-            Path(name)
+            path_of(name)
             for name in (origins.source, origins.named_model, *origins.adapters)
             if name and not is_hub_id(name)
         ]
@@ -325,7 +328,7 @@ def _at_the_right_revision(model: str, revision: str | None, trained_on: str | N
 def _save_in(source: str) -> Path:
     with suppress(BridgeError):  # The conversion reports it.
         return find(source, weights=False).path
-    return Path(source)
+    return path_of(source)
 
 
 def _id_or_path(name: str | os.PathLike[str]) -> str:

@@ -11,6 +11,17 @@ class BrokenInstallation(BridgeError, ImportError):
     """A library that the job needs cannot be imported."""
 
 
+class StorageError(OSError):
+    """An object store or the hub has refused a request. It says nothing about the files there."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Unreachable(StorageError):
+    """A request has failed as often as it may be tried. The same command may work later."""
+
+
 class PrecisionError(RuntimeError):
     """The output was written, but it does not compute what the source computes."""
 
@@ -24,6 +35,13 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     listed = list(names)
     shown = ", ".join(listed[:limit])
     return shown if len(listed) <= limit else f"{shown} and {len(listed) - limit} more"
+
+
+def source_changed(paths: Iterable[object]) -> BridgeError:
+    return BridgeError(
+        f"The source changed while it was read: {some_of(map(str, paths), 3)}. "
+        "Wait until nothing writes to it, and try again."
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -14,7 +14,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The models are tiny, and tests run side by side.
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.gpus", "tests.support.launches", "tests.support.skips", "tests.support.versions"]
+pytest_plugins = [f"tests.support.{name}" for name in ("buckets", "gpus", "launches", "skips", "versions")]
 
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
 

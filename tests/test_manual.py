@@ -126,7 +126,15 @@ def run(cli, words):
     cli.ok(*words[1:])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.slow
+def test_the_commands_for_buckets(cli, here, bucket):
+    as_megatron_lm_wrote(here(QWEN, "qwen3"), "checkpoints")
+    bucket.upload(Path("checkpoints"), "run/checkpoints")
+    for words in commands("docs/storage.md"):
+        cli.ok(*(word.replace("s3://models/", bucket / "") for word in words[1:]))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != "docs/storage.md"])
 def test_the_commands(cli, here, page):
     SETTINGS[page](here)
     for words in commands(page):

@@ -36,6 +36,16 @@ def test_there_and_back(cli, scratch, model):
     assert text == generate(original) and "Paris" in text
 
 
+@pytest.mark.parametrize("model", [SMOLLM])
+def test_through_buckets(cli, bucket, scratch, model):
+    original = locate(model, weights=True)
+    steps = [model, bucket / "mcore"], [bucket / "mcore", bucket / "hf"], [bucket / "hf", scratch / "back", "--to_hf"]
+    for step in steps:
+        cli.ok("convert", *step)
+    assert_same_bits(scratch / "back", original)
+    assert "Paris" in generate(bucket.download("hf", scratch / "copy"))
+
+
 def test_smolvlm_there_and_back_with_an_image(cli, scratch):
     model = "HuggingFaceTB/SmolVLM-256M-Instruct"
     report = cli.ok("convert", model, scratch / "mcore", "--test_convert_precision", "--json").json["precision"]

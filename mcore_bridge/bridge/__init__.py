@@ -15,6 +15,7 @@ from mcore_bridge.bridge.subject import Subject, as_dtype, pinned
 from mcore_bridge.bridge.vocabulary import with_vocabulary
 from mcore_bridge.checkpoints.described import describe
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import PathName
 from mcore_bridge.live import building
 from mcore_bridge.live.live_model import BUCKET_BYTES, LiveModel
@@ -62,7 +63,8 @@ class Bridge:
         `revision` is a hub id's branch, tag or commit. Loading from the same id then reads the same commit.
         `tokenizer` goes into every save. The embedding and the head grow to its size, or to `vocab_size`.
         """
-        name, description, dtype = describe(pinned(os.fspath(model), revision))
+        with Ledger().recording():  # so that a bucket is listed once
+            name, description, dtype = describe(pinned(os.fspath(model), revision))
         dtype = as_dtype(torch_dtype) or dtype
         description = description.with_head(num_labels) if num_labels else description
         rows, description = description.model.arch.vocab_size, with_vocabulary(description, vocab_size, tokenizer)

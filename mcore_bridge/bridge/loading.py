@@ -61,7 +61,7 @@ def load(subject: Subject, models: Any, source: Any, options: Options) -> None:
 
 def _from_unchanged_files(work: Callable[[], list[str]]) -> list[str]:
     read, ranks = Ledger(), world()
-    with read.blamed_first(), read.recording():
+    with read.reading(), read.recording():
         doubts = work()
     require_agreement(read, ranks, copies=True)
     ranks.on_all(read.require_unchanged)

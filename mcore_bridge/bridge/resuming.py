@@ -13,12 +13,13 @@ from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import parse_json, read_json
 from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER
-from mcore_bridge.formats.paths import PathName, absolute
-from mcore_bridge.formats.torch_dist.folders import iteration_name
+from mcore_bridge.formats.paths import PathName, absolute, require_local
+from mcore_bridge.formats.torch_dist.folders import METADATA, iteration_name
 from mcore_bridge.live.live_model import LiveModel
 from mcore_bridge.mapping.store import main_dtype
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.modeling.ranks import world
+from mcore_bridge.storage.reading import reading_files
 from mcore_bridge.transfer import run_folder
 from mcore_bridge.transfer.delivery import Delivery
 
@@ -30,6 +31,7 @@ with without_notices():
 def save_iteration(
     subject: Subject, models: Any, run: PathName, number: int, optimizer: Any, scheduler: Any, exist_ok: bool
 ) -> None:
+    require_local(run, "A run's iterations", "Keep the run on a disk. save_weights takes a URL.")
     live, ranks, run = LiveModel(subject.model, models), world(), absolute(run, to_be_made=True)
     number = _agreed(number, run)
     base, config = saving.base_of(subject, live), subject.description.config
@@ -69,7 +71,8 @@ def load_iteration(
     ranks.first(lambda: _require_same_tokens(subject, folder))
     if live.lora:
         doubts += _load_base(subject, live, saved)
-    doubts += saved.load(live, optimizer, scheduler, ranks)
+    with reading_files([folder / METADATA]):
+        doubts += saved.load(live, optimizer, scheduler, ranks)
     if not live.lora:
         loading.note_base(subject, live, str(folder))
     if later := ranks.first(lambda: run_folder.later_than(folder)):

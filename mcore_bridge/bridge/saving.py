@@ -3,7 +3,6 @@
 import logging
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.huggingface.hub import is_hub_id, split_revision
 from mcore_bridge.formats.output import Output, OutputFile
-from mcore_bridge.formats.paths import PathName, absolute
+from mcore_bridge.formats.paths import PathName, absolute, path_of
 from mcore_bridge.formats.torch_dist.folders import is_iteration
 from mcore_bridge.live.live_layout import changed_settings
 from mcore_bridge.live.live_model import BUCKET_BYTES, Destination, LiveModel
@@ -96,7 +95,7 @@ def _base_settings(subject: Subject, base: Base) -> dict[str, Any]:
             stacklevel=2,
         )
     elif split_revision(base.name)[0] != subject.name:
-        path = Path(base.name)
+        path = path_of(base.name)
         is_plain = is_hub_id(base.name) or ((path / CONFIG).exists() and not is_iteration(path))
         named |= dict(zip(named, split_revision(base.name), strict=True)) if is_plain else {"mcore_model": base.name}
     return named | {args_file.BASE_SAMPLE: base.sample.as_json}
@@ -117,6 +116,7 @@ def save_checkpoint(subject: Subject, models: Any, out_dir: PathName, exist_ok: 
             "peft_format=True."
         )
     destination = _destination(subject, live, out_dir, main_dtype(live.layout.tensors), exist_ok)
+    destination = replace(destination, delivery=replace(destination.delivery, by_saver=True))
     live.save_megatron(destination, live.own_layout())
     _announce(destination.delivery)
 

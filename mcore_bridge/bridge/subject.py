@@ -1,7 +1,6 @@
 """The model that a `Bridge` is about: its config and its small files, and where they came from."""
 
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,6 +14,7 @@ from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface.cache import commits_of
 from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, split_revision
 from mcore_bridge.formats.output import OutputFile
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 
 _KEPT_BYTES = 100_000_000  # above any tokenizer, and below a data set that lies beside one
@@ -32,7 +32,7 @@ class Subject:
         self.grown_from = grown_from  # the size of the vocabulary before tokens were added
         self.bases: WeakKeyDictionary[Any, Base] = WeakKeyDictionary()  # of each model, by its first chunk
         self.name, self.revision = split_revision(name)
-        self.commits = commits_of([Path(description.origin)]) if is_hub_id(name) else {}
+        self.commits = commits_of([path_of(description.origin)]) if is_hub_id(name) else {}
         self.description, self.model = description, description.model
         self.model.arch.require_megatron()
         self.provenance: dict[str, Any] = {"source": name, "source_format": "live model", "options": {}}

@@ -1,7 +1,6 @@
 """A model's description and dtype, without downloading or reading its weights."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description
 from mcore_bridge.checkpoints.sources import detect_format, open_checkpoint
@@ -9,7 +8,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.hub import is_hub_id
 from mcore_bridge.formats.huggingface.quantisation import is_readable, scheme_in
-from mcore_bridge.formats.paths import absolute
+from mcore_bridge.formats.paths import absolute, path_of
 from mcore_bridge.mapping.dtypes import DType, parse_float_dtype
 from mcore_bridge.mapping.store import main_dtype
 
@@ -31,7 +30,7 @@ def describe(name: str) -> tuple[str, Description, DType]:
 
 def _opened(name: str) -> Checkpoint | None:
     """The weights, unless they are quantised in a way that cannot be read. Such a release still has the config."""
-    if (scheme := scheme_in(folder_of(Path(name)))) is None:
+    if (scheme := scheme_in(folder_of(path_of(name)))) is None:
         return open_checkpoint(name)
     with suppress(BridgeError):
         if is_readable(scheme) and (checkpoint := open_checkpoint(name)).description.is_supported:

@@ -168,7 +168,7 @@ def runs_below(path: Path, is_save: Callable[[Path], bool]) -> list[Path]:
     found, level = [], [path]
     for _ in range(_SEARCHED_LEVELS):
         inner = list(islice((child for folder in level for child in folder.glob("[!.]*/")), _SEARCHED_FOLDERS))
-        with suppress(OSError):  # Another user's folder may be closed.
+        with suppress(PermissionError, FileNotFoundError):  # Another user's folder may be closed.
             found += [folder for folder in inner if _leads_to_a_save(folder, is_save)]
         level = [folder for folder in inner if folder not in found]
     return sorted(found)
@@ -182,7 +182,8 @@ def _choose(level: Level, run: Path, folders: Sequence[Path], is_save: Callable[
         return usable[0], f"as {level.trainer} lays it out"
     step = level.pointer(run) if level.pointer else None
     if step is None:
-        finished = [folder for folder in folders if not Path(f"{folder}-unfinished").exists()]  # NeMo's marker
+        # NeMo marks a save that is under way.
+        finished = [folder for folder in folders if not folder.with_name(f"{folder.name}-unfinished").exists()]
         kind = "finished save" if finished and finished[0] != folders[0] else "save"
         return (finished or folders)[0], f"the newest {kind} of {level.trainer}"
     chosen = next((folder for folder in folders if level.step_of(folder) == step), None)

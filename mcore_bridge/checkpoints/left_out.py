@@ -68,7 +68,10 @@ def _doubts(folder: Path, paths: Collection[Path], used: Collection[Path]) -> It
 
 def _holds_weights(file: Path) -> bool:
     if file.suffix == ".pkl":  # Anything may be pickled, but torch.save writes a zip archive.
-        return not matches(file.name, _TRAINING_STATE) and file.is_file() and zipfile.is_zipfile(file)
+        if matches(file.name, _TRAINING_STATE) or not file.is_file():
+            return False
+        with suppress(PermissionError), file.open("rb") as stream:
+            return zipfile.is_zipfile(stream)
     return matches(file.name, _WEIGHTS)
 
 

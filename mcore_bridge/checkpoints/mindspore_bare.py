@@ -5,16 +5,18 @@ from pathlib import Path
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats import safetensors
+from mcore_bridge.formats.files import is_same_file
 from mcore_bridge.formats.huggingface import writer
 from mcore_bridge.formats.huggingface.reader import SINGLE_FILE
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.formats.output import Output
+from mcore_bridge.formats.paths import require_local
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import Store
+from mcore_bridge.storage.mounts import sync
 from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.staging import sync
 from mcore_bridge.transfer.vacancy import require_apart
 from mcore_bridge.transforms.cast import CastStore
 
@@ -44,9 +46,10 @@ def write_weights(
     if target.suffix != ".safetensors":
         write(writer.lay_out(weights.tensors, [], _SHARD_BYTES), target, exist_ok)
         return weights
+    require_local(target, "A single file", "Name a folder there.")
     if target.is_dir() or (target.exists() and not exist_ok):
         raise FileExistsError(f"{target} already exists. Choose another output, or pass --exist_ok to replace a file.")
-    if target.exists() and any(map(target.samefile, inputs.stamps)):
+    if target.exists() and any(is_same_file(target, file) for file in inputs.stamps):
         raise BridgeError(f"{target} is a file of the source, which is never written to. Choose another output.")
     if target.name == SINGLE_FILE or not source.path.is_file():  # Beside a file that was named, it misleads nobody.
         require_apart(target, inputs.stamps, "output")

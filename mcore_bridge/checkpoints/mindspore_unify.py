@@ -79,7 +79,7 @@ def unify(args: UnifyArguments, progress: Progress, log: Callable[[str], object]
     if merged.redundant not in (None, args.has_redundancy):
         account.notes.append(f"The ranks were saved with{'' if merged.redundant else 'out'} redundancy, and read so.")
     folder = args.output_dir / f"{args.file_suffix}_ckpt_convert"
-    with stage("Writing the unified weights"), inputs.blamed_first():
+    with stage("Writing the unified weights"), inputs.reading():
         threads = min(args.max_process_num, default_threads())
         options = {"strategy": str(strategy.path), "filter_out_param_prefix": list(args.filter_out_param_prefix)}
         provenance = {"source": str(args.mindspore_ckpt_dir), "source_format": "mindspore", "options": options}

@@ -8,6 +8,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, PeftTensors
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.files import read_json
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.mapping.store import RenamedStore, Store
 
 PEFT_PREFIX = "base_model.model."
@@ -66,7 +67,7 @@ def split_adapter(
 
 def find_config(named: str | None, folders: Sequence[Path], origin: Path) -> Path:
     if named:
-        path = Path(named) / ADAPTER_CONFIG if Path(named).is_dir() else Path(named)
+        path = path_of(named) / ADAPTER_CONFIG if path_of(named).is_dir() else path_of(named)
         if not path.exists():
             raise BridgeError(f"{path} does not exist. Give --adapter_config the run's {ADAPTER_CONFIG}.")
         return path

@@ -18,7 +18,7 @@ from mcore_bridge.architecture.saved_args import (
 from mcore_bridge.checkpoints import side_files, vocabulary
 from mcore_bridge.checkpoints.checkpoint import Account, AsTrained, Description, OpenOptions
 from mcore_bridge.checkpoints.record import Record, is_a_trainers
-from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.errors import BridgeError, StorageError, Unreachable, some_of
 from mcore_bridge.formats.files import folder_of
 from mcore_bridge.formats.huggingface.assets import (
     CONFIG,
@@ -30,6 +30,7 @@ from mcore_bridge.formats.huggingface.assets import (
 )
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.huggingface.tokenizer_facts import TokenizerFacts
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.mapping.store import Store, main_dtype
 from mcore_bridge.registry import plainest_config
 
@@ -138,11 +139,19 @@ def _with_base_files(own: Description, record: Record) -> Description:
 
     A trainer may save the config and no tokenizer.
     """
-    for name, _ in () if record.is_as_we_wrote(Path(own.origin)) else record.bases:
+    for name, _ in () if record.is_as_we_wrote(path_of(own.origin)) else record.bases:
         with suppress(BridgeError):
-            files = {n: path for n, path in Description.of_model(name).assets.items() if matches(n, TOKENIZER)}
+            files = {n: path for n, path in _base_named(name).assets.items() if matches(n, TOKENIZER)}
             return replace(own, assets=side_files.overlaid(files, own.assets))
     return own
+
+
+def _base_named(name: str) -> Description:
+    """A base in a bucket that is closed to this user is like one on another machine. One that only fails is not."""
+    try:
+        return Description.of_model(name)
+    except StorageError as error:
+        raise error if isinstance(error, Unreachable) else BridgeError(str(error)) from None
 
 
 def _inherited(record: Record, options: OpenOptions, account: Account) -> Description | None:
@@ -152,7 +161,7 @@ def _inherited(record: Record, options: OpenOptions, account: Account) -> Descri
     failure = None
     for name, origin in dict(bases).items():
         try:
-            return Description.of_model(name).noting("base model", f"{name}, which {origin} names")
+            return _base_named(name).noting("base model", f"{name}, which {origin} names")
         except BridgeError as error:
             failure = failure or f"The base model in {origin} cannot be read: {error}"
     if failure and not describes_model(record.args):
@@ -217,7 +226,7 @@ def _with_side_files(
         run = {name: path for name, path in run.items() if not description.tokenizer_folder or _is_inside(path, record)}
     lower, upper = (own, run) if run_wins else (run, own)
     settled = replace(description, assets=side_files.overlaid(side_files.overlaid(lower, upper), tokenizer))
-    if (home := settled.tokenizer_folder) and home != Path(description.origin).parent:
+    if (home := settled.tokenizer_folder) and home != path_of(description.origin).parent:
         note = f"The tokenizer and the chat template are those of {home}."
         account.notes += [] if note in account.notes else [note]
         if TokenizerFacts(own).chat_template and not TokenizerFacts(settled.assets).chat_template:
@@ -229,7 +238,7 @@ def _with_side_files(
 
 
 def _is_inside(path: Path, record: Record) -> bool:
-    return any(path.is_relative_to(folder) for folder in record.folders)
+    return any(folder in path.parents for folder in record.folders)
 
 
 def _held_against_the_runs_config(
@@ -278,7 +287,7 @@ def _held_against_the_args(
         return description
     _warn_of_old_latent_yarn(record, trained, account)
     # A config that the user put beside the weights, or that another checkpoint lends, is no mere inheritance.
-    path = Path(description.origin)
+    path = path_of(description.origin)
     is_own = path.parent == record.config_folder and not record.is_as_we_wrote(path)
     is_lent = description.origin == getattr(options.fallback, "origin", None)
     differences = differing_settings(stated, trained)
@@ -373,6 +382,6 @@ def _has_new_tokenizer(description: Description, record: Record) -> bool:
     if home is None:
         return False
     if home not in record.folders:
-        return home != Path(description.origin).parent or is_a_trainers(home)
+        return home != path_of(description.origin).parent or is_a_trainers(home)
     is_published = record.folders == [home] and (home / CONFIG).exists() and not is_a_trainers(home)
     return not is_published and not record.is_as_we_wrote(home / TOKENIZER_CONFIG)

@@ -12,6 +12,7 @@ from mcore_bridge.checkpoints.side_files import overlaid, same_vocabulary
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER, find_assets
 from mcore_bridge.formats.huggingface.tokenizer_facts import TokenizerFacts
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.mapping.layout import EMBEDDING_KEY, HEAD_KEY
 from mcore_bridge.mapping.store import FirstRows, Store
 
@@ -77,7 +78,7 @@ def _tokens_unless_known(files: Mapping[str, Path], description: Description, re
 
     Parsing one takes more memory than all the rest.
     """
-    home = Path(description.origin).parent
+    home = path_of(description.origin).parent
     is_the_runs = home in record.folders and not record.is_as_we_wrote(home / FAST_TOKENIZER)
     if not is_the_runs and same_vocabulary(files, _files_beside(description)):
         return None
@@ -85,7 +86,7 @@ def _tokens_unless_known(files: Mapping[str, Path], description: Description, re
 
 
 def _files_beside(description: Description) -> Mapping[str, Path]:
-    config = Path(description.origin)
+    config = path_of(description.origin)
     return find_assets(config.parent) if config.is_absolute() and config.is_file() else {}
 
 
@@ -129,7 +130,7 @@ def with_rows_as_stored(checkpoint: Checkpoint, options: OpenOptions) -> Checkpo
 def require_rows_for_tokenizer(description: Description, is_named: bool, account: Account) -> None:
     """Hold the output's tokenizer against its rows. Some models are published with a token too many, which passes."""
     home, resized = description.tokenizer_folder, "vocab_size" in description.taken_from
-    if home is None or not (is_named or resized or home != Path(description.origin).parent):
+    if home is None or not (is_named or resized or home != path_of(description.origin).parent):
         return
     facts, rows = TokenizerFacts(description.assets), description.model.arch.vocab_size
     tokens = (facts.size if is_named or resized else facts.end_of_added) or 0

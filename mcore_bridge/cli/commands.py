@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict, fields
-from pathlib import Path
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
@@ -22,7 +21,9 @@ from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, locate
+from mcore_bridge.formats.huggingface.unfetched import without_downloads
 from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.registry import all_families, how_checked
 from mcore_bridge.transfer.memory import peak_bytes
@@ -89,10 +90,10 @@ def verify(flags: Namespace, ranks: Ranks) -> int:
 def inspect(flags: Namespace, ranks: Ranks) -> int:
     from mcore_bridge.optimizer.reading import find_state
 
-    with show_progress() as progress, Ledger().recording():
+    with show_progress() as progress, without_downloads(), Ledger().recording():
         progress.begin("Reading the checkpoint")
         summary = summarise(flags.path, open_options(flags))
-        state = find_state(summary["format"], Path(summary["path"]))
+        state = find_state(summary["format"], path_of(summary["path"]))
         summary["optimizer_state"] = state and state.kind
     if flags.json:
         render.show_json({"ok": True, **summary})

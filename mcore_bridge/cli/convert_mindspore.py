@@ -37,7 +37,7 @@ def _run(flags: argparse.Namespace) -> int:
     if not source.exists():
         raise BridgeError(f"{source} does not exist. Give a checkpoint's file or folder.")
     folder = folder_of(source)
-    if target.resolve().is_relative_to(source.resolve()) or target.resolve() == folder.resolve():
+    if source.resolve() in target.resolve().parents or target.resolve() in (source.resolve(), folder.resolve()):
         raise BridgeError(f"{target} would change the input {source}. Choose another output.")
     if target.suffix != ".safetensors" and (flags.model or (folder / CONFIG).exists()):
         return cli.main(["convert", str(source), str(target), "--to_hf=true", *_convert_flags(flags)])
@@ -73,7 +73,7 @@ def _write_weights(path: Path, target: Path, flags: argparse.Namespace) -> list[
     with inputs.recording():
         source = open_mindspore(path, OpenOptions(skip=flags.skip, **{name: getattr(flags, name) for name in _SHARED}))
     dtype = parse_float_dtype(flags.dtype, "--dtype") if flags.dtype else None
-    with show_progress() as progress, inputs.blamed_first():
+    with show_progress() as progress, inputs.reading():
         tensors = write_weights(source, target, dtype, inputs, flags.exist_ok, progress).tensors
     account = source.account
     if source.known_description is None:

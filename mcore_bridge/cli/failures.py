@@ -8,10 +8,11 @@ from typing import Any
 
 from mcore_bridge.cli import render
 from mcore_bridge.cli.streams import forgiving_streams
-from mcore_bridge.errors import BridgeError, LostRank, first_line
+from mcore_bridge.errors import BridgeError, LostRank, Unreachable, first_line
 from mcore_bridge.transfer.ranks import Ranks
 
 BAD_INPUT, CRASHED, INTERRUPTED, BROKEN_PIPE = 2, 3, 130, 141
+LOST_RANK, UNREACHABLE = 4, 5
 
 
 def guarded(command: Callable[[], int], as_json: bool = False, prints_its_result: bool = False) -> int:
@@ -41,6 +42,9 @@ def was_shared(error: BaseException | None, ranks: Ranks) -> bool:
 
 
 def exit_code(error: BaseException) -> int:
+    """A scheduler that is to retry only what may work the next time asks for two more codes."""
+    if os.environ.get("MCORE_BRIDGE_DETAILED_EXIT") and isinstance(error, LostRank | Unreachable):
+        return LOST_RANK if isinstance(error, LostRank) else UNREACHABLE
     return BAD_INPUT if isinstance(error, BridgeError | OSError) else CRASHED
 
 

@@ -12,10 +12,12 @@ from mcore_bridge.checkpoints.sources import ADAPTER_ITERATION, detect_format, f
 from mcore_bridge.cli import render
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import is_same_file
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.mapping.dtypes import parse_float_dtype
 from mcore_bridge.mapping.store import JoinedStore, total_bytes
+from mcore_bridge.storage.reading import reads_from_afar
 from mcore_bridge.transfer.agreement import require_agreement
 from mcore_bridge.transfer.memory import budget_threads, peak_bytes
 from mcore_bridge.transfer.progress import Progress
@@ -32,8 +34,8 @@ def run(flags: Namespace, ranks: Ranks) -> int:
         raise BridgeError("--optimizer_state compares the tensors of two checkpoints. Name both, and drop --logits.")
     if flags.logits and not flags.second:
         raise BridgeError("--logits compares two checkpoints. Name the second.")
-    with show_progress() as progress, redirect_stdout(sys.stderr):
-        report, lines = _verify_pair(flags, progress, ranks) if flags.second else _verify_files(flags, progress)
+    with show_progress() as progress, redirect_stdout(sys.stderr), (read := Ledger()).reading():
+        report, lines = _verify_pair(flags, read, progress, ranks) if flags.second else _verify_files(flags, progress)
     return render.finish(flags.json, report["passed"], report, lines)
 
 
@@ -47,9 +49,9 @@ def _verify_files(flags: Namespace, progress: Progress) -> tuple[dict[str, Any],
     return asdict(report), [*render.account_lines(Account(warnings=report.warnings)), *lines]
 
 
-def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[dict[str, Any], list[str]]:
+def _verify_pair(flags: Namespace, read: Ledger, progress: Progress, ranks: Ranks) -> tuple[dict[str, Any], list[str]]:
     progress.begin("Reading the checkpoints")
-    earlier_peak, read = peak_bytes(), Ledger()
+    earlier_peak = peak_bytes()
     with read.recording():
         first, second = sides = ranks.on_all(lambda: [_as_trained(side, flags) for side in _open_pair(flags)])
     require_agreement(read, ranks)
@@ -70,7 +72,7 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
     if not any(total_bytes(store.tensors) for store in compared):
         cause = "--skip leaves out every tensor. Narrow it." if flags.skip else "They hold no values. Name others."
         raise BridgeError(f"There is nothing to compare in {first.path} and {second.path}. {cause}")
-    if first.path.samefile(second.path):
+    if is_same_file(first.path, second.path):
         first.account.warnings.append(f"Both sides are {first.path}, which is compared with itself.")
     if flags.logits:
         dtype = parse_float_dtype(flags.test_convert_dtype, "--test_convert_dtype")
@@ -99,7 +101,7 @@ def _verify_pair(flags: Namespace, progress: Progress, ranks: Ranks) -> tuple[di
             compared[0],
             compared[1],
             progress,
-            budget_threads(flags.max_memory, flags.threads, earlier_peak)[0],
+            budget_threads(flags.max_memory, flags.threads, earlier_peak, reads_from_afar())[0],
         )
         settings = _differing_settings(first, second)
         report = asdict(tensors) | {"config_differences": [asdict(difference) for difference in settings]}

@@ -16,6 +16,7 @@ from mcore_bridge.formats.manifest import read_checksums
 from mcore_bridge.lora import outputs, reference, sources
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import main_dtype
+from mcore_bridge.storage.bucket_path import afresh
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.transforms.cast import CastStore
@@ -41,7 +42,7 @@ def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Pla
         checking.trust_remote_code,
         writing.local_spec,
     )
-    base, folder = ranks.on_all(lambda: inputs.base_with_weights), request.folder
+    base, folder = ranks.on_all(lambda: inputs.base_with_weights), afresh(request.folder)
     names = list(ranks.on_all(lambda: read_checksums(folder)))
     with Scratch(folder, ranks) as scratch, only_written(folder, names) as written:
         if not inputs.adapters:
@@ -109,7 +110,7 @@ def _merged_in_float32(
 
     if inputs.adapter_alone:
         unchecked = [read_by_us(written.folder, plan.format), *_passed_over(written)]
-        exact = merge([sources.open_adapter(str(written.view))], {})
+        exact = merge([written.opened_by(sources.open_adapter)], {})
         return Subject(exact, original=replace(exact, path=written.folder), unchecked=unchecked)
     output = _as_subject(written, ranks)
     weights = output.checkpoint.weights

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from mcore_bridge.architecture.dialects import require_runnable
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
@@ -21,6 +20,7 @@ from mcore_bridge.formats.huggingface.asset_copies import copy_asset
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OUTSIDE_MODEL
 from mcore_bridge.formats.huggingface.hub import split_revision
 from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
@@ -96,7 +96,7 @@ def _with_outside_model(laid_out: LaidOut, source: Checkpoint) -> LaidOut:
 def _has_own_config(source: Checkpoint) -> bool:
     """One from elsewhere, or one that a trainer started from, may state another dtype than these tensors have."""
     folder = folder_of(source.path)
-    beside = Path(source.description.origin).parent in (folder, root_of(folder))
+    beside = path_of(source.description.origin).parent in (folder, root_of(folder))
     return beside and source.format in (huggingface.FORMAT, megatron.FORMAT)
 
 
@@ -133,7 +133,7 @@ def _account_for_files(inputs: Inputs, plan: Plan) -> list[str]:
     source, description = plan.source, plan.source.description
     folders = [adapter.folder for adapter in inputs.adapters if adapter.folder]
     own = folder_of(source.path)
-    if not inputs.adapter_alone and (source.path.is_dir() or Path(description.origin).parent == own):
+    if not inputs.adapter_alone and (source.path.is_dir() or path_of(description.origin).parent == own):
         folders.append(own)
     places = [place for folder in folders for place in record_folders(folder)]
     carried = [file.copy_of for file in plan.output.all_files if file.copy_of]
@@ -142,7 +142,7 @@ def _account_for_files(inputs: Inputs, plan: Plan) -> list[str]:
     read += [ADAPTER_WEIGHTS] if inputs.base.adapter else []  # the same factors, as the Trainer saved them too
     settings = [place / name for place in places for name in read]
     left_out = account_for_files(places, [*source.files, *carried, *rewritten, *settings], source.account)
-    home = Path(description.origin).parent
+    home = path_of(description.origin).parent
     if cache.is_snapshot(home) and cache.published_files(home) is None and not description.tokenizer_folder:
         source.account.warnings.append(
             f"{home} has no tokenizer, and the hub's cache does not tell whether the model has one. The output "

@@ -9,7 +9,7 @@ from mcore_bridge.arguments import CHECK, INHERITED, PARALLEL, RECORDED, ExportA
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
 from mcore_bridge.conversion.request import Checking, Reading, Request, Writing
 from mcore_bridge.formats.huggingface.assets import CONFIG
-from mcore_bridge.formats.paths import absolute
+from mcore_bridge.formats.paths import absolute, path_of
 from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.sizes import parse_size
@@ -19,7 +19,7 @@ _NOT_SHAPING = ("output_dir", "exist_ok", "push_to_hub", "dry_run", "threads", "
 
 
 def resolve(args: ExportArguments) -> Request:
-    origins, folder = args._origins, Path(str(args.output_dir))
+    origins, folder = args._origins, path_of(str(args.output_dir))
     checking = Checking(
         dtype=args.test_convert_dtype,
         messages=args.messages,

@@ -14,13 +14,17 @@ from mcore_bridge.conversion.transform import transform
 from mcore_bridge.conversion.writing import rehearse, upload, write
 from mcore_bridge.errors import BridgeError, PrecisionError
 from mcore_bridge.formats.huggingface.cache import commits_of
+from mcore_bridge.formats.huggingface.unfetched import UNFETCHED_NOTE, without_downloads
 from mcore_bridge.launch import job_ranks
 from mcore_bridge.mapping.store import total_bytes
+from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.storage.reading import reads_from_afar
 from mcore_bridge.transfer.collector import collector_paused
 from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.memory import budget_threads, peak_bytes
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks, under_torchrun
+from mcore_bridge.transfer.sinks import writes_whole_files
 from mcore_bridge.transfer.vacancy import free_bytes
 
 if TYPE_CHECKING:
@@ -45,7 +49,7 @@ def export(args: "ExportArguments", *, collective: bool = True) -> ExportResult:
 def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak: int) -> ExportResult:
     """Open, transform, lay out, write, check. `earlier_peak` is the most memory held before this job began."""
     started = time.monotonic()
-    with request.ledger.blamed_first():
+    with without_downloads(request.dry_run) as unfetched, request.ledger.reading():
         with collector_paused(), request.ledger.recording():
             progress.begin("Reading the source")
             inputs = ranks.on_all(lambda: open_inputs(request))
@@ -54,6 +58,7 @@ def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak:
             plan = ranks.on_all(lambda: make_plan(request, inputs, source, ranks.size))
         request.ledger.forget_parsed()
         result = ranks.on_all(lambda: _planned(request, plan, earlier_peak))
+        result.notes += [UNFETCHED_NOTE] if unfetched else []
         delivery = _delivery(request, plan, progress, ranks)
         rehearse(request, plan, delivery, result)
         with nullcontext() if request.dry_run else delivery.begun(plan.output):
@@ -67,8 +72,11 @@ def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak:
 
 def _planned(request: Request, plan: Plan, earlier_peak: int) -> ExportResult:
     """The result, as far as it is known before anything is written."""
-    threads, memory = budget_threads(request.max_memory, request.threads, earlier_peak)
+    far = reads_from_afar() or writes_whole_files(request.folder)
+    threads, memory = budget_threads(request.max_memory, request.threads, earlier_peak, far)
     source = plan.source
+    if plan.layout and in_bucket(request.folder):
+        source.account.notes.append("Megatron-LM loads from a path: copy or mount the output, and give --load that.")
     return ExportResult(
         source=str(source.path),
         source_format=source.format,
@@ -97,7 +105,8 @@ def _delivery(request: Request, plan: Plan, progress: Progress, ranks: Ranks) ->
     if commits := commits_of(request.ledger.stamps):
         provenance["commits"] = commits
     resumes = not request.writing.via_model
-    return Delivery(request.folder, provenance, request.ledger, request.exist_ok, ranks, progress, resumes)
+    by_saver = request.writing.via_model and plan.layout is not None
+    return Delivery(request.folder, provenance, request.ledger, request.exist_ok, ranks, progress, resumes, by_saver)
 
 
 def _passes_check(request: Request, inputs: Inputs, plan: Plan, delivery: Delivery, result: ExportResult) -> bool:

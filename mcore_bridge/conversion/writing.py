@@ -5,6 +5,7 @@ from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.result import ExportResult
 from mcore_bridge.formats.huggingface.upload import Push
 from mcore_bridge.formats.manifest import read_checksums
+from mcore_bridge.storage.bucket_path import afresh
 from mcore_bridge.transfer.delivery import Delivery
 
 
@@ -33,7 +34,7 @@ def write(request: Request, plan: Plan, delivery: Delivery, result: ExportResult
     if request.writing.via_model:
         if not delivery.arrived:
             _write_via_model(request, plan, delivery)
-        result.files = delivery.ranks.first(lambda: list(read_checksums(delivery.folder)))  # The saver chose them.
+        result.files = delivery.ranks.first(lambda: list(read_checksums(afresh(delivery.folder))))  # the saver's own
     else:
         delivery.write(plan.output, lambda writer: writer.write(plan.store, result.threads), result.threads)
     result.resumed_bytes = delivery.resumed_bytes
@@ -68,6 +69,6 @@ def upload(request: Request, delivery: Delivery, result: ExportResult) -> None:
     if request.repository:
         delivery.progress.begin("Uploading")
         push = Push(request.repository, request.exist_ok)
-        address, replacement = delivery.ranks.first(lambda: push.upload(delivery.folder, result.files))
+        address, replacement = delivery.ranks.first(lambda: push.upload(afresh(delivery.folder), result.files))
         result.notes += [f"Uploaded to {address}", *replacement.notes(push.repo_id, limit=None)]
         result.warnings += replacement.warnings(push.repo_id)

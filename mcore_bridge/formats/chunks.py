@@ -1,7 +1,7 @@
 """Tensors that lie in files as uncompressed chunks, as they do in every format."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,7 @@ from mcore_bridge.formats.checksum import Checksum
 from mcore_bridge.formats.files import COPY_AGAIN
 from mcore_bridge.mapping.boxes import Box, Shape, describe, find_tiling_fault, positions, recent_indexes
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo, part_of
-
-# Reading through a gap of this size costs about as much as one more call does.
-_CHEAP_GAP_BYTES = 32 << 10
+from mcore_bridge.storage.reading import Extent, OpenFile, opened
 
 
 class Location(NamedTuple):
@@ -23,6 +21,19 @@ class Location(NamedTuple):
     offset: int  # of the first element, in bytes
     strides: Shape  # in elements
     checksum: Checksum | None = None
+
+
+class Framed(ABC):
+    """Stands for the location of a chunk that lies between a header and a trailer, which must be read to find it."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __call__(self) -> Location: ...
+
+    @abstractmethod
+    def expected(self) -> tuple[Location, Sequence[Extent]]:
+        """Where it probably is, and what a call would read to make sure."""
 
 
 # A function is for formats in which finding the bytes costs a read.
@@ -38,10 +49,7 @@ def row_major(shape: Shape) -> Shape:
 
 
 class ChunkStore(Store):
-    """Tensors whose chunks lie in files.
-
-    Holds no file open between reads. It can only be made if the chunks tile each tensor.
-    """
+    """Tensors whose chunks lie in files. It can only be made if the chunks tile each tensor."""
 
     def __init__(
         self, tensors: Mapping[str, TensorInfo], chunks: Mapping[str, Sequence[Chunk]], origin: object
@@ -54,18 +62,30 @@ class ChunkStore(Store):
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         for shared, (chunk_box, place) in self._index(name).overlaps(box):
             location = place() if callable(place) else place
-            offset, steps = location.offset, []
-            for within, stride in zip(positions(shared, chunk_box), location.strides, strict=True):
-                offset += within.start * stride * out.itemsize
-                steps.append(within.step * stride * out.itemsize)
-            descriptor = os.open(location.path, os.O_RDONLY)
-            try:
-                _read_strided(descriptor, location, offset, steps, part_of(out, shared, box))
-            except OSError as error:
-                error.filename = str(location.path)
-                raise
-            finally:
-                os.close(descriptor)
+            offset, steps = _addressed(location, shared, chunk_box, out.itemsize)
+            _read_strided(opened(location.path), location, offset, steps, part_of(out, shared, box))
+
+    def extents(self, name: str, box: Box) -> Iterator[Extent]:
+        """The stretches of files that hold a box, each from its first value to its last."""
+        itemsize = self.tensors[name].dtype.itemsize
+        for shared, (chunk_box, place) in self._index(name).overlaps(box):
+            if isinstance(place, Framed):
+                location, frame = place.expected()
+                yield from frame
+            else:
+                location = place() if callable(place) else place
+            offset, steps = _addressed(location, shared, chunk_box, itemsize)
+            reach = sum((len(span) - 1) * step for span, step in zip(shared, steps, strict=True))
+            yield Extent(location.path, offset, offset + reach + itemsize)
+
+
+def _addressed(location: Location, part: Box, chunk: Box, itemsize: int) -> tuple[int, list[int]]:
+    """Where a part of a chunk starts in the file, and how many bytes a move along each axis skips."""
+    offset, steps = location.offset, []
+    for within, stride in zip(positions(part, chunk), location.strides, strict=True):
+        offset += within.start * stride * itemsize
+        steps.append(within.step * stride * itemsize)
+    return offset, steps
 
 
 def _require_whole(name: str, shape: Shape, boxes: Sequence[Box], origin: object) -> None:
@@ -80,37 +100,31 @@ def _require_whole(name: str, shape: Shape, boxes: Sequence[Box], origin: object
         )
 
 
-def _read_strided(descriptor: int, location: Location, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
+def _read_strided(file: OpenFile, location: Location, offset: int, steps: Sequence[int], out: np.ndarray) -> None:
     """Fill `out` from the file, in which a move along each axis skips `steps` bytes."""
     moving = [axis for axis, size in enumerate(out.shape) if size > 1]
     if out.flags.c_contiguous and all(steps[axis] == out.strides[axis] for axis in moving):
-        _read_exactly(descriptor, location, offset, out.reshape(-1).view(np.uint8).data)
+        _read_exactly(file, location, offset, out.reshape(-1).view(np.uint8).data)
         return
     span = out.itemsize + sum((out.shape[axis] - 1) * steps[axis] for axis in moving)
     outer = max(moving, key=steps.__getitem__)
     inner_span = span - (out.shape[outer] - 1) * steps[outer]
-    if steps[outer] - inner_span > _CHEAP_GAP_BYTES:
+    if steps[outer] - inner_span > file.cheap_gap:
         count = 1
     elif span > BLOCK_BYTES:
         count = max((BLOCK_BYTES - inner_span) // steps[outer] + 1, 1)
     else:
         scratch = np.empty(span, np.uint8)
-        _read_exactly(descriptor, location, offset, scratch.data)
+        _read_exactly(file, location, offset, scratch.data)
         out[...] = np.ndarray(out.shape, out.dtype, scratch, strides=steps)
         return
     for start in range(0, out.shape[outer], count):
         part = out[(slice(None),) * outer + (slice(start, start + count),)]
-        _read_strided(descriptor, location, offset + start * steps[outer], steps, part)
+        _read_strided(file, location, offset + start * steps[outer], steps, part)
 
 
-def _read_exactly(descriptor: int, location: Location, offset: int, buffer: memoryview) -> None:
-    done = 0
-    while done < len(buffer):
-        count = os.preadv(descriptor, [buffer[done:]], offset + done)
-        if not count:
-            raise BridgeError(
-                f"{location.path} is truncated: it ends before byte {offset + len(buffer):,}. {COPY_AGAIN}"
-            )
-        done += count
+def _read_exactly(file: OpenFile, location: Location, offset: int, buffer: memoryview) -> None:
+    if file.read_into(offset, buffer) < len(buffer):
+        raise BridgeError(f"{location.path} is truncated: it ends before byte {offset + len(buffer):,}. {COPY_AGAIN}")
     if location.checksum:
         location.checksum.see(offset, buffer)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, StorageError
 from mcore_bridge.formats import ledger
+from mcore_bridge.storage.bucket_path import in_bucket
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
 MAX_JSON_VALUES = 4_000_000
@@ -144,6 +145,9 @@ def parsing(origin: object, kind: str) -> Iterator[None]:
     except BridgeError:
         raise
     except Exception as error:
+        for failure in (error, error.__context__):  # zipfile blames the file for any OSError.
+            if isinstance(failure, StorageError):
+                raise failure from None
         # A failing disk or network says nothing about the file. EINVAL comes from an impossible offset.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             error.filename = error.filename or str(origin)
@@ -162,3 +166,8 @@ def checked_shape(values: Any) -> tuple[int, ...]:
 def folder_of(path: Path) -> Path:
     """The folder of a checkpoint, which may be named by that folder or by a file in it."""
     return path if path.is_dir() else path.parent
+
+
+def is_same_file(one: Path, other: Path) -> bool:
+    """Of two paths that exist."""
+    return one == other if in_bucket(one) or in_bucket(other) else one.samefile(other)

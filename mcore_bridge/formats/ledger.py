@@ -11,8 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
-from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.errors import BridgeError, source_changed
+from mcore_bridge.storage.bucket_path import View, afresh
+from mcore_bridge.storage.reading import reading_files
+from mcore_bridge.storage.remote import Remote
 
+Name = TypeVar("Name")
 Parsed = TypeVar("Parsed")
 _SAMPLE_BYTES, _READ_BYTES = 4096, 1 << 20
 _HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{40}|[0-9a-f]{64})")
@@ -39,6 +43,8 @@ class Stamp(NamedTuple):
 
         Without reading them all. The samples tell saves apart where an archive or an image gave them one time.
         """
+        if isinstance(path, Remote):
+            return cls(path.stat().st_size, 0, path.version)
         with path.open("rb", buffering=0) as file:
             status, crc = os.fstat(file.fileno()), 0
             for offset in (0, status.st_size // 2, max(status.st_size - _SAMPLE_BYTES, 0)):
@@ -47,9 +53,10 @@ class Stamp(NamedTuple):
         blob = _HUB_BLOB.fullmatch(os.readlink(path)) if path.is_symlink() else None
         return cls(status.st_size, crc, blob[1] if blob else status.st_mtime_ns)
 
-    def holds_for(self, path: Path) -> bool:
+    def holds_for(self, path: Path, views: dict[str, View] | None = None) -> bool:
+        """Whether the file is still as it was. `views` lets several such questions share the listings of buckets."""
         try:
-            return self == (self.of_content if self.version is None else self.of_weights)(path)
+            return self == (self.of_content if self.version is None else self.of_weights)(afresh(path, views))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
 
@@ -62,7 +69,7 @@ class Ledger:
 
     def __init__(self, stamps: Mapping[Path, Stamp] | None = None) -> None:
         self.stamps = dict(stamps or {})
-        self._parsed: dict[tuple[object, Path], Any] = {}
+        self._parsed: dict[tuple[object, object], Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"stamps": self.stamps, "_parsed": {}}
@@ -76,7 +83,7 @@ class Ledger:
 
         If a file has changed meanwhile, the job reads all anew, but for the `binding` ones.
         """
-        is_fresh = all(stamp.holds_for(path) for path, stamp in self.stamps.items())
+        is_fresh = not self._changed()
         ledger = Ledger({path: stamp for path, stamp in self.stamps.items() if is_fresh or path in binding})
         ledger._parsed = self._parsed if is_fresh else {}
         self.forget_parsed()
@@ -94,14 +101,22 @@ class Ledger:
             _current.reset(token)
 
     def require_unchanged(self) -> None:
-        if changed := [path for path, stamp in self.stamps.items() if not stamp.holds_for(path)]:
-            raise _changed(changed)
+        if changed := self._changed():
+            raise source_changed(changed)
+
+    def _changed(self) -> list[Path]:
+        views: dict[str, View] = {}
+        return [path for path, stamp in self.stamps.items() if not stamp.holds_for(path, views)]
 
     @contextmanager
-    def blamed_first(self) -> Iterator[None]:
-        """Report a changed file in the place of the error that it caused, which would call a sound file damaged."""
+    def reading(self) -> Iterator[None]:
+        """The time in which a job reads these files. They are kept open, and fetched ahead if they are far.
+
+        A changed file is reported in the place of the error that it caused, which would call a sound file damaged.
+        """
         try:
-            yield
+            with reading_files(self.stamps):
+                yield
         except (BridgeError, FileNotFoundError) as error:
             try:
                 self.require_unchanged()
@@ -113,14 +128,14 @@ class Ledger:
 _current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 
 
-def parsed_once(parse: Callable[[Path], Parsed]) -> Callable[[Path], Parsed]:
+def parsed_once(parse: Callable[[Name], Parsed]) -> Callable[[Name], Parsed]:
     """Make a reader remember its result.
 
     Within one ledger, each path is parsed once. An index can take seconds, and several steps look at it.
     """
 
     @wraps(parse)
-    def remembered(path: Path) -> Parsed:
+    def remembered(path: Name) -> Parsed:
         ledger = _current.get()
         if ledger is None:
             return parse(path)
@@ -144,11 +159,4 @@ def enter_content(path: Path, content: bytes | None = None) -> None:
     if ledger := _current.get():
         stamp = Stamp.of_content(path) if content is None else Stamp(len(content), crc32(content))
         if ledger.stamps.setdefault(path, stamp) != stamp:
-            raise _changed([path])
-
-
-def _changed(paths: list[Path]) -> BridgeError:
-    return BridgeError(
-        f"The source changed while it was read: {some_of(map(str, paths), 3)}. "
-        "Wait until nothing writes to it, and try again."
-    )
+            raise source_changed([path])

@@ -4,12 +4,13 @@ That loader may unpickle `.metadata` without limits, and it fails on a common st
 classes of another version. Neither is needed to load the tensors.
 """
 
+import io
 import pickle
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import Metadata
@@ -18,6 +19,8 @@ from mcore_bridge.formats.files import json_bytes, parsing
 from mcore_bridge.formats.pickles.inert import Inert
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA
 from mcore_bridge.formats.torch_dist.writer import BACKEND_VERSIONS
+from mcore_bridge.live.chunks_at_hand import RemoteChunks
+from mcore_bridge.storage.bucket_path import in_bucket
 
 _RECORDS = {
     "torch": {"Size"},
@@ -40,15 +43,21 @@ class _RecordsOnly(pickle.Unpickler):
         return Inert
 
 
+class Loadable(NamedTuple):
+    folder: Path
+    # Given the sharded state that is to be loaded, a block within which the folder has its chunks.
+    at_hand: Callable[[dict[str, Any]], AbstractContextManager[None]] = lambda _: nullcontext()
+
+
 @contextmanager
-def loadable(folder: Path) -> Iterator[Path]:
+def loadable(folder: Path) -> Iterator[Loadable]:
     """The folder itself if all is plain, as in one that we wrote. Otherwise links to its tensors' files."""
-    with (folder / METADATA).open("rb") as file, parsing(folder / METADATA, "torch_dist index"):
-        unpickler = _RecordsOnly(file)
+    with parsing(folder / METADATA, "torch_dist index"):
+        unpickler = _RecordsOnly(io.BytesIO((folder / METADATA).read_bytes()))
         index = unpickler.load()
-    complete = (folder / COMMON).exists() and (folder / BACKENDS).exists()
+    complete = not in_bucket(folder) and (folder / COMMON).exists() and (folder / BACKENDS).exists()
     if complete and not (unpickler.saw_others or torch.serialization.get_unsafe_globals_in_checkpoint(folder / COMMON)):
-        yield folder
+        yield Loadable(folder)
         return
     fields = index.state if isinstance(index, Inert) else vars(index)
     with tempfile.TemporaryDirectory() as name:
@@ -57,6 +66,9 @@ def loadable(folder: Path) -> Iterator[Path]:
         (view / METADATA).write_bytes(pickle.dumps(plain))
         (view / BACKENDS).write_bytes(json_bytes(BACKEND_VERSIONS))
         torch.save({}, view / COMMON)
+        if in_bucket(folder):
+            yield Loadable(view, RemoteChunks(folder, view).at_hand)
+            return
         for top in {Path(place.relative_path).parts[0] for place in plain.storage_data.values()}:
             (view / top).symlink_to(folder / top)
-        yield view
+        yield Loadable(view)

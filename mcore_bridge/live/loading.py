@@ -15,7 +15,7 @@ from mcore_bridge.mapping.correspondence import Correspondence
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.rounding import can_overflow
 from mcore_bridge.mapping.store import Store, TensorInfo, part_of
-from mcore_bridge.transfer.threads import run_all
+from mcore_bridge.transfer.read_ahead import run_reads
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,7 +46,7 @@ def fill(shards: Sequence[Shard], tensors: Mapping[Name, torch.Tensor], source: 
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # The threads do not share the caller's stream.
     try:
-        run_all(jobs, work)
+        run_reads(jobs, lambda job: [(source, job[0].key, job[2])], work, None)
     except BridgeError as error:
         raise BridgeError(f"{error} The model is now partly filled, so load it again before you use it.") from error
 

@@ -19,7 +19,7 @@ from mcore_bridge.live.shards import sharded_metadata
 from mcore_bridge.mapping.boxes import Box, positions, whole
 from mcore_bridge.mapping.layout import Placement, extra_state_keys
 from mcore_bridge.mapping.store import Store, TensorInfo
-from mcore_bridge.transfer.file_writer import FileWriter
+from mcore_bridge.transfer.sink import Writer
 
 
 def tensors_in(files: Sequence[OutputFile]) -> list[str]:
@@ -47,7 +47,7 @@ class _Arriving(Store):
 
 
 def write_arriving(
-    writer: FileWriter, tensors: Mapping[str, TensorInfo], arrivals: Iterator[tuple[str, torch.Tensor]]
+    writer: Writer, tensors: Mapping[str, TensorInfo], arrivals: Iterator[tuple[str, torch.Tensor]]
 ) -> None:
     try:
         writer.write(_Arriving(tensors, arrivals), threads=1)

@@ -11,6 +11,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factories
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.live.loadable import Loadable
 from mcore_bridge.mapping.layout import HEAD_BIAS_KEY, VISUAL
 
 # Norms whose name on disk depends on the layer spec: the local spec's, and Transformer Engine's.
@@ -24,7 +25,7 @@ _ENGINE_NAMES = {
 
 def load(
     chunks: Sequence[Any],
-    folder: Path,
+    saved: Loadable,
     stored: Collection[str],
     content: dict[str, Any],
     prefix: str,
@@ -36,12 +37,12 @@ def load(
 
     `stored` holds the checkpoint's tensor names, less `prefix`, and `content` its content metadata.
 
-    `chosen` picks the parameters to fill, by their live names. `folder` must be a `loadable` one. `keys` has the
+    `chosen` picks the parameters to fill, by their live names. `keys` has the
     checkpoint's key for each of the model's, where they differ.
     """
     if any(name.endswith(".in_proj.weight") for name in stored):
         raise BridgeError(
-            f"{folder} is in the swift dialect, which only ms-swift's own modules can run. Convert it to Hugging "
+            f"{saved.folder} is in the swift dialect, which only ms-swift's own modules can run. Convert it to Hugging "
             "Face and check that, or compare the tensors with `verify`."
         )
     metadata = {**content, "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
@@ -66,10 +67,11 @@ def load(
         ours = entry.key, *(entry.key.replace(local, engine) for local, engine in _ENGINE_NAMES.items())
         theirs = [(keys or {}).get(key, key) for key in ours]
         entry.key = prefix + next((key for key in theirs if key in stored), theirs[0])
-    if chosen:
-        _load_part(wanted, folder)
-        return
-    loaded = dist_checkpointing.load(wanted, str(folder))
+    with saved.at_hand(wanted):
+        if chosen:
+            _load_part(wanted, saved.folder)
+            return
+        loaded = dist_checkpointing.load(wanted, str(saved.folder))
     for number, chunk in enumerate(chunks):
         chunk.load_state_dict(loaded[f"model{number}"], strict=False)
 

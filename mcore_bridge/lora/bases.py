@@ -10,6 +10,7 @@ from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.formats.torch_dist import folders
+from mcore_bridge.storage.urls import is_url
 
 
 class MegatronBase(NamedTuple):
@@ -33,6 +34,8 @@ class MegatronBase(NamedTuple):
         return None
 
     def is_at(self, place: str | None) -> bool:
+        if place is not None and (is_url(self.name) or is_url(place)):
+            return self.name.rstrip("/") == place
         return place is not None and os.path.realpath(os.path.expanduser(self.name)) == os.path.realpath(place)
 
 

@@ -1,7 +1,7 @@
 """Adapters merged into a store, a block at a time: computed in float32, and rounded once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -12,7 +12,16 @@ from mcore_bridge.mapping.boxes import Box, BoxIndex, positions, split, whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.links import Link, Window
 from mcore_bridge.mapping.rules import copies_in
-from mcore_bridge.mapping.store import JoinedStore, RenamedStore, ResizedStore, Store, TensorInfo, part_of, same_bits
+from mcore_bridge.mapping.store import (
+    JoinedStore,
+    Read,
+    RenamedStore,
+    ResizedStore,
+    Store,
+    TensorInfo,
+    part_of,
+    same_bits,
+)
 from mcore_bridge.transforms.floats import encode
 
 _STEP_ELEMENTS = 1 << 18
@@ -71,6 +80,10 @@ class _MergedStore(Store):
         }
         self._pair: Callable[[Factor], tuple[np.ndarray, np.ndarray]] = lru_cache(16)(lambda f: (f.a(), f.b()))
         self._gain = lru_cache(16)(self._dora_gain)
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        holders = (self._base, *(step.replaced for step in self._steps))
+        return [(store, name, box) for store in holders if name in store.tensors][-1:]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         if name not in self._changed:

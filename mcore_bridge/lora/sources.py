@@ -16,7 +16,7 @@ from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.chunks import ChunkStore
 from mcore_bridge.formats.files import folder_of, read_json
 from mcore_bridge.formats.huggingface import assets
-from mcore_bridge.formats.huggingface.hub import download, is_hub_id, locate
+from mcore_bridge.formats.huggingface.hub import download_weights, is_hub_id, locate
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
@@ -78,7 +78,7 @@ def adapter_folder(name: str, *, weights: bool) -> Path:
         return path
     folder = locate(name, weights=False)
     for file in (peft_config.WEIGHTS, _PICKLED_WEIGHTS) if weights else ():
-        download(folder, [file, *side_weights.FILES])
+        folder = download_weights(folder, [file, *side_weights.FILES])
         if (folder / file).exists():
             return folder
     return locate(name, weights=weights)

@@ -40,6 +40,12 @@ def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
+def starting(spans: Box, shape: Shape) -> Box:
+    """The box that has these spans on its first axes, as far as they are inside the shape, and all of the others."""
+    inside = (range(span.start, min(span.stop, size), span.step) for span, size in zip(spans, shape, strict=False))
+    return (*inside, *whole(shape[len(spans) :]))
+
+
 def volume(box: Box) -> int:
     return math.prod(map(len, box))
 

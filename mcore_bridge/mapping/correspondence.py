@@ -12,7 +12,7 @@ from mcore_bridge.mapping.boxes import Box, describe, find_tiling_fault, recent_
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.links import Link, Window, matching_box, matching_view
 from mcore_bridge.mapping.offsets import OffsetStore
-from mcore_bridge.mapping.store import RenamedStore, Store, TensorInfo, main_dtype, part_of, same_bits
+from mcore_bridge.mapping.store import Read, RenamedStore, Store, TensorInfo, main_dtype, part_of, same_bits
 from mcore_bridge.mapping.tuning import MERGE_FIRST, added_by_tuning, holds_scales
 
 _NUMBER = re.compile(r"\.\d+\.")
@@ -125,6 +125,10 @@ class MappedStore(Store):
                 )
             tensors[name] = TensorInfo(windows[0].shape, next(iter(dtypes), default))
         return tensors
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        routes = ((shared, *route) for shared, route in self._index(name).overlaps(box) if route)
+        return ((self._source, read.name, matching_box(shared, target, read)) for shared, target, read in routes)
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         for shared, route in self._index(name).overlaps(box):

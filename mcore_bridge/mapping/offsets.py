@@ -1,13 +1,13 @@
 """The one computation that a rule may ask for: a constant added to a tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
 from mcore_bridge.mapping.rounding import numpy_type, round_into
-from mcore_bridge.mapping.store import Store, TensorInfo
+from mcore_bridge.mapping.store import Read, Store, TensorInfo
 
 
 class OffsetStore(Store):
@@ -19,6 +19,9 @@ class OffsetStore(Store):
             name: TensorInfo(info.shape, dtypes[name]) if name in offsets and name in dtypes else info
             for name, info in source.tensors.items()
         }
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return [(self._source, name, box)]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         if name not in self._offsets:

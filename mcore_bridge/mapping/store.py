@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ from mcore_bridge.mapping.dtypes import FLOAT32, DType
 
 # Large enough for network file systems, small enough to stay in a processor's cache.
 BLOCK_BYTES = 4 << 20
+# Set while a job only looks at a model whose weights it has not downloaded.
+copies_are_trusted = ContextVar("copies_are_trusted", default=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +47,19 @@ class Store(ABC):
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         """Fill `out`, which has the box's shape and any strides. Safe to call from several threads."""
 
+    def sources(self, name: str, box: Box) -> "Iterable[Read]":
+        """About what `read_into` reads of other stores, so that it can be fetched ahead. No result depends on it."""
+        return ()
+
     def read(self, name: str, box: Box | None = None) -> np.ndarray:
         info = self.tensors[name]
         box = whole(info.shape) if box is None else box
         out = np.empty(shape_of(box), info.dtype.carrier)
         self.read_into(name, box, out)
         return out
+
+
+Read = tuple[Store, str, Box]
 
 
 class FirstRows(Store):
@@ -61,6 +71,9 @@ class FirstRows(Store):
             name: TensorInfo((rows, *info.shape[1:]), info.dtype) if name in names else info
             for name, info in source.tensors.items()
         }
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return [(self._source, name, box)]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         self._source.read_into(name, box, out)
@@ -86,6 +99,9 @@ class RenamedStore(Store):
         self._source, self._names = source, names
         self.tensors = {name: source.tensors[original] for name, original in names.items()}
 
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return [(self._source, self._names[name], box)]
+
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         self._source.read_into(self._names[name], box, out)
 
@@ -96,6 +112,9 @@ class JoinedStore(Store):
     def __init__(self, *stores: Store) -> None:
         self._owners = {name: store for store in stores for name in store.tensors}
         self.tensors = {name: store.tensors[name] for name, store in self._owners.items()}
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return [(self._owners[name], name, box)]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         self._owners[name].read_into(name, box, out)
@@ -129,6 +148,7 @@ def main_dtype(tensors: Mapping[str, TensorInfo]) -> DType:
 
 def same_bits(store: Store, name: str, other: str) -> bool:
     info = store.tensors[name]
+    blocks = () if copies_are_trusted.get() else info.blocks()
     return info == store.tensors[other] and all(
-        np.array_equal(store.read(name, block), store.read(other, block)) for block in info.blocks()
+        np.array_equal(store.read(name, block), store.read(other, block)) for block in blocks
     )

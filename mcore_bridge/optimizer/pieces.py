@@ -10,7 +10,7 @@ import numpy as np
 from mcore_bridge.formats.chunks import row_major
 from mcore_bridge.mapping.boxes import Box, Shape, positions, recent_indexes, shape_of, span_at, split, volume
 from mcore_bridge.mapping.dtypes import FLOAT32
-from mcore_bridge.mapping.store import BLOCK_BYTES, Store, TensorInfo, part_of
+from mcore_bridge.mapping.store import BLOCK_BYTES, Read, Store, TensorInfo, part_of
 
 
 class Piece(NamedTuple):
@@ -34,6 +34,9 @@ class PieceStore(Store):
         self._index = recent_indexes(by_name.__getitem__)
         self.tensors = {name: TensorInfo(shapes[name], FLOAT32) for name in by_name}
 
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return ((self._holders, *self._place(piece, part)[:2]) for part, piece in self._index(name).overlaps(box))
+
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         for shared, piece in self._index(name).overlaps(box):
             # Whole rows are read, however few of their columns are wanted.
@@ -41,16 +44,18 @@ class PieceStore(Store):
             for part in split(shared, max(BLOCK_BYTES // FLOAT32.itemsize // width, 1)):
                 self._read(piece, part, part_of(out, part, box))
 
-    def _read(self, piece: Piece, part: Box, out: np.ndarray) -> None:
+    def _place(self, piece: Piece, part: Box) -> tuple[str, Box, list[int]]:
+        """The holder and its box from the part's first value to its last, and the step along each axis of the part."""
         strides, within = row_major(shape_of(piece.box)), positions(part, piece.box)
         first = piece.start + sum(own.start * stride for own, stride in zip(within, strides, strict=True))
         steps = [own.step * stride for own, stride in zip(within, strides, strict=True)]
         length = 1 + sum((len(span) - 1) * step for span, step in zip(part, steps, strict=True))
-        holder, box = (
-            piece.holder.format(self._role),
-            (*(span_at(at, 1) for at in piece.leading), span_at(first, length)),
-        )
-        if length == volume(part) and out.flags.c_contiguous:
+        box = (*(span_at(at, 1) for at in piece.leading), span_at(first, length))
+        return piece.holder.format(self._role), box, steps
+
+    def _read(self, piece: Piece, part: Box, out: np.ndarray) -> None:
+        holder, box, steps = self._place(piece, part)
+        if volume(box) == volume(part) and out.flags.c_contiguous:
             self._holders.read_into(holder, box, out.reshape(shape_of(box)))
         else:
             flat = self._holders.read(holder, box).reshape(-1)

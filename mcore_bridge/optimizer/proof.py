@@ -1,11 +1,13 @@
 """A master weight, rounded, is its weight. That shows state which is misplaced, or of another save."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.mapping.boxes import Box
 from mcore_bridge.mapping.dtypes import FLOAT32, DType
-from mcore_bridge.mapping.store import Store, part_of
+from mcore_bridge.mapping.store import Read, Store, part_of
 from mcore_bridge.optimizer.values import WEIGHTS_ALONE
 from mcore_bridge.transforms.floats import convert
 
@@ -25,6 +27,9 @@ class Proven(Store):
     def __init__(self, masters: Store, weights: Store, origin: object, cause: str) -> None:
         self._masters, self._weights, self._origin, self._cause = masters, weights, origin, cause
         self.tensors = masters.tensors
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return [(self._masters, name, box), (self._weights, name, box)]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         self._masters.read_into(name, box, out)

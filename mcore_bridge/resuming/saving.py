@@ -22,7 +22,6 @@ from mcore_bridge.resuming import optimizers, random_state, record
 from mcore_bridge.resuming.contents import Contents, current_sizes
 from mcore_bridge.resuming.places import without_padding
 from mcore_bridge.transfer.delivery import Delivery
-from mcore_bridge.transfer.file_writer import FileWriter
 from mcore_bridge.transfer.progress import Progress
 
 _FILE_BYTES = 5_000_000_000
@@ -63,7 +62,7 @@ def save(live: LiveModel, iteration: Iteration, delivery: Delivery) -> None:
     output = Output([f for f in listed if f.name not in last], [f for f in listed if f.name in last])
 
     def write() -> Any:
-        file_writer = FileWriter(delivery.staging, own, Progress(), ranks.rank)
+        file_writer = delivery.sink.writer(own, Progress(), ranks.rank)
         file_writer.write(JoinedStore(store, iteration.store), None)
         return file_writer.finish(None)
 

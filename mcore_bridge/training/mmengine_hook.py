@@ -15,6 +15,7 @@ from mcore_bridge.checkpoints.stacked_experts import SHARD_SETTINGS, shard_links
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import json_bytes, read_json
 from mcore_bridge.formats.huggingface.assets import CONFIG
+from mcore_bridge.formats.paths import require_local
 
 _SUBMODULE = "llm"
 # Empty, since a tokenizer's `type` is a function such as `AutoTokenizer.from_pretrained`, or its full name.
@@ -28,6 +29,7 @@ class HFCheckpointHook(Hook):
     priority = 95  # after CheckpointHook, so that a failure here cannot cost the last checkpoint
 
     def __init__(self, out_dir: str | os.PathLike[str] | None = None) -> None:
+        require_local(out_dir or ".", "A model that transformers saves", "Give out_dir a folder on a disk.")
         self.out_dir = out_dir
         self._tokenizer: Any = None
 

@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.checkpoints.optimizer_state import MASTER, MOMENTS, SETTINGS, Run
 from mcore_bridge.checkpoints.tensor_names import Landmarks
 from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.mapping.boxes import Shape, box_at
 from mcore_bridge.mapping.store import Store
 from mcore_bridge.optimizer.in_memory import InMemory
@@ -36,8 +36,8 @@ def load_optimizer_state(
         raise BridgeError(f"The state is Adam's, not {type(optimizer).__name__}'s. Pass torch's Adam or AdamW.")
     if any(group.get("amsgrad") for group in optimizer.param_groups):
         raise BridgeError("The state is plain Adam's. Make the optimizer without amsgrad.")
-    stores, run, _ = open_saved(Path(folder))
-    description = Description.of_folder(Path(folder))
+    stores, run, _ = open_saved(path_of(folder))
+    description = Description.of_folder(path_of(folder))
     spelling, marks = InMemory(description.model), Landmarks.of(description)
     held = {role: spelling.store(store) for role, store in stores.items()}
     run = spelling.run(run)

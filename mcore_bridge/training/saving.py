@@ -2,15 +2,17 @@
 
 import inspect
 import os
-import shutil
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mcore_bridge.errors import BridgeError
+from mcore_bridge.formats.files import is_same_file
 from mcore_bridge.formats.huggingface.assets import ARGS
-from mcore_bridge.formats.paths import absolute
+from mcore_bridge.formats.paths import absolute, path_of, require_local
+from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.storage.mirror import copy_file
 
 Place = str | os.PathLike[str]
 
@@ -30,10 +32,11 @@ def save_checkpoint(
 
     The sources are `model_dirs`, then the folder that the model was loaded from.
     """
+    require_local(output_dir, "A model that transformers saves", "Give a folder on a disk.")
     output = absolute(output_dir, to_be_made=True)
     names = [relative_name(name) for name in _listed(additional_saved_files)]
     loaded_from = [getattr(model, attribute, None) for attribute in ("model_dir", "name_or_path")]
-    sources = [Path(folder) for folder in _listed(model_dirs) + [f for f in loaded_from if f]]
+    sources = [path_of(folder) for folder in _listed(model_dirs) + [f for f in loaded_from if f]]
     output.mkdir(parents=True, exist_ok=True)
     if model is not None:
         _save_model(model, output, safe_serialization, max_shard_size)
@@ -53,7 +56,7 @@ def save_checkpoint(
 def get_ckpt_dir(model_dir: Place | None, adapter_dirs: Place | Iterable[Place | None] | None = None) -> Any:
     """The first folder with an `args.json`, adapters first, as it was given. None if there is none."""
     folders = _listed(adapter_dirs) + _listed(model_dir)
-    return next((folder for folder in folders if (Path(folder) / ARGS).is_file()), None)
+    return next((folder for folder in folders if (path_of(folder) / ARGS).is_file()), None)
 
 
 def relative_name(name: Place) -> str:
@@ -70,7 +73,10 @@ def first_with(name: str, folders: Sequence[Path]) -> Path | None:
 def files_under(folder: Path, name: str) -> dict[str, Path]:
     """The file `name`, or all the files below it, by their names relative to `folder`."""
     start = folder / name
-    below = (Path(parent, file) for parent, _, files in os.walk(start, followlinks=True) for file in files)
+    if in_bucket(start):
+        below = [path for path in start.rglob("*") if path.is_file()]
+    else:
+        below = [Path(parent, file) for parent, _, files in os.walk(start, followlinks=True) for file in files]
     return {path.relative_to(folder).as_posix(): path for path in (sorted(below) if start.is_dir() else [start])}
 
 
@@ -94,8 +100,8 @@ def _save_model(model: Any, output: Path, safe_serialization: bool, max_shard_si
 
 
 def _copy(source: Path, target: Path) -> None:
-    if target.exists() and target.samefile(source):
+    if target.exists() and is_same_file(target, source):
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)  # It may be a link into the hub's cache, which must not be written through.
-    shutil.copyfile(source, target)
+    copy_file(source, target)

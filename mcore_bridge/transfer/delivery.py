@@ -3,27 +3,31 @@
 import errno
 import hashlib
 import json
-import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, StorageError
 from mcore_bridge.formats.checksum import Seen
 from mcore_bridge.formats.contents import Replacement
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.manifest import MANIFEST, Checksums, listed_files, manifest_file
 from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.storage.bucket_path import afresh, in_bucket
+from mcore_bridge.storage.mounts import wait_until_visible
 from mcore_bridge.transfer import vacancy
 from mcore_bridge.transfer.agreement import require_agreement
 from mcore_bridge.transfer.checksums import finish_checksums, has_checksum
-from mcore_bridge.transfer.file_writer import FileWriter
+from mcore_bridge.transfer.medium import appeared_meanwhile
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks
-from mcore_bridge.transfer.staging import Staging, is_sealed, sealed_job, staged_bytes, sync
+from mcore_bridge.transfer.sink import Sink, Writer, is_sealed, is_unfinished, sealed_job
+from mcore_bridge.transfer.sinks import locked_sink, remove_folder, sink_for
+from mcore_bridge.transfer.staging import Staging, staged_bytes
+from mcore_bridge.transfer.whole_files import WholeFiles
 from mcore_bridge.version import __version__
 
 SCRATCH_PREFIX = ".check-mcore-bridge-"  # of the folders in an output that its check makes and removes
@@ -41,31 +45,43 @@ class Delivery:
     ranks: Ranks = field(default_factory=Ranks)
     progress: Progress = field(default_factory=Progress)
     resumes: bool = True  # False where the bytes pass through a model, and so can only be written in one go
+    by_saver: bool = False  # Megatron's own saver writes the files, in a folder from which they are renamed.
 
     def __post_init__(self) -> None:
         self.replacement = Replacement(None)
+        if self.by_saver and in_bucket(self.folder):
+            raise BridgeError(
+                f"Megatron's own saver cannot write to a bucket, such as {self.folder}. Save to a disk and convert "
+                "from there, or leave out --via model. save_weights takes a URL."
+            )
         self.arrived = False  # the output is in place, perhaps since an earlier run
         self.resumed_bytes = 0
         self.source_warnings: list[str] = []
-        self._staging: Staging | None = None
+        self._sink: Sink | None = None
 
     @property
     def warnings(self) -> list[str]:
         return [*self.source_warnings, *self.replacement.warnings(self.folder)]
 
     @property
-    def staging(self) -> Staging:
-        assert self._staging is not None, "only within `begun`"
-        return self._staging
+    def sink(self) -> Sink:
+        assert self._sink is not None, "only within `begun`"
+        return self._sink
 
     def rehearse(self, output: Output) -> None:
         """Raise what the real run would raise before its first byte."""
         job = self._agreed_job(output)
 
         def look() -> Replacement:
-            whole = sealed_job(self.folder) == job and bool(staged_bytes(self.folder) or self._is_in_place(output))
-            vacancy.require_empty(self.folder, self.exist_ok or whole)
-            return Replacement(None) if whole else self._survey(output, room=True)
+            folder, sink = afresh(self.folder), sink_for(self.folder)
+            whole = sealed_job(folder) == job and bool(staged_bytes(folder) or self._is_in_place(output))
+            own = sink.own_files()
+            vacancy.require_empty(folder, self.exist_ok or whole, own)
+            if whole:
+                return Replacement(None)
+            replacement = self._survey(folder, output, own, room=True)
+            sink.rehearse(output, self._keeps_apart(replacement))
+            return replacement
 
         self.replacement = self.ranks.first(look)
 
@@ -76,38 +92,41 @@ class Delivery:
         So a caller may check or upload the output within it: no other run can replace the files meanwhile,
         and after a kill the same command finds them as its own.
         """
-        if self._staging is not None:
+        if self._sink is not None:
             yield
             return
         ranks, job = self.ranks, self._agreed_job(output)
-        self._staging = staging = Staging(self.folder, inside=ranks.first(self.folder.exists))
+        self._sink = ranks.first(lambda: sink_for(self.folder))
         try:
-            self.arrived, self.replacement = ranks.first(lambda: self._prepare(output, job))
+            self.arrived, self.replacement, shared = ranks.first(lambda: self._prepare(output, job))
             self.resumed_bytes = output.size if self.arrived else 0
-            staging.join(job)
+            if ranks.rank:
+                self._sink = shared
+            ranks.on_all(lambda: self.sink.join() if ranks.rank and not self.arrived else None)
             yield
-            ranks.first(staging.remove)
+            ranks.first(self.sink.remove)
         except BaseException as error:
             self._after_failure(error)
             raise
         finally:
-            staging.release()
-            self._staging = None
+            self.sink.release()
+            self._sink = None
 
     def _after_failure(self, error: BaseException) -> None:
         if self.arrived and self.inputs is not None:
             return
         resumable = self.resumes and self.inputs is not None
         # Bad input would fail again in the same place, so its leftovers are of no use.
-        if isinstance(error, BridgeError) or not resumable or not staged_bytes(self.folder):
-            self.staging.remove()
-        if isinstance(error, FileNotFoundError) and str(error.filename).startswith(str(self.staging.folder)):
+        if not self.ranks.rank and (isinstance(error, BridgeError) or not resumable or not self.sink.holds_work()):
+            with suppress(StorageError):  # The first error tells more, and the next run tidies up.
+                self.sink.remove()
+        if isinstance(error, FileNotFoundError) and str(error.filename).startswith(str(self.sink.folder)):
             raise BridgeError(
-                f"What was written for {self.folder} is gone from {self.staging.folder}. It was deleted, or another "
+                f"What was written for {self.folder} is gone from {self.sink.folder}. It was deleted, or another "
                 "run has taken over on a file system without locks. Wait for that run, or try again."
             ) from error
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            resume = f": it resumes from {self.staging.folder}" if self.staging.folder.exists() else ""
+            resume = f": it resumes from {self.sink.folder}" if self.sink.folder.exists() else ""
             raise BridgeError(
                 f"The disk filled up while {self.folder} was written. Free some space and try again{resume}."
             ) from error
@@ -129,35 +148,47 @@ class Delivery:
             self.ranks.raise_on_all(BridgeError("The ranks were given different options. Start all with one command."))
         return jobs[0]
 
-    def _prepare(self, output: Output, job: str) -> tuple[bool, Replacement]:
-        if not is_sealed(self.folder):  # So that a folder which is refused is not even locked.
-            vacancy.require_empty(self.folder, self.exist_ok)
-            self._survey(output)
-        whole = self.staging.acquire(job) and self._is_in_place(output)
-        vacancy.require_empty(self.folder, self.exist_ok or whole)
-        replacement = self._survey(output, room=not whole)
-        for scratch in self.folder.glob(f"{SCRATCH_PREFIX}*"):
-            shutil.rmtree(scratch, ignore_errors=True)
+    def _prepare(self, output: Output, job: str) -> tuple[bool, Replacement, Sink]:
+        folder = afresh(self.folder)
+        # So that a folder which is refused is not even locked.
+        if not is_sealed(folder) and not is_unfinished(folder):
+            vacancy.require_empty(folder, self.exist_ok)
+            self._survey(folder, output)
+        self._sink = sink = locked_sink(self.sink)
+        whole = sink.acquire(job) and self._is_in_place(output)
+        folder, own = afresh(self.folder), sink.own_files()
+        vacancy.require_empty(folder, self.exist_ok or whole, own)
+        replacement = self._survey(folder, output, own, room=not whole)
+        for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+            remove_folder(scratch)
         if whole:
-            return True, Replacement(None, leftovers=replacement.leftovers)
-        self.staging.start(job, self.resumes)
-        return False, replacement
+            return True, Replacement(None, leftovers=replacement.leftovers), sink.for_others()
+        sink.start(job, self.resumes, output, self._keeps_apart(replacement))
+        return False, replacement, sink.for_others()
 
-    def _survey(self, output: Output, room: bool = False) -> Replacement:
+    def _keeps_apart(self, replacement: Replacement) -> bool:
+        """Whether the new files must stay hidden until all are there, because a loader finds others in their place."""
+        return self.by_saver or bool(replacement.replaced or replacement.leftovers)
+
+    def _survey(self, folder: Path, output: Output, own: Collection[str] = (), room: bool = False) -> Replacement:
         inputs = list(self.inputs.stamps) if self.inputs else []
-        replacement = vacancy.survey(self.folder, output, inputs)
+        replacement = vacancy.survey(folder, output, inputs, own)
         if room:
-            vacancy.require_room(self.folder, output, staged_bytes(self.folder))
+            held = staged_bytes(folder) + sum(
+                (folder / name).stat().st_size for name in own if (folder / name).exists()
+            )
+            vacancy.require_room(folder, output, held)
         return replacement
 
     def _is_in_place(self, output: Output) -> bool:
         """Whether what an earlier run of this job put there is still what this one would write."""
-        written = listed_files(self.folder)
+        folder = afresh(self.folder)
+        written = listed_files(folder)
         copies = {file.name: file.copy_of for file in output.all_files if file.copy_of}
         return (
             bool(written)
             and all(has_checksum(path, written.get(name)) for name, path in copies.items())
-            and all(has_checksum(self.folder / name, checksum) for name, checksum in written.items())
+            and all(has_checksum(folder / name, checksum) for name, checksum in written.items())
         )
 
     def shares(self, output: Output) -> list[list[OutputFile]]:
@@ -171,7 +202,7 @@ class Delivery:
             position += file.size if file.segments else 0
         return shares
 
-    def write(self, output: Output, fill: Callable[[FileWriter], object], threads: int | None = None) -> None:
+    def write(self, output: Output, fill: Callable[[Writer], object], threads: int | None = None) -> None:
         """Put the output in place, unless it is there. `fill` writes this rank's segments."""
         with self.begun(output):
             if self.arrived:
@@ -179,7 +210,7 @@ class Delivery:
             ranks, files, seen = self.ranks, self.shares(output)[self.ranks.rank], Seen()
             self.progress.begin("Writing", sum(file.size for file in files if file.segments))
             rereads = self.inputs is not None and _may_have_checksums(self.inputs)
-            writer = ranks.on_all(lambda: FileWriter(self.staging, files, self.progress, ranks.rank, rereads))
+            writer = ranks.on_all(lambda: self.sink.writer(files, self.progress, ranks.rank, rereads))
             with seen.watching():
                 ranks.on_all(lambda: fill(writer))
             self.source_warnings += finish_checksums(seen, ranks, threads)
@@ -194,21 +225,26 @@ class Delivery:
             self.ranks.on_all(self.inputs.require_unchanged)
         self.replacement = self.ranks.first(lambda: self._commit(output, checksums))
         self.arrived = True
+        if self.ranks.rank and isinstance(self.sink, Staging):  # What comes next may read it on any machine.
+            for name in (MANIFEST, *(file.name for file in output.markers)):
+                wait_until_visible(self.folder / name)
 
     def _commit(self, output: Output, checksums: Checksums) -> Replacement:
-        replacement = self._survey(output)  # Hours may have passed.
-        if not self.staging.inside and self.folder.is_dir() and any(self.folder.iterdir()):
+        own = self.sink.own_files()
+        replacement = self._survey(afresh(self.folder), output, own)  # Hours may have passed.
+        if replacement.replaced and isinstance(self.sink, WholeFiles) and not self.sink.apart:
+            raise appeared_meanwhile(self.folder / replacement.replaced[0])
+        if not self.sink.inside and self.folder.is_dir() and any(self.folder.iterdir()):
             raise FileExistsError(
                 f"{self.folder} was made and filled by something else while the output was written. Move it away, "
                 "or pass --exist_ok, and run the command again: it keeps what it has written."
             )
         if replacement.replaced and not self.exist_ok:
-            vacancy.require_empty(self.folder, exist_ok=False)
+            vacancy.require_empty(afresh(self.folder), exist_ok=False)
         manifest = manifest_file(self.provenance, {file.name: checksums[file.name] for file in output.all_files})
-        self.staging.path_of(manifest.name).write_bytes(manifest.content)
-        sync(self.staging.path_of(manifest.name))
+        self.sink.writer([manifest], Progress(), 0).finish(1)
         files, markers = ([file.name for file in part] for part in ([manifest, *output.files], output.markers))
-        self.staging.commit(files, markers, replacement.removed)
+        self.sink.commit(files, markers, replacement.removed)
         return replacement
 
 

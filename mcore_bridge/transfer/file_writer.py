@@ -1,19 +1,22 @@
 """Fills the staged files from a store."""
 
 import os
-import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import OutputFile, Segment, Values
-from mcore_bridge.mapping.boxes import shape_of, volume
+from mcore_bridge.mapping.boxes import Box, shape_of, volume
 from mcore_bridge.mapping.store import Store
+from mcore_bridge.storage.mirror import copy_file
+from mcore_bridge.storage.mounts import sync
 from mcore_bridge.transfer.checksums import crc_of
+from mcore_bridge.transfer.journal import Journal
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.staging import Staging, sync
+from mcore_bridge.transfer.read_ahead import blocks_in, fetched_in_turn, read_for_checksums
+from mcore_bridge.transfer.sink import Sink
 from mcore_bridge.transfer.stream import Stream, new_buffer
 from mcore_bridge.transfer.threads import run_all
 
@@ -22,15 +25,13 @@ class FileWriter:
     """Fills one rank's files.
 
     Holds one buffer and one open file per thread, whatever the size of the model or of a tensor.
-
-    If it `rereads`, the source of a segment that an earlier run wrote is still read, for the source's checksums.
     """
 
     def __init__(
-        self, staging: Staging, files: Sequence[OutputFile], progress: Progress, rank: int, rereads: bool = False
+        self, staging: Sink, files: Sequence[OutputFile], progress: Progress, rank: int, rereads: bool = False
     ) -> None:
         self._staging, self._files, self._progress = staging, files, progress
-        self._journal, self._rereads = staging.journal(rank), rereads
+        self._journal, self._rereads = Journal(staging.parts, rank), rereads
         self._crcs: dict[tuple[str, int], int] = {}
         self._kept: list[int] = []
         self._thread = threading.local()
@@ -40,16 +41,11 @@ class FileWriter:
         return sum(self._kept)
 
     def write(self, store: Store, threads: int | None) -> None:
-        """Write the store's tensors into the segments.
-
-        With one thread, the store is read in the order of the files' contents.
-        """
-
         def work(job: tuple[OutputFile, Segment]) -> None:
             if not self._keep(*job):
                 self._write(*job, store)
             elif self._rereads:
-                _read_values(job[1], store)
+                read_for_checksums(job[1], store)
 
         run_all([(file, segment) for file in self._files for segment in file.segments], work, threads)
 
@@ -67,13 +63,15 @@ class FileWriter:
     def _write(self, file: OutputFile, segment: Segment, store: Store) -> None:
         if not hasattr(self._thread, "buffer"):
             self._thread.buffer = new_buffer()
+        blocks = iter(fetched_in_turn(blocks_in(segment, store), lambda block: [(store, *block)]))
         with Stream(self._staging.path_of(file.name), segment.offset, self._thread.buffer, self._progress) as stream:
             for piece in segment.pieces:
                 if isinstance(piece, Values):
-                    _write_values(stream, piece, store)
+                    _write_values(stream, piece, store, blocks)
                 else:
                     stream.write(piece if isinstance(piece, bytes) else bytes(piece.size))
             crc = stream.finish()
+        next(blocks, None)  # which frees what was fetched
         self._crcs[file.name, segment.offset] = crc
         self._journal.record(file.name, segment.offset, crc)
 
@@ -86,7 +84,7 @@ class FileWriter:
             if file.segments:
                 os.truncate(path, file.size)
             elif file.copy_of:
-                shutil.copyfile(file.copy_of, path)
+                copy_file(file.copy_of, path)
             else:
                 path.write_bytes(file.content)
             sync(path)
@@ -102,15 +100,12 @@ class FileWriter:
         return crc
 
 
-def _read_values(segment: Segment, store: Store) -> None:
-    for values in (piece for piece in segment.pieces if isinstance(piece, Values)):
-        for box in store.tensors[values.name].blocks(values.box):
-            store.read(values.name, box)
-
-
-def _write_values(stream: Stream, values: Values, store: Store) -> None:
-    info, crc = store.tensors[values.name], 0
-    for box in info.blocks(values.box):
+def _write_values(stream: Stream, values: Values, store: Store, blocks: Iterator[tuple[str, Box]]) -> None:
+    """Write the next of the segment's `blocks`, which make up these values."""
+    info, crc, left = store.tensors[values.name], 0, volume(values.box)
+    while left:
+        box = next(blocks)[1]
+        left -= volume(box)
         block = stream.reserve(volume(box) * info.dtype.itemsize)
         store.read_into(values.name, box, block.view(info.dtype.carrier).reshape(shape_of(box)))
         if values.trailer:

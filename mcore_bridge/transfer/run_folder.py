@@ -4,7 +4,6 @@ An iteration is first written under a hidden name. A draft of the tracker then r
 any later save or load completes the renames.
 """
 
-import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from mcore_bridge.formats import contents
 from mcore_bridge.formats.files import read_pointer
 from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.formats.torch_dist import folders
-from mcore_bridge.transfer.staging import sync
+from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.storage.mounts import abilities_in, sync
 
 _NEW, _OLD, _DRAFT = ".mcore-bridge-new", ".mcore-bridge-old", f".{folders.TRACKER}.next"
 
@@ -38,7 +38,7 @@ def later_than(iteration: Path) -> list[str]:
 
 
 def _refuse_models(run: Path) -> None:
-    names = sorted(os.listdir(run)) if run.exists() else []
+    names = sorted(path.name for path in run.iterdir()) if run.exists() else []
     if held := [name for kind in contents.KINDS for name in kind.files_in(names) if name != folders.TRACKER]:
         raise BridgeError(
             f"{run} holds a model ({some_of(held, 3)}), not a run's iterations. load_weights loads it; give the run "
@@ -65,7 +65,13 @@ def make_room(run: Path, number: int, exist_ok: bool) -> Path:
             f"make this save its iteration {number}."
         )
     shutil.rmtree(run / _NEW, ignore_errors=True)  # A save that was killed before its decision.
-    run.mkdir(parents=True, exist_ok=True)
+    able = abilities_in(run / _NEW)
+    shutil.rmtree(run / _NEW, ignore_errors=True)
+    if not (able.renames_files and able.renames_folders):
+        raise BridgeError(
+            f"{run} is on a mount that cannot rename folders, by which an iteration appears whole. Keep the run on a "
+            "disk or a network's file system. save_weights can write here."
+        )
     return run / _NEW
 
 
@@ -80,7 +86,7 @@ def publish(run: Path, number: int) -> None:
 
 def settle(run: Path) -> None:
     """Complete the renames that a save has decided on."""
-    if not (run / _DRAFT).exists():
+    if in_bucket(run) or not (run / _DRAFT).exists():
         return
     iteration = run / folders.iteration_name(int(read_pointer(run / _DRAFT)))
     if (run / _NEW).exists():

@@ -6,11 +6,10 @@ from pathlib import Path
 from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, METADATA, TRACKER, iteration_name
+from mcore_bridge.storage.mounts import sync
 from mcore_bridge.transfer.checksums import crc_of
 from mcore_bridge.transfer.delivery import Delivery
-from mcore_bridge.transfer.file_writer import FileWriter
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.staging import sync
 
 
 def publish_megatron_save(
@@ -28,18 +27,21 @@ def publish_megatron_save(
         staged = {}
         for path in paths:
             name = f"{prefix}/{path.name}"
-            path = path.replace(delivery.staging.path_of(name))
+            path = path.replace(delivery.sink.path_of(name))
             sync(path)
             staged[name] = path.stat().st_size, crc_of(path)
         return staged
 
     # Only the saver knows its files, and one of them stands for all until then.
     with delivery.begun(output_with([OutputFile(f"{prefix}/__0_0.distcp", 0)])):
-        folder = delivery.staging.path_of("saved").with_suffix("")
-        ranks.first(folder.mkdir)
+        folder = delivery.sink.path_of("saved").with_suffix("")
+        ranks.on_all(lambda: folder.mkdir(parents=True, exist_ok=True))
         ranks.on_all(lambda: save(folder))
-        paths = ranks.first(lambda: sorted(folder.iterdir()))
-        shares = ranks.each(lambda: stage(paths[ranks.rank :: ranks.size]))
+        # A mount's cache may hide what other machines wrote, so each file goes to one of the ranks that see it.
+        seen = ranks.each(lambda: set(folder.iterdir()))
+        viewers = [(path, [r for r, own in enumerate(seen) if path in own]) for path in sorted(set().union(*seen))]
+        mine = [path for at, (path, own) in enumerate(viewers) if own[at % len(own)] == ranks.rank]
+        shares = ranks.each(lambda: stage(mine))
         saved = {name: checksum for share in shares for name, checksum in share.items()}
-        small = ranks.first(lambda: FileWriter(delivery.staging, [*companions, tracker], Progress(), 0).finish(None))
+        small = ranks.first(lambda: delivery.sink.writer([*companions, tracker], Progress(), 0).finish(None))
         delivery.commit(output_with([OutputFile(name, size) for name, (size, _) in saved.items()]), saved | small)

@@ -1,7 +1,7 @@
 """Quantised matrices as plain ones. In every scheme, a value is that of its code, times the scale of its block."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.boxes import Box, Shape, shape_of, split, whole
+from mcore_bridge.mapping.boxes import Box, Shape, shape_of, split, starting, whole
 from mcore_bridge.mapping.dtypes import E4M3, E8M0, FLOAT32, DType
-from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.mapping.store import Read, Store, TensorInfo, part_of
 from mcore_bridge.transforms.floats import decode, encode, rounded
 
 Axis = TypeVar("Axis")
@@ -95,6 +95,16 @@ class Dequantised(Store):
                 tensors[plain[name]] = TensorInfo(_swapped(one.shape) if one.transposed else one.shape, dtype)
             elif name not in parts:
                 tensors[name] = info
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        if (coded := self._coded.get(name)) is None:
+            return [(self._stored, name, box)]
+        *outer, rows, _ = _swapped(box) if coded.transposed else box
+        bands = {coded.codes: rows, coded.scales: blocks_of(rows, coded.block[0])}
+        starts = {part: (*outer, bands[part]) if part in bands else () for part in coded.parts}
+        return [
+            (self._stored, part, starting(start, self._stored.tensors[part].shape)) for part, start in starts.items()
+        ]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         if (coded := self._coded.get(name)) is None:

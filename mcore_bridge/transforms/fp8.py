@@ -1,15 +1,15 @@
 """Block-wise FP8 as an output: e4m3 values, and for each block of a matrix a scale that they are multiplied by."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.boxes import Box, intersect
+from mcore_bridge.mapping.boxes import Box, intersect, starting
 from mcore_bridge.mapping.dtypes import E4M3, FLOAT32
-from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.mapping.store import Read, Store, TensorInfo, part_of
 from mcore_bridge.transforms.dequantise import blocks_of, grid_of
 from mcore_bridge.transforms.floats import decode, encode
 
@@ -44,6 +44,13 @@ class Fp8Target(Store):
             tensors[name] = TensorInfo(info.shape, E4M3) if name in chosen else info
             if name in chosen:
                 tensors[name + SCALE] = TensorInfo(grid_of(info.shape, BLOCK), FLOAT32)
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        if (plain := name.removesuffix(SCALE)) not in self._chosen:
+            return [(self._source, name, box)]
+        bands = blocks_of(box[0], BLOCK[0]) if name == plain else box[0]
+        rows = range(bands[0] * BLOCK[0], (bands[-1] + 1) * BLOCK[0])
+        return [(self._source, plain, starting((rows,), self._source.tensors[plain].shape))]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         if name in self._chosen:

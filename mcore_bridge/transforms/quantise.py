@@ -1,14 +1,14 @@
 """Four-bit outputs: INT4 as Kimi's releases have it, and MXFP4 as gpt-oss has it. Both scale groups of 32 inputs."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.mapping.boxes import Box, split, whole
+from mcore_bridge.mapping.boxes import Box, split, starting, whole
 from mcore_bridge.mapping.dtypes import DTYPES, DType
-from mcore_bridge.mapping.store import Store, TensorInfo, part_of
+from mcore_bridge.mapping.store import Read, Store, TensorInfo, part_of
 from mcore_bridge.transforms.dequantise import blocks_of
 from mcore_bridge.transforms.floats import decode, encode, rounded
 from mcore_bridge.transforms.fp8 import require_finite
@@ -30,6 +30,14 @@ class _Target(Store):
                 continue
             for suffix, part in self._parts_of(name, info).items():
                 tensors[name + suffix], self._parts[name + suffix] = part, (name, suffix)
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        if name not in self._parts:
+            return [(self._source, name, box)]
+        plain, suffix = self._parts[name]
+        return (
+            [] if suffix == "_shape" else [(self._source, plain, starting(box[:1], self._source.tensors[plain].shape))]
+        )
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         if name in self._parts:

@@ -16,6 +16,7 @@ from mcore_bridge.formats.paths import absolute
 from mcore_bridge.modeling.model import torch_dtype
 from mcore_bridge.modeling.vision import only_text, with_sample_image
 from mcore_bridge.sizes import parse_size
+from mcore_bridge.storage.bucket_path import in_bucket
 from mcore_bridge.transfer.memory import machine_bytes, used_bytes
 from mcore_bridge.transfer.ranks import Ranks
 from mcore_bridge.verify.coverage import Choices, not_reached
@@ -77,7 +78,8 @@ def _compare(first: Subject, second: Subject, options: CheckOptions) -> LogitsRe
         images["pixel_values"] = images["pixel_values"].to(dtype)
     elif tower := arch.tower or second.checkpoint.model.arch.tower:
         tokens = only_text(tower, tokens)
-    streamed = ranks.first(lambda: _must_stream(first, dtype, options))
+    is_far = any(in_bucket(side.checkpoint.path) for side in (first, second))
+    streamed = is_far or ranks.first(lambda: _must_stream(first, dtype, options))
     run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
     specs: list[str] = []
     gaps: set[str] = set()

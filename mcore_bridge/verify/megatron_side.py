@@ -130,14 +130,14 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
     )
 
     def load(chunks: Sequence[Any], chosen: Callable[[str], bool] | None) -> None:
-        stock_loader.load(chunks, folder, names, content, prefix, chosen, keys, with_tower=not tower_apart)
+        stock_loader.load(chunks, ready, names, content, prefix, chosen, keys, with_tower=not tower_apart)
         if tower_apart and (not chosen or chosen(VISUAL)):
             other_keys.fill_tower(chunks, subject.checkpoint)
         for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
             if (not chosen or chosen(name)) and not name.endswith(kept):
                 round_weights([parameter], subject.round_to, -1.0 if shifted and name.endswith(_SHIFTED) else 0.0)
 
-    with loadable(saved.folder) as folder:
+    with loadable(saved.folder) as ready:
         yield load
 
 

@@ -4,6 +4,7 @@ import math
 from html import escape
 from pathlib import Path
 
+from mcore_bridge.storage.bucket_path import in_bucket
 from mcore_bridge.verify.report import LogitsReport
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 340, 64, 40, 16, 40
@@ -38,7 +39,6 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
     }
     settings = "".join(f"<li>{escape(str(difference))}</li>" for difference in report.config_differences)
     gaps = "".join(f"<li>{escape(gap)}</li>" for gap in report.not_reached)
-    path.parent.mkdir(parents=True, exist_ok=True)
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(headline)}</title><style>{_STYLE}</style>
@@ -53,7 +53,12 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
 {_table({name: f"{error:.2e}" for name, error in report.layer_errors.items()})}</details>
 </html>
 """
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    content = page.encode(errors="backslashreplace")
+    if remote := in_bucket(path):
+        remote.view.bucket.put(remote.key, content)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
 
 def _table(rows: dict[str, str]) -> str:

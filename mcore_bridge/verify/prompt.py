@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, StorageError
 from mcore_bridge.formats.huggingface.older_tokenizer import loadable_tokenizer
 from mcore_bridge.training import read_messages
 
@@ -29,6 +29,8 @@ def make_tokens(tokenizer_folder: Path | None, vocab_size: int, longest: int, me
             if len(ids) > 1 and max(ids) < vocab_size:
                 return ids[:longest], source
             reason = " (the tokenizer does not fit the model)"
+        except StorageError:
+            raise
         except Exception as error:  # The weights can be checked whatever is wrong with the tokenizer.
             reason = f" (the tokenizer failed with {type(error).__name__})"
     if messages is not None:

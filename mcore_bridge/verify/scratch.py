@@ -1,7 +1,7 @@
 """Temporary checkpoints, for what a check has to run but no real loader could read as it is."""
 
-import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
 from mcore_bridge.checkpoints import huggingface, megatron
@@ -11,8 +11,10 @@ from mcore_bridge.formats.huggingface import writer
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import Store
+from mcore_bridge.storage.bucket_path import afresh, in_bucket
 from mcore_bridge.transfer.delivery import SCRATCH_PREFIX, Delivery
 from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.transfer.sinks import remove_folder
 from mcore_bridge.verify.trace import Subject
 
 _SHARD_BYTES = 5 << 30
@@ -30,12 +32,17 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         for folder in self._folders if self._ranks.rank == 0 else ():
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder)
 
     def write(self, store: Store, output: Output) -> Path:
-        self._folders.append(self._ranks.first(lambda: Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self._parent))))
+        self._folders.append(self._ranks.first(self._new_folder))
         Delivery(self._folders[-1], ranks=self._ranks).write(output, lambda files: files.write(store, None))
-        return self._folders[-1]
+        return afresh(self._folders[-1])
+
+    def _new_folder(self) -> Path:
+        if self._parent and in_bucket(self._parent):
+            return self._parent / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}"
+        return Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=self._parent))
 
     def model(self, source: Checkpoint, to_mcore: bool) -> Checkpoint:
         # The weights can be checked whatever is wrong with the tokenizer.

@@ -2,7 +2,9 @@
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,11 @@ import torch
 from safetensors import safe_open
 from transformers import AutoConfig
 
+from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.safetensors import read_header
+from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.storage.mirror import mirrored
+from mcore_bridge.storage.reading import Extent
 from mcore_bridge.verify.trace import release_memory
 
 
@@ -40,6 +47,8 @@ def load_in_stages(auto_class: Any, folder: Path, files: Sequence[Path], count: 
     with torch.device("meta"):
         model_class = type(auto_class.from_config(config))
 
+    headers = Ledger()  # so that each is parsed once
+
     def stage(layer: int | None) -> Any:
         """The model with only this layer, or with everything but its layers."""
 
@@ -55,7 +64,8 @@ def load_in_stages(auto_class: Any, folder: Path, files: Sequence[Path], count: 
         pruned = type(model_class.__name__, (model_class,), {"__init__": build, "__module__": model_class.__module__})
         own = copy.deepcopy(config)
         own.tie_word_embeddings = layer is None and config.tie_word_embeddings
-        return load(pruned, None, config=own, state_dict=_read(files, layer))
+        with headers.recording():
+            return load(pruned, None, config=own, state_dict=_read(files, layer))
 
     def layer_alone(index: int) -> torch.nn.Module:
         return layers_of(stage(index), count)[index]
@@ -73,11 +83,30 @@ def _drop_weights_outside(model: Any, layer: torch.nn.Module) -> None:
 
 
 def _read(files: Sequence[Path], layer: int | None) -> dict[str, torch.Tensor]:
+    def is_wanted(name: str) -> bool:
+        number = re.search(r"\.(\d+)\.", name)
+        return (int(number[1]) if number else None) == layer
+
     tensors = {}
     for file in files:
-        with safe_open(file, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118
-                number = re.search(r"\.(\d+)\.", name)
-                if (int(number[1]) if number else None) == layer:
-                    tensors[name] = stored.get_tensor(name)
+        with _with_tensors(file, is_wanted) as local:
+            if local:
+                with safe_open(local, "pt") as stored:
+                    tensors.update({name: stored.get_tensor(name) for name in filter(is_wanted, stored.keys())})
     return tensors
+
+
+@contextmanager
+def _with_tensors(file: Path, is_wanted: Callable[[str], bool]) -> Iterator[Path | None]:
+    """The file, or for one in a bucket a stand-in with its header and those tensors. None if it has none of them."""
+    if not in_bucket(file):
+        yield file
+        return
+    entries = read_header(file)
+    extents = [Extent(file, at.offset, at.offset + info.nbytes) for n, (info, at) in entries.items() if is_wanted(n)]
+    if not extents:
+        yield None
+        return
+    header = Extent(file, 0, min(at.offset for _, at in entries.values()))
+    with tempfile.TemporaryDirectory() as folder, mirrored({Path(folder, file.name): file}, [header, *extents]):
+        yield Path(folder, file.name)

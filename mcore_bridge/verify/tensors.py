@@ -9,7 +9,7 @@ from mcore_bridge.mapping.boxes import Box, shape_of, volume
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.threads import run_all
+from mcore_bridge.transfer.read_ahead import run_reads
 from mcore_bridge.transforms.floats import decode
 
 _STEP_ELEMENTS = 1 << 18
@@ -53,7 +53,8 @@ def compare_tensors(first: Store, second: Store, progress: Progress, threads: in
         progress.advance(volume(box) * dtype.itemsize)
 
     progress.begin("Comparing", sum(first.tensors[name].nbytes for name in comparable))
-    run_all(((name, box) for name in comparable for box in first.tensors[name].blocks()), compare, threads)
+    jobs = ((name, box) for name in comparable for box in first.tensors[name].blocks())
+    run_reads(jobs, lambda job: [(first, *job), (second, *job)], compare, threads)
     for name, (count, largest) in unequal.items():
         info = first.tensors[name]
         how = "bytes differ" if info.dtype.packed > 1 else f"values differ, by up to {largest:.3g}"

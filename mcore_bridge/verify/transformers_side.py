@@ -1,9 +1,8 @@
 """Runs a Hugging Face checkpoint in transformers, through transformers' own loader."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +29,8 @@ from mcore_bridge.mapping.rules import never_rounded
 from mcore_bridge.modeling.ranks import device
 from mcore_bridge.modeling.vision import transformers_inputs
 from mcore_bridge.registry import Model
+from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.storage.mirror import link_or_copy, mirrored
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
 from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
@@ -76,9 +77,10 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
         return model.to(place).eval()
 
     trace: Trace = {}
-    with _as_folder(_before_resizing(subject)) as folder, no_progress_bars(), torch.no_grad():
-        if run.streamed and not (subject.adapters or remote or arch.tower or family.runs_inside):
-            model = load_in_stages(auto_class, folder, sorted(folder.glob("*.safetensors")), arch.layers, load)
+    in_stages = run.streamed and not (subject.adapters or remote or arch.tower or family.runs_inside)
+    with _as_folder(_before_resizing(subject), not in_stages) as folder, no_progress_bars(), torch.no_grad():
+        if in_stages:
+            model = load_in_stages(auto_class, folder, _shards_of(checkpoint), arch.layers, load)
         else:
             model = _with_adapters(
                 load(auto_class, folder, trust_remote_code=remote), subject.adapters, checkpoint.model
@@ -177,6 +179,11 @@ def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
     """
     import peft
 
+    if in_bucket(folder):
+        with tempfile.TemporaryDirectory() as name:
+            for path in (path for path in folder.iterdir() if path.is_file()):
+                link_or_copy(path, Path(name, path.name))
+            return _with_adapter(model, Path(name), described)
     if (folder / SIDE_WEIGHTS).exists():
         _load_side_weights(model, folder / SIDE_WEIGHTS)
     adapted = peft.PeftModel.from_pretrained(model, folder)
@@ -191,21 +198,28 @@ def _with_adapter(model: Any, folder: Path, described: Model) -> Any:
     return adapted
 
 
+def _shards_of(checkpoint: Checkpoint) -> list[Path]:
+    return [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(OUTSIDE_MODEL)]
+
+
 @contextmanager
-def _as_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+def _as_folder(checkpoint: Checkpoint, with_weights: bool) -> Iterator[Path]:
     """Links to the checkpoint's own files, so that transformers finds those and nothing else that lies beside them."""
     description = checkpoint.description
     config = with_older_spellings(description.config, checkpoint.model) if _IS_4 else description.config
     config = checkpoint.model.family.config_to_run(config)
     config.pop("transformers_weights", None)  # It would name a file.
-    shards = [file for file in checkpoint.files if file.suffix == ".safetensors" and not file.match(OUTSIDE_MODEL)]
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder, weight_map = Path(name), dict[str, str]()
         (folder / CONFIG).write_bytes(json_bytes(config))
         for code in (name for name in description.assets if name.endswith(".py")):
-            os.symlink(description.assets[code], folder / code)
-        for number, file in enumerate(shards):
-            os.symlink(file, link := folder / f"{number}.safetensors")
+            link_or_copy(description.assets[code], folder / code)
+        for number, file in enumerate(_shards_of(checkpoint) if with_weights else ()):
+            link = folder / f"{number}.safetensors"
+            if in_bucket(file):
+                stack.enter_context(mirrored({link: file}))
+            else:
+                link.symlink_to(file)
             with safe_open(link, "pt") as stored:
                 weight_map |= dict.fromkeys(stored.keys(), link.name)
         (folder / INDEX).write_bytes(json_bytes({"metadata": {}, "weight_map": weight_map}))

@@ -1,17 +1,24 @@
 """An output as exactly the files that were written, and what else in its folder could take their place."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.sources import HUGGINGFACE_ENTRIES, open_checkpoint
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE
+from mcore_bridge.formats.ledger import Ledger
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.formats.torch_dist.folders import COMMON, METADATA, TRACKER
+from mcore_bridge.storage.bucket_path import afresh, in_bucket
+from mcore_bridge.storage.mirror import link_or_copy
+
+Opened = TypeVar("Opened")
 
 _AS_ITERATION = (METADATA, COMMON, "*.distcp", "mp_rank_*")
 _AS_MEGATRON = (TRACKER, "iter_[0-9]*[0-9]", "release", *_AS_ITERATION)
@@ -25,15 +32,21 @@ _SIDE_FILES = (
 class Written:
     """The files of one output.
 
-    `view` is a folder of links to the files that were written to `folder`, so no loader can see another.
+    `view` has only the files that were written to `folder`, so no loader can see another. It is a folder of links,
+    or in a bucket the same URL with a shortened listing.
     """
 
     def __init__(self, folder: Path, names: Collection[str], view: Path) -> None:
         self.folder, self.names, self.view = folder, names, view
 
     def open(self) -> Checkpoint:
+        return self.opened_by(open_checkpoint)
+
+    def opened_by(self, opener: Callable[[str], Opened]) -> Opened:
         try:
-            return open_checkpoint(str(self.view))
+            with Ledger().recording():
+                _narrowed(path_of(str(self.view)), self.names)
+                return opener(str(self.view))
         except BridgeError as error:
             raise BridgeError(str(error).replace(str(self.view), str(self.folder))) from error
 
@@ -45,12 +58,20 @@ class Written:
 
 @contextmanager
 def only_written(folder: Path, names: Collection[str]) -> Iterator[Written]:
+    if in_bucket(folder):
+        yield Written(folder, names, _narrowed(afresh(folder), names))
+        return
     with tempfile.TemporaryDirectory() as name:
         view = Path(name).resolve()
         for file in names:
-            (view / file).parent.mkdir(parents=True, exist_ok=True)
-            (view / file).symlink_to((folder / file).absolute())
+            link_or_copy(folder / file, view / file)
         yield Written(folder, names, view)
+
+
+def _narrowed(folder: Path, names: Collection[str]) -> Path:
+    if remote := in_bucket(folder):
+        remote.only(names)
+    return folder
 
 
 def usurpers(folder: Path, names: Collection[str]) -> dict[str, str]:

@@ -3,18 +3,21 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from mcore_bridge import Bridge, BridgeError
+from mcore_bridge.checkpoints.huggingface import EMBEDDING
 from tests.support.adapters import peft_logits, save_adapter
 from tests.support.faults import contents
-from tests.support.models import assert_close, assert_same_bits, edit_json, logits_of, read_json
+from tests.support.models import assert_close, assert_same_bits, edit_json, edit_tensors, logits_of, read_json
 
 OLD, NEW, THIRD = (letter * 40 for letter in "abc")
 
@@ -44,7 +47,9 @@ class Hub(BaseHTTPRequestHandler):
         else:
             body = files["/".join(file)]
             headers["ETag"] = hashlib.sha1(body).hexdigest()
-            hub.fetched.add("/".join(file))
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
+            hub.fetched["/".join(file)] += len(body) * (self.command == "GET")
         self.send_response(status)
         for header in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(*header)
@@ -59,7 +64,7 @@ def hub(tiny, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.commits = {OLD: contents(tiny("llama")), NEW: contents(tiny("llama-biases"))}
         server.refs = {("me/base", "v1"): OLD, ("me/base", "main"): NEW}
-        server.fetched, server.pushed_meanwhile = set(), {}
+        server.fetched, server.pushed_meanwhile = Counter(), {}
         env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING")) and "proxy" not in k.lower()}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
         env |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -84,6 +89,27 @@ def test_a_revision_is_read_whole_and_recorded(hub, tiny, tmp_path):
     assert read_json(tmp_path / "out/mcore_bridge_manifest.json")["commits"] == {"me/base": OLD}
     assert read_json(tmp_path / "out/args.json").items() >= {"model": "me/base", "model_revision": "v1"}.items()
     assert "data/train.txt" not in hub.fetched and (tmp_path / "out/1_Pool/config.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["--to_hf", "--to_mcore"])
+def test_looking_at_a_model_downloads_only_its_headers(hub, cli, own, tmp_path, direction):
+    model = own("llama-tied", hidden_size=128, intermediate_size=2048, vocab_size=8003)
+    cli.ok("convert", model, tmp_path / "published", direction, "--max_shard_size", "4MB")
+    if direction == "--to_hf":  # with the tied head stored too
+        edit_tensors(model, lambda tensors: tensors.update({"lm_head.weight": tensors[EMBEDDING].clone()}))
+        hub.commits[OLD] = contents(model)
+        assert json.loads(hub.run("inspect", "me/base@v1", "--json"))["problem"] is None
+    hub.commits[NEW] = contents(tmp_path / "published") | {"onnx/model.onnx": b"x"}
+    words = [("inspect", "me/base", "--json"), ("convert", "me/base", "out", "--dry_run", "--json")]
+    looked = [json.loads(hub.run(*command)) for command in words]
+    assert sum(hub.fetched.values()) < 0.1 * (model / "model.safetensors").stat().st_size
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.suffix in (".safetensors", ".distcp")]
+    hub.run("convert", "me/base", "real")
+    fetched = [json.loads(hub.run(*command)) for command in words]
+    assert looked[0] == fetched[0] and "were not downloaded" in looked[1]["notes"].pop()
+    for key in ("files", "bytes", "tensors", "notes", "warnings", "left_out", "source_format"):
+        assert looked[1][key] == fetched[1][key]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from mcore_bridge.formats import chunks
 from mcore_bridge.formats.chunks import ChunkStore, Location
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import TensorInfo
+from mcore_bridge.storage import reading
 from tests.support.strategies import boxes_in, index_of, numbered, shapes, tilings
 
 
@@ -22,5 +23,5 @@ def test_any_box_of_chunks_with_any_strides(tmp_path_factory, data, shape, block
         content += stored.tobytes() + b"gap"
     path.write_bytes(content)
     store, query = ChunkStore({"t": TensorInfo(shape, FLOAT32)}, {"t": placed}, path), data.draw(boxes_in(shape))
-    with mock.patch.multiple(chunks, BLOCK_BYTES=block, _CHEAP_GAP_BYTES=gap):
+    with mock.patch.object(chunks, "BLOCK_BYTES", block), mock.patch.object(reading._OnDisk, "cheap_gap", gap):
         assert np.array_equal(store.read("t", query), array[index_of(query)])

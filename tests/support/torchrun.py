@@ -3,12 +3,13 @@
 import fcntl
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+
+from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,10 +28,7 @@ def _alone():
 @_alone()
 def torchrun(ranks, *command, timeout=600, env=None):
     assert "QUICK_TEST" not in os.environ, "A test that starts torchrun needs @pytest.mark.slow."
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    addresses = "--master-addr", "127.0.0.1", "--master-port", port, "--local-addr", "127.0.0.1"
+    addresses = "--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"
     process = subprocess.Popen(
         [sys.executable, "-m", "torch.distributed.run", *map(str, ("--nproc-per-node", ranks, *addresses, *command))],
         cwd=ROOT,

@@ -236,8 +236,8 @@ def test_dot_dot_steps_out_of_a_links_target(cli, tiny, tmp_path, monkeypatch):
     cli.refuses("convert", "missing/../model", saying="missing, which is not a folder")
 
 
-@pytest.mark.parametrize(("bad", "saying"), [("", "names nothing"), ("s3://bucket/model", "s3:// is not supported")])
-def test_an_empty_path_or_a_url_is_bad_usage(cli, tiny, tmp_path, monkeypatch, bad, saying):
+@pytest.mark.parametrize(("bad", "saying"), [("", "names nothing"), ("hdfs://host/model", "hdfs:// is not supp")])
+def test_an_empty_path_or_an_unknown_url_is_bad_usage(cli, tiny, tmp_path, monkeypatch, bad, saying):
     monkeypatch.chdir(tmp_path)
     model = tiny("llama")
     flags = ("--model", "--adapters", "--mcore_adapter", "--output_dir", "--report", "--adapter_config")

@@ -11,7 +11,7 @@ import numpy as np
 
 from mcore_bridge.formats.chunks import Chunk, ChunkStore, Location, row_major
 from mcore_bridge.mapping.boxes import Box, flat_range, volume
-from mcore_bridge.mapping.store import Store, TensorInfo
+from mcore_bridge.mapping.store import Read, Store, TensorInfo
 
 
 class Run(NamedTuple):
@@ -71,6 +71,9 @@ class FlatStore(Store):
             return ChunkStore({name: tensors[name].info}, {name: list(_chunks(tensors[name]))}, origin)
 
         self._store_of = store_of
+
+    def sources(self, name: str, box: Box) -> Iterable[Read]:
+        return [(self._store_of(name), name, box)]
 
     def read_into(self, name: str, box: Box, out: np.ndarray) -> None:
         self._store_of(name).read_into(name, box, out)

@@ -24,8 +24,10 @@ def commits_of(files: Iterable[Path]) -> dict[str, str]:
 
 def published_files(folder: Path) -> dict[str, Any] | None:
     """All that the repository has, fetched or not. None for another folder, or if the cache kept no listing."""
+    if not is_snapshot(folder):
+        return None
     listing = folder.parent.parent / "trees" / f"{folder.name}.json"
-    return read_json(listing).get("files", {}) if is_snapshot(folder) and listing.is_file() else None
+    return read_json(listing).get("files", {}) if listing.is_file() else None
 
 
 def bytes_to_fetch(snapshot: Path, patterns: Sequence[str]) -> int:

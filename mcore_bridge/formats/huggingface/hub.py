@@ -14,7 +14,7 @@ from typing import Any
 from mcore_bridge.errors import BridgeError, first_line
 from mcore_bridge.formats import state_dict
 from mcore_bridge.formats.files import read_pointer
-from mcore_bridge.formats.huggingface import assets, cache
+from mcore_bridge.formats.huggingface import assets, cache, unfetched
 from mcore_bridge.formats.huggingface.reader import INDEX, SINGLE_FILE, read_index
 from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.paths import absolute
@@ -58,28 +58,35 @@ def locate(name: str, *, weights: bool) -> Path:
         if not path.exists():
             raise BridgeError(f"{path} does not exist. Give a checkpoint's folder or file, or a hub id.")
         return path
-    folder = _small_files(Path(name))
+    folder = unfetched.as_announced(_small_files(Path(name)))
     if not weights:
         return folder
     for index, single in ((INDEX, SINGLE_FILE), (state_dict.BIN_INDEX, state_dict.BIN_FILE)):
         shards = set(read_index(folder / index).values()) if (folder / index).exists() else set()
-        download(folder, [*map(glob.escape, sorted({single, *shards})), assets.OUTSIDE_MODEL])
+        folder = download_weights(folder, [*map(glob.escape, sorted({single, *shards})), assets.OUTSIDE_MODEL])
         if shards or (folder / single).exists():
             return folder
     if (folder / TRACKER).exists():
         last = read_pointer(folder / TRACKER)
-        download(folder, [f"{iteration_name(int(last)) if last.isdecimal() else RELEASE}/*"])
+        folder = download_weights(folder, [f"{iteration_name(int(last)) if last.isdecimal() else RELEASE}/*"])
     return folder
 
 
 @parsed_once  # A branch is resolved once a job. All else is then fetched from that commit, whatever is pushed.
 def _small_files(name: Path) -> Path:
     folder = _snapshot(*split_revision(name.as_posix()), allow_patterns=list(assets.PATTERNS), ignore_patterns=["*/*"])
-    download(folder, [f"{glob.escape(name)}/*" for name in assets.subfolders_needed(folder)])
+    _download(folder, [f"{glob.escape(name)}/*" for name in assets.subfolders_needed(folder)])
     return folder
 
 
-def download(snapshot: Path, patterns: Sequence[str]) -> None:
+def download_weights(snapshot: Path, patterns: Sequence[str]) -> Path:
+    """The snapshot with these files too: downloaded, or only announced if the job does no more than look at them."""
+    if not unfetched.announce(snapshot, patterns):
+        _download(snapshot, patterns)
+    return unfetched.as_announced(snapshot)
+
+
+def _download(snapshot: Path, patterns: Sequence[str]) -> None:
     """Add files to a snapshot, from its own commit. The hub's `*` also matches a slash."""
     published = cache.published_files(snapshot)
     if published is not None and not any(fnmatchcase(name, pattern) for name in published for pattern in patterns):

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.files import decode_text, json_bytes, parse_json
-from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER, TOKENIZER_CONFIG
+from mcore_bridge.formats.huggingface.assets import FAST_TOKENIZER, TOKENIZER_CONFIG, find_assets
 from mcore_bridge.formats.output import OutputFile
+from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.storage.mirror import link_or_copy
 
 _GENERIC = "TokenizersBackend"
 _ONLY_IN_5 = ("PythonBackend", "SentencePieceBackend", "MistralCommonBackend")
@@ -91,16 +93,18 @@ def _ends(processor: Any, saved: Mapping[str, Any]) -> dict[str, bool] | None:
 
 @contextmanager
 def loadable_tokenizer(folder: Path) -> Iterator[Path]:
-    """The folder, or links to its files beside a restated config, for whichever transformers is installed."""
+    """The folder, or a local one with its files and a restated config, for whichever transformers is installed."""
     config, entries = None, list(folder.iterdir())
     with suppress(BridgeError):  # transformers tells what is wrong with it.
         config = restate({path.name: OutputFile.copying(path.name, path) for path in entries if path.is_file()}).config
-    if config is None:
+    if config is None and not in_bucket(folder):
         yield folder
         return
+    files = find_assets(folder) if in_bucket(folder) else {path.name: path for path in entries}
     with tempfile.TemporaryDirectory() as view:
-        Path(view, config.name).write_bytes(config.content)
-        for path in entries:
-            if path.name != config.name:
-                Path(view, path.name).symlink_to(path.absolute())
+        if config:
+            Path(view, config.name).write_bytes(config.content)
+        for name, path in files.items():
+            if not Path(view, name).exists():
+                link_or_copy(path, Path(view, name))
         yield Path(view)

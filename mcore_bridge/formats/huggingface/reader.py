@@ -12,6 +12,7 @@ from mcore_bridge.formats.ledger import parsed_once
 from mcore_bridge.formats.manifest import Checksums, listed_files
 from mcore_bridge.mapping.store import Store, same_bits
 from mcore_bridge.mapping.tuning import added_by_tuning, holds_scales
+from mcore_bridge.storage.remote import concurrently, is_remote
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -97,7 +98,8 @@ def _open_shards(
         {shard: index.parent / shard for shard in sorted(set(weight_map.values()))},
         listed_files(index.parent),
     )
-    headers = {file: _read_header(file, written) for file in files.values()}
+    each = concurrently if is_remote(index) else map
+    headers = dict(zip(files.values(), each(lambda file: _read_header(file, written), files.values()), strict=True))
     for name, shard in weight_map.items():
         if name not in headers[files[shard]]:
             raise BridgeError(f"{index} places {name} in {shard}, which does not hold it. {_MIXED}")

@@ -12,6 +12,7 @@ from mcore_bridge.formats import contents
 from mcore_bridge.formats.contents import Replacement
 from mcore_bridge.formats.huggingface import assets
 from mcore_bridge.formats.manifest import MANIFEST
+from mcore_bridge.storage.bucket_path import in_bucket
 
 _LOCAL = (assets.ARGS, MANIFEST)  # These name paths on this machine.
 _PAUSES = (1, 5, 30)  # seconds before each further attempt, if the hub itself has failed
@@ -47,7 +48,8 @@ class Push:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
         api = HfApi()
-        additions = [CommitOperationAdd(name, folder / name) for name in files if name not in _LOCAL]
+        paths = {name: folder / name for name in files if name not in _LOCAL}
+        additions = [CommitOperationAdd(n, path.open("rb") if in_bucket(path) else path) for n, path in paths.items()]
 
         def commit() -> Replacement:
             replacement = self._replacement(api, files)

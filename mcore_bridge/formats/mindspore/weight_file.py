@@ -1,7 +1,6 @@
 """Where each tensor lies in one of MindSpore's weight files, a `.ckpt` or a safetensors file."""
 
 import itertools
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from mcore_bridge.formats.mindspore import wire
 from mcore_bridge.mapping.boxes import Shape, flat_range, volume
 from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.mapping.store import BLOCK_BYTES, TensorInfo
+from mcore_bridge.storage.reading import OpenFile, opened, read_range
 
 CKPT, SAFETENSORS = ".ckpt", ".safetensors"
 
@@ -80,8 +80,7 @@ class Saved(NamedTuple):
 
     def head(self, size: int) -> bytes:
         """At most this many of its first bytes."""
-        with self.path.open("rb", buffering=0) as file:
-            return b"".join(os.pread(file.fileno(), min(size, len(run)), run.start) for run in self.runs[:1])
+        return b"".join(read_range(self.path, run.start, min(size, len(run))) for run in self.runs[:1])
 
 
 @dataclass
@@ -107,10 +106,10 @@ def store_of(tensors: Mapping[str, Saved], origin: object) -> ChunkStore:
 
 @dataclass(frozen=True)
 class _FileBytes:
-    descriptor: int
+    file: OpenFile
 
     def __getitem__(self, span: slice, /) -> bytes:
-        return os.pread(self.descriptor, span.stop - span.start, span.start)
+        return self.file.read(span.start, span.stop - span.start)
 
 
 class _Record(NamedTuple):
@@ -124,8 +123,8 @@ def _read_ckpt(path: Path) -> WeightFile:
     size = size_of(path)
     refuse_lfs_pointer(path)
     file = WeightFile(path)
-    with path.open("rb", buffering=0) as stream, parsing(path, "unencrypted MindSpore checkpoint"):
-        data = _FileBytes(stream.fileno())
+    with parsing(path, "unencrypted MindSpore checkpoint"):
+        data = _FileBytes(opened(path))
         crc = None
         trailer = data[max(size - _TRAILER_BYTES, 0) : size]
         if len(trailer) == _TRAILER_BYTES and trailer.startswith(_CRC_MARK):

@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 import zlib
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +16,13 @@ from mcore_bridge.formats.files import checked_shape, parsing, refuse_lfs_pointe
 from mcore_bridge.formats.pickles import inert
 from mcore_bridge.mapping.dtypes import DTYPES, DType
 from mcore_bridge.mapping.store import TensorInfo
+from mcore_bridge.storage.reading import Extent, fetched_ahead, kept_open, read_range
+from mcore_bridge.storage.remote import is_remote
 
 MAX_PICKLE_BYTES = 2 << 30
 MAX_DIRECTORY_BYTES = 32 << 20  # about half a million tensors
 
+_FEW_MEMBERS = 12
 _STORAGE_DTYPES = {f"torch.{dtype.storage}": dtype for dtype in DTYPES.values() if dtype.storage}
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -38,10 +42,10 @@ class _Storage(NamedTuple):
 
 
 class _Part(io.RawIOBase):
-    """A range of an open file, as a file."""
+    """A range of a file, as a file."""
 
-    def __init__(self, file: io.BufferedIOBase, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._at = file, start, length, 0
+    def __init__(self, path: Path, start: int, length: int) -> None:
+        self._path, self._start, self._length, self._at = path, start, length, 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         at = offset + (0, self._at, self._length)[whence]
@@ -61,8 +65,7 @@ class _Part(io.RawIOBase):
         size = left if size < 0 else min(size, left)
         if size > limit:
             raise ValueError(f"its directory or its pickle is past the limit of {limit:,} bytes")
-        self._file.seek(self._start + self._at)
-        data = self._file.read(size)
+        data = read_range(self._path, self._start + self._at, size)
         self._at += len(data)
         return data
 
@@ -73,12 +76,15 @@ def load(path: Path, start: int = 0, length: int | None = None) -> Any:
     if length is None:
         length = size_of(path)
         refuse_lfs_pointer(path)
-    with path.open("rb") as file, parsing(origin, "torch.save archive"):
-        part = _Part(file, start, length)
+    with kept_open(), parsing(origin, "torch.save archive"), ExitStack() as stack:
+        part = _Part(path, start, length)
         archive = zipfile.ZipFile(part)
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if any(info.compress_type != zipfile.ZIP_STORED for info in members.values()):
             raise BridgeError(f"{origin} is compressed, which torch never does. Save it again with torch.")
+        if is_remote(path) and len(members) > _FEW_MEMBERS:  # Each member's header would be a request of its own.
+            offsets = (start + member.header_offset for member in members.values())
+            stack.enter_context(fetched_ahead(Extent(path, at, at + _LOCAL_HEADER.size) for at in offsets))
 
         def data_offset(member: zipfile.ZipInfo) -> int:
             part.seek(member.header_offset)

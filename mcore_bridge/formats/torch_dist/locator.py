@@ -1,18 +1,20 @@
 """Finds a chunk's values inside its archive, when the chunk is first read."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.checksum import Checksum, Claim
-from mcore_bridge.formats.chunks import Location
+from mcore_bridge.formats.chunks import Framed, Location
 from mcore_bridge.formats.files import COPY_AGAIN
 from mcore_bridge.formats.pickles import archive_reader
 from mcore_bridge.formats.torch_dist.folders import METADATA
 from mcore_bridge.mapping.boxes import Shape
 from mcore_bridge.mapping.store import TensorInfo
+from mcore_bridge.storage.reading import Extent, read_range
 
 _DESCRIPTOR = struct.Struct("<4sI")
 _MAX_HEADER_BYTES = 4096
@@ -41,17 +43,23 @@ class Locator:
         location = self._recognise(info, span, origin) or self._parse(info, span, origin)
         return self._found.setdefault(span, location)  # One for all threads, since it holds the running checksum.
 
+    def expected(self, name: str, info: TensorInfo, span: Span) -> tuple[Location, Sequence[Extent]]:
+        if span in self._found or (info, span.length) not in self._headers:
+            return self.locate(name, info, span), ()
+        header, strides = self._headers[info, span.length]
+        start = span.offset + len(header)
+        frame = (span.offset, start), (start + info.nbytes, span.offset + span.length)
+        return Location(span.path, start, strides), [Extent(span.path, *part) for part in frame]
+
     def _recognise(self, info: TensorInfo, span: Span, origin: str) -> Location | None:
         if (info, span.length) not in self._headers:
             return None
         header, strides = self._headers[info, span.length]
         start = span.offset + len(header)
-        with span.path.open("rb", buffering=0) as file:
-            file.seek(span.offset)
-            if file.read(len(header)) != header:
-                return None
-            file.seek(start + info.nbytes)
-            signature, crc = _DESCRIPTOR.unpack(file.read(_DESCRIPTOR.size).ljust(_DESCRIPTOR.size))
+        if read_range(span.path, span.offset, len(header)) != header:
+            return None
+        trailer = read_range(span.path, start + info.nbytes, _DESCRIPTOR.size)
+        signature, crc = _DESCRIPTOR.unpack(trailer.ljust(_DESCRIPTOR.size))
         if signature != b"PK\x07\x08":
             return None
         checksum = Checksum(Claim(span.path, start, info.nbytes, crc, origin)) if crc else None
@@ -64,9 +72,7 @@ class Locator:
             raise BridgeError(f"{origin} is {found}, but {METADATA} says {info}. {COPY_AGAIN}")
         size = tensor.location.offset - span.offset
         if tensor.fills_storage and size <= _MAX_HEADER_BYTES:
-            with span.path.open("rb") as file:
-                file.seek(span.offset)
-                header = file.read(size)
+            header = read_range(span.path, span.offset, size)
             if b"/data.pkl" in header:  # Then these bytes alone tell the layout.
                 self._headers[info, span.length] = header, tensor.location.strides
         if checksum := tensor.location.checksum:
@@ -75,7 +81,7 @@ class Locator:
 
 
 @dataclass(frozen=True, slots=True)
-class Unlocated:
+class Unlocated(Framed):
     """Stands for a chunk's location. There is one for each chunk, and a `partial` is much larger."""
 
     locator: Locator
@@ -85,3 +91,6 @@ class Unlocated:
 
     def __call__(self) -> Location:
         return self.locator.locate(self.name, self.info, self.span)
+
+    def expected(self) -> tuple[Location, Sequence[Extent]]:
+        return self.locator.expected(self.name, self.info, self.span)

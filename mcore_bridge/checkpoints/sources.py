@@ -34,7 +34,7 @@ from mcore_bridge.formats.safetensors import read_header, store_of
 from mcore_bridge.formats.state_dict import BIN_FILE, BIN_INDEX
 from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.formats.torch_dist.reader import open_torch_dist
-from mcore_bridge.transfer.sink import is_unfinished
+from mcore_bridge.transfer.sink import is_being_replaced, is_unfinished
 
 ADAPTER_ITERATION = "iteration of an adapter"
 _TRIED_SAVES = 5
@@ -101,7 +101,7 @@ def find(name: str, *, weights: bool) -> Found:
 
 @parsed_once  # so that all steps of a job mean the same save, whatever a trainer adds meanwhile
 def _find_below(path: Path) -> Found:
-    if is_unfinished(home := folders.root_of(folder_of(path))):
+    if is_unfinished(home := folders.root_of(folder_of(path))) or is_being_replaced(home):
         raise BridgeError(f"{home} is the output of a job that has not finished. Wait for it, or run it again.")
     with _naming_other_saves(path):
         found = find_save(path, is_save)

@@ -11,6 +11,7 @@ from mcore_bridge.cli.foreign_flags import refuse_foreign_flags
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id
 from mcore_bridge.formats.paths import require_path
+from mcore_bridge.storage.clouds import without_secrets
 from mcore_bridge.version import __version__
 
 _EXAMPLES = {
@@ -44,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
         self.switches: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
-        raise BridgeError(f"{message}. See `{self.prog} --help`.")
+        raise BridgeError(f"{without_secrets(message)}. See `{self.prog} --help`.")
 
 
 def build_parser() -> _Parser:

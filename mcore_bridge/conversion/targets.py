@@ -17,6 +17,7 @@ from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 from mcore_bridge.registry import Model
+from mcore_bridge.storage.urls import is_url
 
 if TYPE_CHECKING:
     from mcore_bridge.lora.adapter import Adapter
@@ -86,6 +87,10 @@ def _run_config(
     source: Checkpoint, model: Model, writing: Writing, dtype: str, lora: Mapping[str, Any] | None = None
 ) -> OutputFile:
     bridge_writing.require_buildable(model)
+    if urls := [str(place) for place in (writing.base_model, writing.folder) if place and is_url(place)]:
+        source.account.warnings.append(
+            f"run_config.yaml names {' and '.join(urls)}, and Megatron-Bridge opens no such URL. Put paths there."
+        )
     has_tokenizer = source.description.tokenizer_folder is not None and lora is None
     return bridge_writing.lay_out(model, dtype, writing.base_model, writing.folder, has_tokenizer, lora)
 

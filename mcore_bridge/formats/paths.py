@@ -20,6 +20,8 @@ def require_path(name: PathName, what: str = "A path") -> None:
         raise BridgeError(f"{what} is {text!r}, which names nothing. Is a shell variable unset?")
     if is_url(text):
         split_url(text, what)
+    elif is_url(text.lstrip()):
+        raise BridgeError(f"{what} is a URL with a blank before it. Remove that.")
 
 
 def require_local(name: PathName, what: str, way_out: str) -> None:

@@ -20,6 +20,7 @@ MAX_COPY_BYTES = 5 << 30  # S3's limit for a copy within the store
 _MAX_PARTS, _PIECE_BYTES = 10_000, 128 << 10
 _MARK = "mcorebridgejob"  # Azure allows no hyphen in the name.
 _PAUSES = (0.2, 1, 3)  # before each further try of a request that obstore does not repeat, such as a cut listing
+_PASSING = ("RequestTimeout", "ConditionalRequestConflict", "NoSuchUpload", "IncompleteBody", "BadDigest")
 _WRONG_REGION = r"AuthorizationHeaderMalformed|PermanentRedirect|IllegalLocationConstraint|redirect without LOCATION"
 
 
@@ -37,6 +38,10 @@ class Listing(NamedTuple):
     files: dict[str, Stored]
     folders: set[str]
     exists: bool
+
+
+class Setback(Unreachable):
+    """A failure that may pass, and that obstore has not tried again."""
 
 
 class NotAsExpected(Exception):
@@ -88,12 +93,15 @@ class Bucket:
 
         self._ask(key, "read", request)
 
-    def put(self, key: str, data: bytes, mark: str | None = None, only_if: Stored | bool = True) -> Stored:
+    def put(
+        self, key: str, data: bytes, mark: str | None = None, only_if: Stored | bool = True, kind: str = ""
+    ) -> Stored:
         """Store a small object: in any case, only if it is absent (False), or only over that state of it."""
         mode: Any = "overwrite" if only_if else "create"
         if isinstance(only_if, Stored):
             mode = {"e_tag": only_if.etag} | ({"version": only_if.generation} if only_if.generation else {})
-        options = {"mode": mode, "use_multipart": False, "attributes": {_MARK: mark} if mark else None}
+        attributes = {name: value for name, value in ((_MARK, mark), ("Content-Type", kind)) if value}
+        options = {"mode": mode, "use_multipart": False, "attributes": attributes or None}
         result = self._ask(key, "written", lambda store: store.put(key, data, **options), missing=False)
         return Stored(len(data), result["e_tag"] or "", time.time(), result["version"], mark)
 
@@ -163,8 +171,7 @@ class Bucket:
                 if is_absent or status == 412 or type(error).__name__ in ("AlreadyExistsError", "PreconditionError"):
                     raise NotAsExpected from None
                 failure = self._explained(error, key, verb)
-                was_retried = re.search(r"after \d+ retries", str(error))
-                if not isinstance(failure, Unreachable) or was_retried or (pause := next(pauses, None)) is None:
+                if not isinstance(failure, Setback) or (pause := next(pauses, None)) is None:
                     raise failure from None
             time.sleep(pause)
 
@@ -173,6 +180,8 @@ class Bucket:
         text, status, code = str(error), _status(error), _code(error)
         endpoint, cloud = client_of(self.url, self.patient).endpoint, cloud_of(self.url)
         at = f" at {endpoint}" if endpoint else ""
+        if denied := re.search(r"failed for key (.*): Access Denied", text):  # one of several that were to be deleted
+            key, status, code = denied[1], 403, "AccessDenied"
         lead = f"{self.url}/{key}".rstrip("/") + f" cannot be {verb}"
         answer = ", ".join(map(str, filter(None, (status, code))))
         if re.search(_WRONG_REGION, text):
@@ -187,12 +196,14 @@ class Bucket:
             return StorageError(
                 f"{lead}: access is denied{at} ({answer}). Check {cloud.credentials}, and that they allow it."
             )
-        if status and status < 500 and status not in (408, 429) and code != "RequestTimeout":
+        if status and status < 500 and status not in (408, 429) and code not in _PASSING:
             return StorageError(f"{lead}: the store{at} refuses the request ({answer}). Check the name and endpoint.")
         cause = answer or _innermost_cause(text)
-        if not status and re.search(r"(?i)token request|credential|certificate|illegal character|empty path", text):
+        if not status and re.search(r"(?i)illegal character|empty path segment", text):
+            return StorageError(f"{lead}: a key there has a control character or two slashes in a row. Rename it.")
+        if not status and re.search(r"(?i)token request|credential|certificate", text):
             return StorageError(f"{lead}: {cause}. Check the endpoint, and {cloud.credentials}.")
-        return Unreachable(
+        return (Unreachable if re.search(r"after \d+ retries", text) else Setback)(
             f"{lead}: the store{at} keeps failing ({cause}). Check the endpoint and the connection, and try again."
         )
 

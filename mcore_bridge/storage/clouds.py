@@ -45,7 +45,7 @@ def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET.fullmatch(name) and len(value.strip()) > 3:
             text = text.replace(value.strip(), f"<{name}>")
-    return re.sub(r"(https?://)(?:[^\s/]*@)?([^\s?]*)\S*", r"\1\2", text)
+    return re.sub(r"(\w://)(?:\S*@)?([^\s?]*)\S*", r"\1\2", text)
 
 
 @lru_cache(maxsize=16)
@@ -136,6 +136,8 @@ def _s3_settings() -> dict[str, Any]:
         authority = authority or profile.get("ca_bundle")
         if not is_settled:
             settings["credential_provider"] = _provider_of(session)
+    if authority and not os.path.isfile(os.path.expanduser(authority)):
+        raise StorageError(f"{authority} does not exist. AWS_CA_BUNDLE, or a profile's ca_bundle, names it.")
     if authority:
         with open(os.path.expanduser(authority), "rb") as file:
             settings["client_options"] = {"root_certificate": file.read()}

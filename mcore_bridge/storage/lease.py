@@ -32,7 +32,7 @@ class Lease:
 
     def take(self) -> bool:
         """False if a live run holds it."""
-        if self._renewer:
+        if self.is_taken:
             return True
         stored = self._write(over=False)
         if stored is None:
@@ -46,8 +46,15 @@ class Lease:
         self._renewer[0].start()
         return True
 
+    @property
+    def is_taken(self) -> bool:
+        return self._renewer is not None
+
     def is_ours(self) -> bool:
-        return self._read(self._bucket)[0].get("token") == self._token
+        return self.is_held_by(self._read(self._bucket)[0])
+
+    def is_held_by(self, holder: dict[str, Any]) -> bool:
+        return holder.get("token") == self._token
 
     def give_up(self, along: Sequence[str] = ()) -> None:
         """If the store fails now, the lock is left to run out."""
@@ -58,7 +65,7 @@ class Lease:
         thread.join()
         bucket = self._bucket if along else replace(self._bucket, patient=False)
         with suppress(StorageError):
-            if self._read(bucket)[0].get("token") == self._token:
+            if self.is_held_by(self._read(bucket)[0]):
                 bucket.delete([*along, self._key])
 
     def _read(self, bucket: Bucket) -> tuple[dict[str, Any], Stored | None]:
@@ -81,7 +88,7 @@ class Lease:
         with suppress(NotAsExpected):
             return bucket.put(self._key, json.dumps(holder).encode(), only_if=over)
         holder, stored = self._read(bucket)
-        return stored if holder.get("token") == self._token else None
+        return stored if self.is_held_by(holder) else None
 
     def _runs_out(self, found: Stored) -> bool:
         deadline = time.monotonic() + _LEASE_SECONDS

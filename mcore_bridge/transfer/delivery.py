@@ -16,6 +16,7 @@ from mcore_bridge.formats.contents import Replacement
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.manifest import MANIFEST, Checksums, listed_files, manifest_file
 from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.storage.bucket_path import afresh, in_bucket
 from mcore_bridge.storage.mounts import wait_until_visible
 from mcore_bridge.transfer import vacancy
@@ -159,11 +160,17 @@ class Delivery:
         folder, own = afresh(self.folder), sink.own_files()
         vacancy.require_empty(folder, self.exist_ok or whole, own)
         replacement = self._survey(folder, output, own, room=not whole)
+        if isinstance(sink, WholeFiles) and replacement.replaced and self.inputs:
+            for home in {place for file in self.inputs.stamps for place in (file.parent, root_of(file.parent))}:
+                if sink.medium.shows_lock(home):
+                    raise BridgeError(
+                        f"{self.folder} is the input {home}, which is never written to. Choose another output."
+                    )
         for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
             remove_folder(scratch)
         if whole:
             return True, Replacement(None, leftovers=replacement.leftovers), sink.for_others()
-        sink.start(job, self.resumes, output, self._keeps_apart(replacement))
+        sink.start(job, self.resumes and self.inputs is not None, output, self._keeps_apart(replacement))
         return False, replacement, sink.for_others()
 
     def _keeps_apart(self, replacement: Replacement) -> bool:

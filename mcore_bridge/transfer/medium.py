@@ -14,12 +14,13 @@ from typing import cast
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.storage.bucket import MAX_COPY_BYTES, PART_BYTES, Bytes, NotAsExpected
-from mcore_bridge.storage.bucket_path import BucketPath
+from mcore_bridge.storage.bucket_path import BucketPath, afresh
 from mcore_bridge.storage.lease import Lease
 from mcore_bridge.storage.mounts import abilities_in, wait_until_visible
 from mcore_bridge.transfer.checksums import has_checksum
-from mcore_bridge.transfer.sink import LOCK, STAGING, is_being_written
+from mcore_bridge.transfer.sink import LOCK, STAGING, is_being_written, read_record
 
+_TRIAL = "trial"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
 
 
@@ -36,6 +37,10 @@ class Medium(ABC):
 
     @abstractmethod
     def is_locked_by_us(self) -> bool: ...
+
+    @abstractmethod
+    def shows_lock(self, folder: Path) -> bool:
+        """Whether another place has our lock, and so is the output under another name."""
 
     @abstractmethod
     def unlock(self, along: Sequence[Path] = ()) -> None:
@@ -81,9 +86,13 @@ class InBucket(Medium):
     def lock(self) -> None:
         if not self._lease.take():
             raise is_being_written(self.output)
+        self._bucket.delete([_key(self.folder / _TRIAL)])  # If that is denied, it shows now and not at the end.
 
     def is_locked_by_us(self) -> bool:
         return self._lease.is_ours()
+
+    def shows_lock(self, folder: Path) -> bool:
+        return self._lease.is_held_by(read_record(afresh(folder) / STAGING / LOCK) or {})
 
     def unlock(self, along: Sequence[Path] = ()) -> None:
         self._lease.give_up(list(map(_key, along)))
@@ -108,6 +117,7 @@ class InBucket(Medium):
 
     def _require_free(self, path: Path, mark: str) -> None:
         if (found := self._bucket.head(_key(path))) and found.mark != mark:
+            self.require_lock()
             raise appeared_meanwhile(path)
 
     def is_marked(self, path: Path, mark: str) -> bool:
@@ -125,6 +135,8 @@ class InBucket(Medium):
                 f"place, which S3 does only up to 5 GiB, and {largest.name} has {largest.size:,} bytes. Choose a "
                 "new output, or a smaller max_shard_size."
             )
+        if self._lease.is_taken:
+            self._bucket.copy(_key(self.folder / LOCK), _key(self.folder / _TRIAL))
 
     def move(self, path: Path, to: Path) -> None:
         self._bucket.copy(_key(path), _key(to))
@@ -183,6 +195,9 @@ class OnMount(Medium):
 
     def is_locked_by_us(self) -> bool:
         return self._token is None or self._token.exists()  # Another machine's cache may not show it.
+
+    def shows_lock(self, folder: Path) -> bool:
+        return self._token is not None and (afresh(folder) / STAGING / self._token.name).exists()
 
     def unlock(self, along: Sequence[Path] = ()) -> None:
         with suppress(OSError):

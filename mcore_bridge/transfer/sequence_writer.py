@@ -1,5 +1,6 @@
 """Fills files from their start to their end, with several threads that prepare what comes next."""
 
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,7 +12,7 @@ from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import OutputFile, Values
 from mcore_bridge.mapping.boxes import Box, shape_of, volume
 from mcore_bridge.mapping.store import BLOCK_BYTES, Store
-from mcore_bridge.storage.bucket import PART_BYTES, Bytes
+from mcore_bridge.storage.bucket import PART_BYTES, Bytes, Setback
 from mcore_bridge.storage.remote import concurrently, fresh_memory
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.read_ahead import fetched_in_turn, read_for_checksums
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from mcore_bridge.transfer.whole_files import WholeFiles
 
 LEAST_PARTS = 4  # under way at once, however few the threads
-_VALUE_ALIGNMENT = 64
+_VALUE_ALIGNMENT, _TRIES = 64, 4
 
 
 class _Block(NamedTuple):
@@ -53,11 +54,23 @@ class SequenceWriter:
             self._checksums[file.name] = file.size, kept[file.name]
             self.resumed_bytes += file.size
             self._progress.advance(file.size)
-        pending = [file for file in weights if file.name not in kept]
-        batches = (batch for file in pending for batch in _batches(_blocks(file, store)))
+        pending = deque(file for file in weights if file.name not in kept)
+        setbacks: Counter[str] = Counter()
+        while pending:
+            try:
+                self._send_all(pending, store, threads)
+            except Setback:  # An upload cannot repeat such a part, so its file starts again.
+                setbacks[pending[0].name] += 1
+                if not self._sink.resumes or setbacks[pending[0].name] == _TRIES:
+                    raise
+
+    def _send_all(self, pending: deque[OutputFile], store: Store, threads: int) -> None:
+        """Take each file off the queue once it is whole."""
+        batches = (batch for file in list(pending) for batch in _batches(_blocks(file, store)))
         with closing(in_order(batches, lambda batch: (batch, _filled(batch, store)), threads)) as filled:
-            for file in pending:
-                self._send(file, self._with_trailers(filled, file.size), max(threads, LEAST_PARTS))
+            while pending:
+                self._send(pending[0], self._with_trailers(filled, pending[0].size), max(threads, LEAST_PARTS))
+                pending.popleft()
 
     def _with_trailers(self, filled: Iterator[tuple[_Batch, np.ndarray]], size: int) -> Iterator[Bytes]:
         """One file's batches. A trailer needs the checksum of values that may lie in several."""

@@ -119,6 +119,11 @@ def is_unfinished(output: Path) -> bool:
     return (output / STAGING / BEGUN).exists() and not is_sealed(output)
 
 
+def is_being_replaced(output: Path) -> bool:
+    """Whether a run has begun to put its files in the place of others, and not all have arrived."""
+    return (output / STAGING / SEALED).exists() and any((output / STAGING).glob("*/*.part"))
+
+
 def read_record(path: Path) -> dict[str, Any] | None:
     """None if it is missing, or if a kill has cut it short, as it may on a mount."""
     with suppress(json.JSONDecodeError):

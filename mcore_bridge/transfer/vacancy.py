@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from mcore_bridge.errors import BridgeError, some_of
+from mcore_bridge.errors import BridgeError, StorageError, some_of
 from mcore_bridge.formats import contents
 from mcore_bridge.formats.contents import Replacement
 from mcore_bridge.formats.files import read_pointer
@@ -34,9 +34,7 @@ def require_vacant(folder: Path, exist_ok: bool) -> None:
 
 def require_empty(folder: Path, exist_ok: bool, own: Collection[str] = ()) -> None:
     """`own` are the files of an unfinished run, which count as absent."""
-    # A bucket has no folders, so nothing above the output can be in its way.
-    above = () if in_bucket(folder) else folder.parents
-    nearest = next((path for path in (folder, *above) if _is_there(path)), None)
+    nearest = _nearest_in_bucket(folder) if in_bucket(folder) else next(filter(_is_there, (folder, *folder.parents)))
     if nearest and not nearest.is_dir():
         raise FileExistsError(f"{nearest} exists and is not a folder. Choose another output.")
     if exist_ok or nearest != folder:
@@ -50,6 +48,15 @@ def require_empty(folder: Path, exist_ok: bool, own: Collection[str] = ()) -> No
             f"{folder} already exists and holds {some_of(present, 3)}. "
             "Choose another output, or pass --exist_ok to write into it."
         )
+
+
+def _nearest_in_bucket(folder: Path) -> Path | None:
+    """Nothing above it can be in its way. And a policy for `folder/*` denies the look at an object `folder`."""
+    if not folder.is_dir():
+        with suppress(StorageError):
+            return folder if folder.is_file() else None
+        return None
+    return folder
 
 
 def _is_there(path: Path) -> bool:
@@ -174,7 +181,7 @@ def require_apart(path: Path, inputs: Collection[Path], what: str) -> None:
         if place in folders:
             raise BridgeError(f"{path} holds the input's files, and is never written to. Choose another {what}.")
         within = (part for part in (place, *place.parents) if part.parent in folders and is_reserved(part.name))
-        if added := next((part for part in within if part == place or not part.exists()), None):
+        if added := next((part for part in within if part == place or not part.is_dir()), None):
             raise BridgeError(
                 f"{path} would be taken for a part of the input {added.parent}, because of the name {added.name}. "
                 f"Choose another {what}."

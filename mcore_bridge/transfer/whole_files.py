@@ -6,8 +6,8 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.errors import BridgeError, some_of
-from mcore_bridge.formats.manifest import MANIFEST
+from mcore_bridge.errors import BridgeError, StorageError, Unreachable, some_of
+from mcore_bridge.formats.manifest import MANIFEST, listed_files
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.storage.bucket import Bytes
 from mcore_bridge.storage.bucket_path import afresh, in_bucket
@@ -31,7 +31,7 @@ class WholeFiles(Sink):
 
     def __init__(self, medium: Medium) -> None:
         self.medium, self.output, self.folder = medium, medium.output, medium.folder
-        self.apart = self._published = self._sealed = False
+        self.apart = self.resumes = self._published = self._sealed = False
         self._waiting: dict[str, bytes | None] = {}  # the markers, and what is in them
 
     @property
@@ -40,8 +40,12 @@ class WholeFiles(Sink):
 
     def acquire(self, job: str) -> bool:
         self.medium.lock()
-        if (moves := read_record(afresh(self.folder) / SEALED)) is None:
-            return False
+        folder = afresh(self.folder)
+        if (moves := read_record(folder / SEALED)) is None:
+            if (begun := read_record(folder / BEGUN)) is None or not self._is_complete(begun):
+                return False
+            # A kill came between the last marker and the seal.
+            self._note(self.folder / SEALED, moves := {"job": begun["job"], "files": [], "markers": [], "stale": []})
         self.job = moves["job"]
         if completed := self._can_complete(moves):
             self._publish(moves, self._hidden(coming(moves)))
@@ -55,11 +59,19 @@ class WholeFiles(Sink):
         if (begun := read_record(folder / BEGUN)) is None or read_record(folder / SEALED):
             return set()
         _require_known(begun, folder / BEGUN)
+        if self._is_complete(begun):
+            return set()
         if not self.medium.has_marks:
             return set(begun["names"])
         present = [name for name in begun["names"] if (output / name).is_file()]
         marked = concurrently(lambda name: self.medium.is_marked(output / name, digest(begun["job"])), present)
         return {name for name, is_ours in zip(present, marked, strict=True) if is_ours}
+
+    def _is_complete(self, begun: dict[str, Any]) -> bool:
+        """Whether the last of that job's files has arrived."""
+        output, last = afresh(self.output), begun["names"][-1]
+        checksum = listed_files(output).get(last) if (output / last).is_file() else None
+        return checksum is not None and self.medium.is_whole(output / last, digest(begun["job"]), checksum)
 
     def rehearse(self, output: Output, apart: bool) -> None:
         if apart:
@@ -70,7 +82,7 @@ class WholeFiles(Sink):
         folder = afresh(self.folder)
         begun = None if read_record(folder / SEALED) else read_record(folder / BEGUN)
         goes_on = bool(resume and begun and begun["job"] == job)
-        self.job, self.apart, self._published, self._sealed = job, apart, False, False
+        self.job, self.apart, self.resumes, self._published, self._sealed = job, apart, resume, False, False
         self._waiting = dict.fromkeys(() if apart else (MANIFEST, *(file.name for file in output.markers)))
         if begun:
             own = self.own_files()
@@ -135,6 +147,7 @@ class WholeFiles(Sink):
         for name in (name for name in coming(moves) if name in self._waiting):
             content = self._waiting[name]
             assert content is not None
+            self.medium.require_lock()
             self.medium.write(self.output / name, len(content), iter([content]), self._mark)
         output = afresh(self.output)
         moves["old"] = {name: _state(output / name) for name in (*files, *markers, *stale) if self.apart}
@@ -161,12 +174,22 @@ class WholeFiles(Sink):
         if not waiting:
             return
         files, markers = ([name for name in waiting if name in own] for own in ({*moves["files"]}, {*moves["markers"]}))
-        # The old markers go first, so that no reader ever finds a mixture.
-        self._delete_in_order([*moves["stale"], *markers])
-        self._delete_in_order(files)
-        concurrently(lambda name: self.medium.move(self.path_of(name), self.output / name), files)
-        for name in markers:
-            self.medium.move(self.path_of(name), self.output / name)
+        # The old markers go first, so that no reader ever finds a mixture. No other old file is deleted to make way: a
+        # run that has stalled and lost its lock then finds nothing to move, and cannot harm what the next has written.
+        try:
+            for doomed in (markers, moves["stale"]):
+                self.medium.require_lock()
+                self._delete_in_order(doomed)
+            concurrently(lambda name: self.medium.move(self.path_of(name), self.output / name), files)
+            for name in markers:
+                self.medium.move(self.path_of(name), self.output / name)
+        except OSError as error:
+            if not isinstance(error, Unreachable):
+                self.medium.require_lock()
+            raise (Unreachable if isinstance(error, Unreachable) else StorageError)(
+                f"{error} The old files in {self.output} may be partly replaced by now. All new ones are stored, and "
+                "the next job for that output puts them in place."
+            ) from error
 
     def _delete_in_order(self, names: Sequence[str]) -> None:
         """Files of the output, the last one first."""

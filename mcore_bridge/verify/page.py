@@ -55,7 +55,7 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
 """
     content = page.encode(errors="backslashreplace")
     if remote := in_bucket(path):
-        remote.view.bucket.put(remote.key, content)
+        remote.view.bucket.put(remote.key, content, kind="text/html")
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -194,3 +194,59 @@ def test_the_lock_of_another_machine_runs_out(cli, bucket, tiny, on_disk, monkey
     bucket.put("out/.mcore-bridge-partial/lock", json.dumps({"token": "t", "machine": "other", "process": 1}).encode())
     cli.ok("convert", tiny("llama"), bucket / "out")
     assert bucket.contents("out") == on_disk(tiny("llama"))
+
+
+@pytest.mark.parametrize("moment", ["sealed", "delete"])
+def test_a_run_that_stalls_while_it_replaces_harms_no_later_one(cli, bucket, proxy, tiny, start, monkeypatch, moment):
+    words, stopped = (bucket / "out", "--to_hf", "--max_shard_size", "50kB", "--exist_ok"), threading.Event()
+    cli.ok("convert", tiny("qwen3"), *words)
+    proxy.requests.clear()
+
+    def is_the_moment(request):
+        is_sealed = any(map(writes("sealed"), proxy.requests))
+        return is_sealed and (moment == "sealed" or "delete" in request.query)
+
+    first = start("convert", tiny("llama"), *words)
+    proxy.fault = once(is_the_moment, lambda: first.send_signal(signal.SIGSTOP) or stopped.set())
+    assert stopped.wait(60)
+    monkeypatch.setattr(lease, "_LEASE_SECONDS", 1)
+    cli.refuses("inspect", bucket / "out", saying="has not finished") if moment == "delete" else None
+    cli.ok("convert", tiny("mistral"), *words)
+    expected = bucket.contents("out")
+    first.send_signal(signal.SIGCONT)
+    assert first.wait(60) == 2 and "Another run has taken over" in first.stdout.read()
+    assert bucket.contents("out") == expected
+
+
+def test_a_missing_right_shows_before_anything_is_lost(cli, bucket, proxy, tiny, monkeypatch):
+    bucket.upload(tiny("qwen3"), "out")
+    monkeypatch.setenv("MCORE_BRIDGE_DETAILED_EXIT", "1")
+    one_of_many = b"<Error><Key>out/.mcore-bridge-partial/trial</Key><Code>AccessDenied</Code>"
+    one_of_many += b"<Message>Access Denied.</Message></Error>"
+    for is_denied, answer in (
+        (lambda request: "x-amz-copy-source" in request.headers, refusal(403, "AccessDenied")),
+        (lambda request: "delete" in request.query, (200, b"<DeleteResult>%s</DeleteResult>" % one_of_many)),
+    ):
+        proxy.fault = once(is_denied, lambda answer=answer: answer)
+        cli.refuses("convert", tiny("llama"), bucket / "out", "--to_hf", "--exist_ok", saying="access is denied")
+        assert visible(bucket.contents("out")) == contents(tiny("qwen3"))
+    assert not any(map(writes(".part"), proxy.requests))
+    proxy.fault = lambda request: refusal(403, "AccessDenied") if request.key == "new" else None
+    cli.ok("convert", tiny("llama"), bucket / "new")
+
+
+def test_an_output_whose_last_file_has_arrived_is_finished(cli, bucket, proxy, tiny, start, on_disk):
+    for key in ("kept", "resumed"):
+        process = start("convert", tiny("llama"), bucket / key, "--to_hf")
+        proxy.fault = once(writes("sealed"), lambda process=process: kill(process) or CUT_REQUEST)
+        process.wait(60)
+    cli.refuses("convert", tiny("qwen3"), bucket / "kept", saying="--exist_ok")
+    cli.ok("convert", tiny("llama"), bucket / "resumed", "--to_hf")
+    assert visible(bucket.contents("kept")) == bucket.contents("resumed") == on_disk(tiny("llama"), "--to_hf")
+
+
+@pytest.mark.parametrize("fault", [refusal(400, "RequestTimeout"), refusal(404, "NoSuchUpload")], ids=str)
+def test_a_part_that_the_store_asks_for_again(cli, bucket, proxy, large, on_disk, fault):
+    proxy.fault = once(lambda request: request.query.get("partNumber") == "3", lambda: fault)
+    cli.ok("convert", large, bucket / "out")
+    assert bucket.contents("out") == on_disk(large)

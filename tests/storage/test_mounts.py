@@ -78,6 +78,7 @@ def test_onto_and_from_a_real_rclone_mount(cli, bucket, large, tiny, on_disk, tm
         cli.ok("convert", large, point / "mcore", "--max_shard_size", "20MB")
         cli.ok("convert", tiny("llama"), point / "hf", "--to_hf")
         cli.ok("convert", point / "mcore", point / "hf", "--exist_ok", "--test_convert_precision")
+        cli.refuses("convert", bucket / "mcore", point / "mcore", "--exist_ok", saying="is never written to")
         cli.ok("convert", tiny("llama"), point / "via", "--via", "model")
         cli.ok("verify", point / "via", tiny("llama"))
         bridge = Bridge.from_pretrained(tiny("llama"))

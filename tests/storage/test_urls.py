@@ -25,6 +25,7 @@ def test_one_place_has_one_name(name):
         ("s3:///model", "names no bucket"),
         ("gs://b/..", "out of its bucket"),
         ("s3://key:hunter2@b/model", "credentials"),
+        (" s3://b/hunter2", "a blank before it"),
         ("az://c/model?sv=1&sig=hunter2", "credentials"),
         ("https://account.blob.core.windows.net/c?sig=hunter2", "https:// is not supported"),
     ],
@@ -60,7 +61,8 @@ def test_a_bad_setting_is_one_line(cli, monkeypatch, name, value, saying):
     assert "hunter2" not in told and told.count("\n") == 1
 
 
-def test_another_librarys_words_lose_their_secrets(monkeypatch):
+def test_another_librarys_words_lose_their_secrets(cli, monkeypatch):
+    cli.refuses("inspect", "a", "--bad", "s3://key:hunter2@b/x?sig=hunter2", saying="--bad s3://b/x. See")
     monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter2")
     text = clouds.without_secrets("GET https://me:pass@host/a?sig=abc failed for hunter2")
     assert text == "GET https://host/a failed for <AWS_SESSION_TOKEN>"

@@ -2,7 +2,7 @@
 
 import sys
 
-from harness import BRIDGE, GRANITE, HERE, benchmark, copy_command, hub_folder, race, run_once
+from harness import BRIDGE, GRANITE, HERE, benchmark, copy_command, direct_copy_command, hub_folder, race, run_once
 
 
 def main() -> None:
@@ -11,12 +11,14 @@ def main() -> None:
         run_once([*BRIDGE, "convert", original, mcore, "--transformer_impl", "local"])
         for direction, source in (("to_mcore", original), ("to_hf", mcore)):
             print(direction)
-            quick = {"cp": copy_command(source, output), "mcore-bridge": [*BRIDGE, "convert", source, output]}
+            quick = {"cp": copy_command(source, output), "dd": direct_copy_command(source, output)}
+            quick["mcore-bridge"] = [*BRIDGE, "convert", source, output]
             results = race(quick, [source], output, options.rounds)
             slow = {"conventional": [sys.executable, HERE / "conventional.py", direction, source, output]}
             results |= race(slow, [source], output, max(options.rounds // 3, 1))
             ours = results["mcore-bridge"]
-            scores.add(f"{direction}, time against cp", ours.seconds / results["cp"].seconds, "x", at_most=1.25)
+            copy = min(results[name].seconds for name in ("cp", "dd"))
+            scores.add(f"{direction}, time against the faster of cp and dd", ours.seconds / copy, "x", at_most=1.1)
             speedup = results["conventional"].seconds / ours.seconds
             scores.add(f"{direction}, speed against the conventional route", speedup, "x", at_least=4)
             scores.add(f"{direction}, peak RSS", ours.peak_mib, "MiB", at_most=256)

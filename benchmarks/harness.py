@@ -33,10 +33,12 @@ sys.exit(os.waitstatus_to_exitcode(status))
 
 # The last thing that a dry run does is to find that terabytes do not fit on this disk.
 _PLANNING = """
-import sys
+import os, sys
 from mcore_bridge import ExportArguments, export
 try:
-    export(ExportArguments(checkpoint=sys.argv[1], dry_run=True, optimizer_state=sys.argv[2] == "True"))
+    to_mcore = not os.path.exists(sys.argv[1] + "/latest_checkpointed_iteration.txt")
+    options = {"to_mcore": to_mcore, "optimizer_state": sys.argv[2] == "True"}
+    export(ExportArguments(checkpoint=sys.argv[1], dry_run=True, **options))
 except OSError as error:
     if "more bytes" not in str(error):
         raise
@@ -78,15 +80,26 @@ def warm(*paths: Path) -> None:
                         pass
 
 
+def chill(*paths: Path) -> None:
+    """Drop the inputs from the page cache, so that each side reads them from the disk."""
+    for file in (file for path in paths for file in path.rglob("*") if file.is_file()):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def race(
-    commands: Mapping[str, Command], inputs: Sequence[Path], output: Path | Callable[[], None], rounds: int
+    commands: Mapping[str, Command],
+    inputs: Sequence[Path],
+    output: Path | Callable[[], None],
+    rounds: int,
+    prepare: Callable[..., None] = warm,
 ) -> dict[str, Measure]:
     """Each writes `output`, which is removed between runs, or a function removes it. A first round is not counted."""
     runs: dict[str, list[Measure]] = {name: [] for name in commands}
     names = list(commands)
     for turn in range(rounds + 1):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            warm(*inputs)
+            prepare(*inputs)
             runs[name].append(run_once(commands[name]))
             if callable(output):
                 output()
@@ -103,6 +116,15 @@ def race(
 
 def copy_command(source: Path, output: Path) -> Command:
     return ["cp", "-rL", "--reflink=never", source, output]
+
+
+def largest_file(folder: Path) -> Path:
+    return max(folder.rglob("*"), key=lambda path: path.stat().st_size)
+
+
+def direct_copy_command(source: Path, output: Path) -> Command:
+    """Of the weights alone, past the page cache."""
+    return ["sh", "-c", 'mkdir "$1" && dd if="$0" of="$1/copy" bs=8M oflag=direct', largest_file(source), output]
 
 
 def planning_command(source: Path, optimizer_state: bool = False) -> Command:

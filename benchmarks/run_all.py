@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/speed.svg"
 NAMES = (
     *("convert", "peers", "merge", "dequantise", "live", "live_changes", "live_planning"),
-    *("zero", "fsdp", "optimizer_state", "mindspore_unify", "scale", "streamed_check", "buckets"),
+    *("zero", "fsdp", "optimizer_state", "mindspore_unify", "scale", "streamed_check", "buckets", "weekly"),
 )
 # The chart's rows: a score's name, and its label.
 BARS = {

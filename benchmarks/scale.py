@@ -44,7 +44,7 @@ def planning(scratch: Path, rounds: int, scores: Scores) -> None:
     }
     commands = {name: planning_command(source) for name, source in sources.items()}
     for name, measure in race(commands, [], scratch / "output", rounds).items():
-        scores.add(f"planning 1.3 TB {name}, time", measure.seconds, "s", at_most=10)
+        scores.add(f"planning 1.3 TB {name}, time", measure.seconds, "s", at_most=3)
         scores.add(f"planning 1.3 TB {name}, peak RSS", measure.peak_mib, "MiB", at_most=1024)
 
 

@@ -7,6 +7,10 @@ class BridgeError(ValueError):
     """Bad input or usage. The message names the file, tensor or setting, and the way out."""
 
 
+class OutputBusy(BridgeError):
+    """Another run is writing the output."""
+
+
 class BrokenInstallation(BridgeError, ImportError):
     """A library that the job needs cannot be imported."""
 

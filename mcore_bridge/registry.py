@@ -104,9 +104,13 @@ class Model:
     def from_config(cls, config: Config) -> "Model":
         model_type = config.get("model_type")
         if not isinstance(model_type, str) or (model_type not in FAMILIES and model_type not in all_families()):
+            from difflib import get_close_matches
+
+            near = get_close_matches(str(model_type).lower()[:100], FAMILIES, 4, 0.5)
+            nearest = f"The nearest by name: {', '.join(near)}. " if near else ""
             raise BridgeError(
-                f"{config.origin}: model_type {model_type!r} is not supported. "
-                f"The known ones are {', '.join(sorted(FAMILIES))}. Add your own with register_family."
+                f"{config.origin}: model_type {model_type!r} is not supported. {nearest}"
+                "`mcore-bridge families` lists all, and register_family adds your own."
             )
         family = FAMILIES[model_type].for_config(config)
         return cls(family, family.architecture(config))

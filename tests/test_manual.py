@@ -28,6 +28,7 @@ from tests.support.models import (
     read_tensors,
     tokens,
 )
+from tests.support.runs import put, save_megatron
 from tests.support.torchrun import ROOT
 from tests.support.zero import write_zero
 
@@ -106,6 +107,12 @@ def optimizer_state(here):
     return optimizer
 
 
+def weekly_work(here):
+    for step in (100, 200):
+        save_megatron(Path(f"run/iter_{step:07d}"), here(f"at-{step}", "llama"), args={})
+    put(Path("run"), {"latest_checkpointed_iteration.txt": "200"})
+
+
 SETTINGS = {
     "README.md": readme,
     "docs/adding-a-family.md": lambda here: here("path/to/acme", "qwen2"),
@@ -114,6 +121,7 @@ SETTINGS = {
     "docs/mindspore.md": mindspore_runs,
     "docs/optimizer-state.md": optimizer_state,
     "docs/quantised.md": quantised,
+    "docs/weekly-work.md": weekly_work,
 }
 
 

@@ -44,6 +44,7 @@ def save_iteration(
     folder = ranks.first(lambda: run_folder.make_room(run, number, exist_ok))
     save(live, iteration, Delivery(folder, subject.provenance, None, False, ranks))
     ranks.first(lambda: run_folder.publish(run, number))
+    saving.warn_of_not_finite(live, run / iteration_name(number))
     if not live.lora and base.name is None:  # for an adapter that may be added next
         subject.bases[live.chunks[0]] = base._replace(name=str(run / iteration_name(number)))
 

@@ -27,6 +27,7 @@ from mcore_bridge.modeling.ranks import world
 from mcore_bridge.sizes import parse_size
 from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.ranks import Ranks
+from mcore_bridge.transforms.finite import warnings_of
 
 
 def save_weights(
@@ -42,12 +43,14 @@ def save_weights(
     if peft_format:
         laid_out = lay_out_adapter(subject, live, base_of(subject, live), cast)
         world().first(lambda: _save_adapter(laid_out, _delivery(subject, out_dir, exist_ok, Ranks())))
+        warn_of_not_finite(live, out_dir)
         return
     for message in subject.model.family.output_warnings(subject.model.arch) if world().rank == 0 else ():
         warnings.warn(message, stacklevel=3)
     destination = _destination(subject, live, out_dir, cast or main_dtype(live.layout.tensors), exist_ok)
     live.save_huggingface(destination, parse_size(max_shard_size, "max_shard_size"), cast)
     _announce(destination.delivery)
+    warn_of_not_finite(live, out_dir)
 
 
 def lay_out_adapter(subject: Subject, live: LiveModel, base: Base, dtype: DType | None) -> tuple[Store, Output] | None:
@@ -119,6 +122,7 @@ def save_checkpoint(subject: Subject, models: Any, out_dir: PathName, exist_ok: 
     destination = replace(destination, delivery=replace(destination.delivery, by_saver=True))
     live.save_megatron(destination, live.own_layout())
     _announce(destination.delivery)
+    warn_of_not_finite(live, out_dir)
 
 
 def _destination(subject: Subject, live: LiveModel, out_dir: PathName, dtype: DType, exist_ok: bool) -> Destination:
@@ -148,3 +152,10 @@ def _announce(delivery: Delivery) -> None:
             logging.getLogger("mcore_bridge").info(note)
         for message in delivery.warnings:
             warnings.warn(message, stacklevel=4)
+
+
+def warn_of_not_finite(live: LiveModel, place: object) -> None:
+    """After the save and not in its way: a diverged model may be just what someone wants to look at."""
+    found = live.not_finite()
+    for message in warnings_of(found, f"The model that was saved to {place}") if world().rank == 0 else ():
+        warnings.warn(message, stacklevel=4)

@@ -41,6 +41,7 @@ class Level:
     name: str  # a regular expression; its group, if it has one, is the step
     beside: tuple[str, ...] = ()  # folders with the record of such a save, relative to it
     pointer: Callable[[Path], int | None] | None = None  # the step that the parent folder says is the last
+    last_files: tuple[str, ...] = ()  # Without a pointer, one of these patterns shows that a save is finished.
 
     def step_of(self, folder: Path) -> int | None:
         match = re.fullmatch(self.name, folder.name)
@@ -48,7 +49,7 @@ class Level:
 
 
 _BESIDE_RANK_FILES = ("huggingface", "lora_adapter")
-_TRAINER = Level("the Trainer or ms-swift", r"checkpoint-(\d+)")
+_TRAINER = Level("the Trainer or ms-swift", r"checkpoint-(\d+)", last_files=(TRAINER_STATE, TRACKER))
 # In a folder with several of these, the first wins.
 LEVELS = (
     Level("verl", r"global_step_(\d+)", pointer=_tracked_step),
@@ -57,14 +58,14 @@ LEVELS = (
     Level("verl", "dist_ckpt", beside=("../huggingface", "../../huggingface", "..")),
     Level("verl", "huggingface"),
     Level("NeMo 2", "weights", beside=("../context", "../context/nemo_tokenizer")),
-    Level("NeMo 2", r".*\bstep=(\d+)\b(?!.*-unfinished).*"),
+    Level("NeMo 2", r".*\bstep=(\d+)\b(?!.*-unfinished).*", last_files=("weights/.metadata",)),
     Level("Megatron-Bridge", r"iter_(\d+)", beside=("hf", "tokenizer"), pointer=_last_iteration),
     Level("Megatron-LM", "release", beside=("tokenizer",)),
     _TRAINER,
     Level("ms-swift", r"checkpoint-(\d+)-merged"),
     Level("accelerate", r"pytorch_model_fsdp_\d+", beside=("..",)),
-    Level("accelerate", r"checkpoint_(\d+)"),
-    Level("torchtitan", r"step-(\d+)"),
+    Level("accelerate", r"checkpoint_(\d+)", last_files=("random_states_*.pkl",)),
+    Level("torchtitan", r"step-(\d+)", last_files=(".metadata",)),
     Level("DeepSpeed", r"global_step(\d+)", beside=("..",)),
     Level("ms-swift", r"v\d+-\d{8}-\d{6}"),
     Level("NeMo 2", r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|version_\d+|default"),
@@ -126,7 +127,7 @@ def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
     if not path.is_dir() or is_save(path):
         return Found(path, warnings=list(_later_saves(path, is_save)))
     for level in LEVELS:
-        folders = _folders_of(level, path)
+        folders = folders_of(level, path)
         if not any(level.step_of(folder) is not None or _leads_to_a_save(folder, is_save) for folder in folders):
             continue
         chosen, why = _choose(level, path, folders, is_save)
@@ -146,7 +147,7 @@ def _later_saves(final: Path, is_save: Callable[[Path], bool]) -> Iterator[str]:
     """A warning, if a Trainer's run went on after it had saved its final model."""
     with suppress(BridgeError):
         step = read_json(final / TRAINER_STATE).get("global_step")
-        for save in _folders_of(_TRAINER, final)[:1]:
+        for save in folders_of(_TRAINER, final)[:1]:
             if isinstance(step, int) and (_TRAINER.step_of(save) or 0) > step and is_save(save):
                 yield f"The model in {final} is that of step {step}, but the run went on. For the newest, name {save}."
 
@@ -192,14 +193,14 @@ def _choose(level: Level, run: Path, folders: Sequence[Path], is_save: Callable[
     return chosen, f"the save that {level.trainer} marked as its last"
 
 
-def _folders_of(level: Level, run: Path) -> list[Path]:
+def folders_of(level: Level, run: Path) -> list[Path]:
     """The newest first."""
     folders = (path for path in run.iterdir() if re.fullmatch(level.name, path.name) and path.is_dir())
     return sorted(folders, key=lambda folder: (level.step_of(folder) or 0, folder.name), reverse=True)
 
 
 def _subfolders(run: Path) -> list[Path]:
-    return list(dict.fromkeys(folder for level in LEVELS for folder in _folders_of(level, run)))
+    return list(dict.fromkeys(folder for level in LEVELS for folder in folders_of(level, run)))
 
 
 def _leads_to_a_save(folder: Path, is_save: Callable[[Path], bool]) -> bool:

@@ -8,30 +8,68 @@ from dataclasses import asdict, fields
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
-from mcore_bridge.checkpoints.sources import HUGGINGFACE_ENTRIES, detect_format, find
 from mcore_bridge.checkpoints.summary import summarise
 from mcore_bridge.cli import render
+from mcore_bridge.cli.pairs import format_of, open_options
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.cli.unify import run as run_unify
-from mcore_bridge.cli.verify import open_options
-from mcore_bridge.cli.verify import run as run_verify
-from mcore_bridge.conversion import run_export
+from mcore_bridge.conversion import ExportResult, run_export
 from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
-from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
-from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id, locate
+from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id
 from mcore_bridge.formats.huggingface.unfetched import without_downloads
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import path_of
-from mcore_bridge.formats.torch_dist.folders import root_of
 from mcore_bridge.registry import all_families, how_checked
 from mcore_bridge.transfer.memory import peak_bytes
 from mcore_bridge.transfer.ranks import Ranks
 
 
 def convert(flags: Namespace, ranks: Ranks) -> int:
-    return export(flags, ranks, _name_the_source)
+    return _conversion(flags, ranks, _request_of_source)
+
+
+def export(flags: Namespace, ranks: Ranks) -> int:
+    return _conversion(flags, ranks, _request_of)
+
+
+def average(flags: Namespace, ranks: Ranks) -> int:
+    from mcore_bridge.cli.average import request_for
+
+    return _conversion(flags, ranks, lambda flags: request_for(flags, _request_of_source))
+
+
+def _conversion(flags: Namespace, ranks: Ranks, request_of: Callable[[Namespace], Request]) -> int:
+    def run(flags: Namespace) -> ExportResult:
+        def request() -> Request:
+            with Ledger().recording():  # so that what telling the source's format has parsed is not parsed again
+                return request_of(flags)
+
+        with show_progress() as progress, redirect_stdout(sys.stderr):
+            earlier_peak = peak_bytes()
+            return run_export(ranks.on_all(request), progress, ranks, earlier_peak)
+
+    if "iteration" in flags:
+        from mcore_bridge.cli import iterations
+
+        named = ranks.on_all(lambda: iterations.Run.named_in(flags))
+        if flags.iteration == iterations.ALL:
+            return iterations.follow(named, ranks, run)
+        flags = ranks.on_all(named.flags_for_one)
+    result = run(flags)
+    return render.finish(flags.json, result.passed, asdict(result), render.export_lines(result))
+
+
+def _request_of(flags: Namespace) -> Request:
+    return resolve(
+        ExportArguments(**{f.name: getattr(flags, f.name) for f in fields(ExportArguments) if f.name in flags})
+    )
+
+
+def _request_of_source(flags: Namespace) -> Request:
+    _name_the_source(flags)
+    return _request_of(flags)
 
 
 def _name_the_source(flags: Namespace) -> None:
@@ -42,7 +80,7 @@ def _name_the_source(flags: Namespace) -> None:
         flags.output_dir = flags.output
     if is_hub_id(flags.source):
         flags.source = at_revision(flags.source, vars(flags).pop("revision", None))
-    source_format = _format_of(flags.source)
+    source_format = format_of(flags.source)
     if source_format == "peft":
         flags.adapters = [flags.source, *getattr(flags, "adapters", ())]
     elif source_format == huggingface.FORMAT and "model" not in flags:
@@ -54,42 +92,23 @@ def _name_the_source(flags: Namespace) -> None:
         setattr(flags, home, flags.source)
 
 
-def _format_of(name: str) -> str:
-    """A folder that holds a model is no adapter, and is spared the look for one."""
-    if is_hub_id(name):
-        folder = locate(name, weights=False)
-        return "peft" if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists() else detect_format(name)
-    path = find(name, weights=False).path
-    has_model = any((path / entry).exists() for entry in HUGGINGFACE_ENTRIES)
-    if path.is_dir() and not has_model and ((path / ADAPTER_CONFIG).exists() or not (root_of(path) / CONFIG).exists()):
-        from mcore_bridge.lora.sources import adapter_format, refuse_named_adapters
-
-        refuse_named_adapters(path)
-        return adapter_format(path) or detect_format(name)
-    return detect_format(name)
-
-
-def export(flags: Namespace, ranks: Ranks, prepare: Callable[[Namespace], None] = lambda _: None) -> int:
-    def request() -> Request:
-        with Ledger().recording():  # so that what telling the source's format has parsed is not parsed again
-            prepare(flags)
-            given = {f.name: getattr(flags, f.name) for f in fields(ExportArguments) if f.name in flags}
-            return resolve(ExportArguments(**given))
-
-    with show_progress() as progress, redirect_stdout(sys.stderr):
-        earlier_peak = peak_bytes()
-        result = run_export(ranks.on_all(request), progress, ranks, earlier_peak)
-    passed = result.precision is None or result.precision.passed
-    return render.finish(flags.json, passed, asdict(result), render.export_lines(result))
-
-
 def verify(flags: Namespace, ranks: Ranks) -> int:
-    return run_verify(flags, ranks)
+    from mcore_bridge.cli.verify import run  # Each command imports only what it needs, which `--help` is spared too.
+
+    return run(flags, ranks)
+
+
+def diff(flags: Namespace, ranks: Ranks) -> int:
+    from mcore_bridge.cli.diff import run
+
+    return ranks.first(lambda: run(flags))
 
 
 def inspect(flags: Namespace, ranks: Ranks) -> int:
+    from mcore_bridge.cli.iterations import pick_saves
     from mcore_bridge.optimizer.reading import find_state
 
+    pick_saves(flags, "path")
     with show_progress() as progress, without_downloads(), Ledger().recording():
         progress.begin("Reading the checkpoint")
         summary = summarise(flags.path, open_options(flags))

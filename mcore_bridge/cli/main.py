@@ -12,15 +12,20 @@ from mcore_bridge.cli.parser import parse
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.launch import job_ranks
 from mcore_bridge.transfer.ranks import Ranks, under_torchrun
+from mcore_bridge.variables import variables
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    return failures.guarded(lambda: _run(words), _wants_json(words), words[0] in ("inspect", "families", "doctor"))
+    return failures.guarded(
+        lambda: _run(words), _wants_json(words), words[0] in ("inspect", "diff", "families", "doctor")
+    )
 
 
 def _run(words: list[str]) -> int:
-    with _quiet_libraries(), job_ranks(_builds_a_model(words)) as ranks:
+    # With huge pages for torch's tensors, the logits check takes a quarter less time.
+    huge_pages = variables(THP_MEM_ALLOC_ENABLE=os.environ.get("THP_MEM_ALLOC_ENABLE", "1"))
+    with _quiet_libraries(), huge_pages, job_ranks(_builds_a_model(words)) as ranks:
         try:
             with _only_rank_0_prints(ranks):
                 flags = ranks.on_all(lambda: parse(words))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import Field, fields
 from typing import Any, NoReturn, get_args, get_origin
 
-from mcore_bridge.arguments import OTHERS, RECORD, ExportArguments, choices_of
+from mcore_bridge.arguments import HOW, OTHERS, RECORD, WHAT, ExportArguments, choices_of
 from mcore_bridge.cli import unify
 from mcore_bridge.cli.foreign_flags import refuse_foreign_flags
 from mcore_bridge.errors import BridgeError
@@ -18,10 +18,13 @@ _EXAMPLES = {
     "convert": [
         "HuggingFaceTB/SmolLM2-135M-Instruct --test_convert_precision",
         "runs/qwen3/checkpoints runs/qwen3/hf --model Qwen/Qwen3-8B",
+        "runs/qwen3/checkpoints served --model Qwen/Qwen3-8B --iteration all",
         "Qwen/Qwen3-8B merged --to_hf --adapters runs/lora",
     ],
     "export": ["--model Qwen/Qwen3-8B --to_mcore true", "--mcore_model Qwen3-8B-mcore --to_hf true"],
     "verify": ["model model-mcore", "model model-mcore --logits", "model-mcore"],
+    "diff": ["model model-mcore --report changes.html"],
+    "average": ["model model-mcore --weights 3 1 --output_dir mean"],
     "inspect": ["runs/qwen3/checkpoints"],
     "unify": ["--mindspore_ckpt_dir run/checkpoint --src_strategy_dirs run/strategy --output_dir . --file_suffix 12_1"],
     "families": ["--json"],
@@ -31,9 +34,22 @@ _EXIT_CODES = "exit codes: 0 done, 1 a check found a difference, 2 bad input or 
 # The arguments that name a file, a folder or a model.
 _PATHS = (
     *("source", "output", "first", "second", "path", "model", "mcore_model", "checkpoint", "mcore_adapter", "adapters"),
-    *("output_dir", "report", "strategy_dir", "adapter_config", "tokenizer", *unify.PATHS),
+    *("sources", "output_dir", "report", "strategy_dir", "adapter_config", "tokenizer", *unify.PATHS),
 )
-_POSITIONAL = {"source": "SOURCE", "output": "OUTPUT", "first": "A", "second": "B", "path": "PATH"}
+_POSITIONAL = {
+    "source": "SOURCE",
+    "output": "OUTPUT",
+    "first": "A",
+    "second": "B",
+    "path": "PATH",
+    "sources": "A source",
+}
+_FIELDS = {option.name: option for option in fields(ExportArguments)}
+_READING, _RESOURCES = "what to read", "memory and threads"
+_OF_AN_AVERAGE = (
+    *("model", "skip", "exist_ok", "torch_dtype", "quant_method", "max_shard_size", "transformer_impl", "layer_keys"),
+    *("dialect", "additional_saved_files", "push_to_hub", "dry_run", "threads", "max_memory", "lora_alpha"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +59,12 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
         self.commands: dict[str, _Parser] = {}
         self.switches: set[str] = set()
+        self._titled: dict[str, Any] = {}
+
+    def group(self, title: str) -> Any:
+        if title not in self._titled:
+            self._titled[title] = self.add_argument_group(title)
+        return self._titled[title]
 
     def error(self, message: str) -> NoReturn:
         raise BridgeError(f"{without_secrets(message)}. See `{self.prog} --help`.")
@@ -70,41 +92,56 @@ def build_parser() -> _Parser:
         return sub
 
     convert = command("convert", "convert a checkpoint; its format gives the direction", "SOURCE [OUTPUT] [flags]")
-    convert.add_argument("source", metavar="SOURCE", help="a folder, a file or a hub id")
+    convert.add_argument("source", metavar="SOURCE", help="a folder, a file, a bucket's URL or a hub id")
     convert.add_argument("output", metavar="OUTPUT", nargs="?", help="the same as --output_dir")
-    _add_export_flags(convert, leave_out=("checkpoint",))
-    _add_export_flags(
-        command("export", "the same job, spelled as in ms-swift", "(--model M | --mcore_model C) [flags]")
-    )
+    export = command("export", "the same job, spelled as in ms-swift", "(--model M | --mcore_model C) [flags]")
+    for sub in (convert, export):
+        text = "the run's save of this step; or each finished one that has no output yet, in a folder of its name"
+        sub.group(WHAT).add_argument(
+            "--iteration", type=_step_or_all, metavar="N|all", default=argparse.SUPPRESS, help=text
+        )
+        _add_export_flags(sub, [name for name in _FIELDS if sub is export or name != "checkpoint"])
 
     verify = command("verify", "compare two checkpoints, or one with its manifest", "A [B] [flags]")
     verify.add_argument("first", metavar="A")
     verify.add_argument("second", metavar="B", nargs="?")
-    _add(verify, "logits", bool, "run both models, instead of comparing bits", default=False)
-    _add(verify, "test_convert_dtype", str, "the dtype that they run in (default: float32)", default="float32")
-    _add(verify, "trust_remote_code", bool, "let transformers run the model's own code", default=False)
-    _add(verify, "messages", str, "the conversation to run: a JSON file, or JSON text", default=None)
-    _add(verify, "report", str, "an HTML file for the verdict and a plot of the error by layer", default=None)
-    _add(
-        verify,
-        "max_memory",
-        str,
-        "a budget, such as 2GiB; a model that exceeds it runs a layer at a time",
-        default=None,
-    )
-    _add(verify, "lora_alpha", float, "the alpha of LoRA factors in a checkpoint that does not record it", default=None)
-    _add(verify, "optimizer_state", bool, "compare the optimizers' masters, moments and step too", default=False)
-    _add(verify, "threads", int, "reads under way at once", default=None)
+    for name, kind, text, default in (
+        ("logits", bool, "run both models, instead of comparing bits", False),
+        ("test_convert_dtype", str, "the dtype that they run in (default: float32)", "float32"),
+        ("trust_remote_code", bool, "let transformers run the model's own code", False),
+        ("messages", str, "the conversation to run: a JSON file, or JSON text", None),
+        ("report", str, "an HTML file for the verdict and a plot of the error by layer", None),
+    ):
+        _add(verify, name, kind, text, default, "the logits check")
+    diff = command("diff", "rank the tensors by how far they have moved between two checkpoints", "A B [flags]")
+    diff.add_argument("first", metavar="A")
+    diff.add_argument("second", metavar="B")
+    _add(diff, "report", str, "an HTML file for a heat map of the layers by the kind of tensor", None)
+
+    average = command("average", "write the mean of several checkpoints", "A B [C ...] --output_dir OUT [flags]")
+    average.add_argument("sources", metavar="A B", nargs="+")
+    _add(average, "weights", list[float], "one for each checkpoint; they are divided by their sum", None, WHAT)
+    _add(average, "to_mcore", bool, "write a Megatron checkpoint", group=WHAT)
+    _add(average, "to_hf", bool, "write a Hugging Face folder (the default)", group=WHAT)
+    _add(average, "output_dir", str, "the folder to write", group=HOW)
+    _add_export_flags(average, [*_OF_AN_AVERAGE, *_names_in(RECORD, OTHERS)])
+
     inspect = command("inspect", "show a checkpoint's format, family, layout, dtypes and size", "PATH [flags]")
     inspect.add_argument("path", metavar="PATH")
-    for sub in (verify, inspect):
-        _add(sub, "model", str, "the Hugging Face model whose config describes another format's weights", default=None)
-        _add(sub, "revision", str, "the branch, tag or commit of the hub ids that name none with @")
-        _add(sub, "skip", list[str], "glob patterns of tensors to leave out", default=[])
-        _add(sub, "master_weights", bool, "ZeRO: read the optimizer's float32 copy of the weights")
-        _add_export_flags(
-            sub, [option.name for option in fields(ExportArguments) if option.metadata["group"] not in (OTHERS, RECORD)]
+    for sub in (verify, diff, inspect):
+        _add(sub, "iteration", int, "of a run, the save of this step", group=_READING)
+        _add(
+            sub, "model", str, "the Hugging Face model whose config describes another format's weights", None, _READING
         )
+        _add(sub, "revision", str, "the branch, tag or commit of the hub ids that name none with @", group=_READING)
+        _add(sub, "skip", list[str], "glob patterns of tensors to leave out", [], _READING)
+        _add(sub, "master_weights", bool, "ZeRO: read the optimizer's float32 copy of the weights", group=_READING)
+        _add_export_flags(sub, _names_in(RECORD, OTHERS))
+    for sub in (verify, diff):
+        _add(sub, "lora_alpha", float, "the alpha of LoRA factors, where it is not recorded", None, _READING)
+        _add(sub, "optimizer_state", bool, "compare the optimizers' masters, moments and step too", False, _READING)
+        _add(sub, "max_memory", str, "a budget, such as 2GiB", None, _RESOURCES)
+        _add(sub, "threads", int, "reads under way at once", None, _RESOURCES)
     merging = command("unify", "merge MindSpore rank files under their own names", unify.USAGE)
     for name, (annotation, text) in unify.FLAGS.items():
         _add(merging, name, annotation, text)
@@ -118,14 +155,20 @@ def _examples(*commands: str) -> str:
     return "\n".join(["examples:", *lines, "", _EXIT_CODES])
 
 
-def _add_export_flags(parser: _Parser, leave_out: Collection[str] = ()) -> None:
-    groups: dict[str, Any] = {}
-    for option in fields(ExportArguments):
-        if option.name not in leave_out:
-            title = option.metadata["group"]
-            if title not in groups:
-                groups[title] = parser.add_argument_group(title)
-            _add(parser, option.name, option.type, _help(option), group=groups[title])
+def _names_in(*groups: str) -> list[str]:
+    return [name for name, option in _FIELDS.items() if option.metadata["group"] in groups]
+
+
+def _add_export_flags(parser: _Parser, names: Collection[str]) -> None:
+    for name, option in _FIELDS.items():
+        if name in names:
+            _add(parser, name, option.type, _help(option), group=option.metadata["group"])
+
+
+def _step_or_all(text: str) -> int | str:
+    if text != "all" and not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"give a step's number or `all`, not {text!r}")
+    return text if text == "all" else int(text)
 
 
 def _help(option: Field[Any]) -> str:
@@ -134,7 +177,7 @@ def _help(option: Field[Any]) -> str:
 
 
 def _add(
-    parser: _Parser, name: str, annotation: Any, text: str, default: Any = argparse.SUPPRESS, group: Any = None
+    parser: _Parser, name: str, annotation: Any, text: str, default: Any = argparse.SUPPRESS, group: str | None = None
 ) -> None:
     kinds = (annotation, *get_args(annotation))
     how: dict[str, Any] = {"metavar": "VALUE"}
@@ -143,12 +186,12 @@ def _add(
     elif bool in kinds:
         how = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
     elif any(get_origin(kind) is list for kind in kinds):
-        how |= {"nargs": "+", "action": "extend"}
+        how |= {"nargs": "+", "action": "extend"} | ({"type": float, "metavar": "N"} if float in kinds else {})
     elif str not in kinds:
         how = {"type": int if int in kinds else float, "metavar": "N"}
     spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
     for spelling, shown in zip(spellings, (text, argparse.SUPPRESS), strict=False):
-        (group or parser).add_argument(spelling, dest=name, default=default, help=shown, **how)
+        (parser.group(group) if group else parser).add_argument(spelling, dest=name, default=default, help=shown, **how)
     parser.switches.update(spellings if how.get("type") is _boolean else ())
 
 
@@ -179,7 +222,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for name, given in vars(flags).items():
         for path in (given if isinstance(given, list) else [given]) if name in _PATHS and given is not None else ():
             require_path(path, _POSITIONAL.get(name, f"--{name}"))
-    if argv[0] in ("verify", "inspect") and "revision" in flags:
+    if argv[0] in ("verify", "diff", "inspect") and "revision" in flags:
         _pin_hub_ids(flags)
     return flags
 

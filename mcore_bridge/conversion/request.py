@@ -79,6 +79,7 @@ class Request:
     max_memory: int | str | None
     shaping: Mapping[str, Any]  # every setting that decides which bytes are written
     ledger: Ledger  # the files that were read, beginning with those that resolving took
+    averaged: Sequence[tuple[Reading, float]] = ()  # each source and its weight, of which `reading` is the first
 
     @property
     def needs_model(self) -> bool:

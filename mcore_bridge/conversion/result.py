@@ -28,3 +28,9 @@ class ExportResult:
     warnings: list[str] = field(default_factory=list)
     megatron_flags: list[str] = field(default_factory=list)
     precision: LogitsReport | None = None
+    not_finite: dict[str, str] = field(default_factory=dict)  # the tensors that hold "NaN", "Inf" or both
+
+    @property
+    def passed(self) -> bool:
+        """False only if the logits check was asked for, and has failed."""
+        return self.precision is None or self.precision.passed

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mcore_bridge.conversion.inputs import Inputs, open_inputs
@@ -26,6 +27,7 @@ from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.ranks import Ranks, under_torchrun
 from mcore_bridge.transfer.sinks import writes_whole_files
 from mcore_bridge.transfer.vacancy import free_bytes
+from mcore_bridge.transforms.finite import Findings, Watched, warnings_of
 
 if TYPE_CHECKING:
     from mcore_bridge.arguments import ExportArguments
@@ -48,14 +50,15 @@ def export(args: "ExportArguments", *, collective: bool = True) -> ExportResult:
 
 def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak: int) -> ExportResult:
     """Open, transform, lay out, write, check. `earlier_peak` is the most memory held before this job began."""
-    started = time.monotonic()
+    started, findings = time.monotonic(), Findings()
     with without_downloads(request.dry_run) as unfetched, request.ledger.reading():
         with collector_paused(), request.ledger.recording():
             progress.begin("Reading the source")
             inputs = ranks.on_all(lambda: open_inputs(request))
             progress.begin("Planning")
-            source = ranks.on_all(lambda: transform(inputs, request.writing))
+            source = ranks.on_all(lambda: transform(request, inputs, findings))
             plan = ranks.on_all(lambda: make_plan(request, inputs, source, ranks.size))
+        plan = replace(plan, store=Watched(plan.store, findings)) if inputs.adapter_alone else plan
         request.ledger.forget_parsed()
         result = ranks.on_all(lambda: _planned(request, plan, earlier_peak))
         result.notes += [UNFETCHED_NOTE] if unfetched else []
@@ -64,6 +67,8 @@ def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak:
         with nullcontext() if request.dry_run else delivery.begun(plan.output):
             if not request.dry_run:
                 write(request, plan, delivery, result)
+                result.not_finite = Findings.pooled(ranks.gather(findings)).by_tensor()
+                result.warnings += warnings_of(result.not_finite, request.folder)
             result.seconds = time.monotonic() - started
             if not request.dry_run and _passes_check(request, inputs, plan, delivery, result):
                 upload(request, delivery, result)

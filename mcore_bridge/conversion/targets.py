@@ -43,7 +43,9 @@ class Target:
 
 def _huggingface_model(source: Checkpoint, companions: Sequence[OutputFile], writing: Writing, writers: int) -> LaidOut:
     source.account.warnings += source.model.family.output_warnings(source.model.arch)
-    output = huggingface_writer.lay_out(source.weights.tensors, companions, writing.shard_size, writers)
+    tensors = source.weights.tensors
+    scales = {name for name in tensors if name.endswith("_scale_inv")} if writing.quant_method == "fp8" else ()
+    output = huggingface_writer.lay_out(tensors, companions, writing.shard_size, writers, late=scales)
     if source.optimizer is None:
         return LaidOut(huggingface.FORMAT, source.weights, output)
     from mcore_bridge.optimizer import to_deepspeed, to_huggingface  # A plain copy is spared the import.

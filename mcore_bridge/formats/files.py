@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -80,13 +81,15 @@ def require_modest(values: Sequence[Any], max_items: int) -> None:
     """
     left = max_items
     for _ in range(MAX_DEPTH + 1):
-        containers = [value for value in values if isinstance(value, _CONTAINERS)]
+        containers = [v for v in values if type(v) is not str and type(v) is not int and isinstance(v, _CONTAINERS)]
         if not containers:
             return
         left -= sum(map(len, containers))
         if left < 0:
             raise ValueError(f"it unfolds past the limit of {max_items:,} items")
-        values = [item for items in containers for item in (items.values() if isinstance(items, dict) else items)]
+        values = list(
+            chain.from_iterable([items.values() if isinstance(items, dict) else items for items in containers])
+        )
     raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels")
 
 

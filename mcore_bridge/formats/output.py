@@ -1,11 +1,11 @@
 """An output, laid out to the byte before anything is written."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from mcore_bridge.mapping.boxes import Box, flat_range
+from mcore_bridge.mapping.boxes import Box, flat_range, volume
 from mcore_bridge.mapping.store import TensorInfo
 
 # Segments start at multiples of this, which is a multiple of every page and sector size in use.
@@ -16,13 +16,20 @@ SEGMENT_BYTES = 32 << 20
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True, slots=True)
-class Values:
-    """A box of a tensor, in row-major order."""
+class Values(NamedTuple):
+    """Some of a tensor's values, in row-major order."""
 
     name: str
-    box: Box
+    part: Box | range  # a box, or a range of the flattened tensor
     trailer: Callable[[int], bytes] | None = None  # from their CRC-32, the bytes that follow them
+
+    @property
+    def elements(self) -> int:
+        return len(self.part) if isinstance(self.part, range) else volume(self.part)
+
+    def blocks(self, info: TensorInfo) -> Iterator[Box]:
+        boxes = flat_range(info.shape, self.part.start, self.part.stop) if isinstance(self.part, range) else [self.part]
+        return (block for box in boxes for block in info.blocks(box))
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +47,7 @@ class Segment:
     offset: int
     size: int = 0
     pieces: list[Piece] = field(default_factory=list)
+    is_late: bool = False  # It is cheaper to fill once all before it in its file have been.
 
     @property
     def end(self) -> int:
@@ -101,9 +109,7 @@ def append_tensor(segments: list[Segment], name: str, info: TensorInfo) -> None:
         if end % SEGMENT_BYTES == 0:
             segments.append(Segment(end))
         size = min(nbytes - done, SEGMENT_BYTES - end % SEGMENT_BYTES)
-        boxes = flat_range(info.shape, done // itemsize, (done + size) // itemsize)
-        segments[-1].pieces += [Values(name, box) for box in boxes]
-        segments[-1].size += size
+        segments[-1].add(Values(name, range(done // itemsize, (done + size) // itemsize)), size)
         done, end = done + size, end + size
 
 

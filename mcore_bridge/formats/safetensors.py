@@ -2,8 +2,9 @@
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +102,20 @@ def store_of(entries: Entries, origin: object) -> ChunkStore:
     return ChunkStore(tensors, chunks, origin)
 
 
-def lay_out(file_name: str, tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str] | None = None) -> OutputFile:
+def lay_out(
+    file_name: str,
+    tensors: Mapping[str, TensorInfo],
+    metadata: Mapping[str, str] | None = None,
+    late: Container[str] = (),
+) -> OutputFile:
+    """The `late` tensors are by-products of the others, and so come as near to the end as they can."""
     # Wide dtypes first, so that every tensor is aligned for readers that map the file.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    if last := [item for item in ordered if item[0] in late]:
+        early = [item for item in ordered if item[0] not in late]
+        ends = enumerate(accumulate((info.nbytes for _, info in early), initial=0))
+        count = max(count for count, end in ends if end % last[0][1].dtype.itemsize == 0)
+        ordered = [*early[:count], *last, *early[count:]]
     table: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, info in ordered:
@@ -116,4 +128,5 @@ def lay_out(file_name: str, tensors: Mapping[str, TensorInfo], metadata: Mapping
     segments = [Segment(0, len(header), [header])]
     for name, info in ordered:
         append_tensor(segments, name, info)
+        segments[-1].is_late |= name in late
     return OutputFile.of_segments(file_name, segments)

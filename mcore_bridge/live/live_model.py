@@ -16,6 +16,7 @@ from mcore_bridge.formats.checksum import Seen
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.formats.torch_dist.writer import ITERATION
+from mcore_bridge.live.numbers import find_not_finite
 from mcore_bridge.lora.adapter import Adapter
 from mcore_bridge.lora.live_plan import MARK, LivePlan
 from mcore_bridge.lora.sites import Sites
@@ -29,6 +30,7 @@ from mcore_bridge.registry import Model
 from mcore_bridge.transfer.checksums import finish_checksums
 from mcore_bridge.transfer.delivery import Delivery
 from mcore_bridge.transfer.saver_staging import publish_megatron_save
+from mcore_bridge.transforms.finite import Findings
 
 with without_notices():
     from mcore_bridge.live import loading, lora, numbers, saving, shards
@@ -248,6 +250,17 @@ class LiveModel:
             # An expert's gate and up share rows of peft's lora_A if theirs are equal, so the values decide.
             return self.gather_adapter(rank0_only=False)
         return plan.adapter_of(Headers({**factors.exported, **self.layout.exported}))
+
+    def not_finite(self) -> dict[str, str]:
+        """The weights and the adapter's factors that hold NaN or Inf on any rank."""
+
+        def own() -> Findings:
+            findings = Findings()
+            for layout in filter(None, (self.layout, self._plans.factors if self.lora else None)):
+                find_not_finite(layout, self.tensors, findings)
+            return findings
+
+        return Findings.pooled(self._ranks.each(own)).by_tensor()
 
     def _require_zero_biases(self) -> None:
         for shard in self.layout.local_zeros():

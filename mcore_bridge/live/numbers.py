@@ -14,11 +14,12 @@ import torch
 from mcore_bridge.live.live_layout import LiveLayout
 from mcore_bridge.live.shards import Name, Shard
 from mcore_bridge.mapping import rounding
-from mcore_bridge.mapping.boxes import Box, intersect, positions
+from mcore_bridge.mapping.boxes import Box, intersect, positions, volume
 from mcore_bridge.mapping.correspondence import Correspondence
-from mcore_bridge.mapping.dtypes import DType
+from mcore_bridge.mapping.dtypes import DTYPES, DType
 from mcore_bridge.mapping.links import Link
 from mcore_bridge.transforms import fp8
+from mcore_bridge.transforms.finite import Findings
 
 
 def magnitude(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,6 +79,19 @@ def _judge(
             _require_fit(part - plan.offsets[name] if name in plan.offsets else part, exported[name].dtype, name)
             if name in quantised:
                 fp8.require_finite(part, name)
+
+
+def find_not_finite(layout: LiveLayout, tensors: Mapping[Name, torch.Tensor], findings: Findings) -> None:
+    """Add those of this rank's shards, by their Hugging Face names."""
+    names = list(dict.fromkeys(s.parameter for s in layout.local if s.info.dtype.is_float and volume(s.box)))
+    bounds = [magnitude(tensors[name].detach()) for name in names]
+    found = torch.stack([bound.to(bounds[0].device) for bound in bounds]).isfinite().tolist() if bounds else []
+    suspects, links = {name for name, is_finite in zip(names, found, strict=True) if not is_finite}, defaultdict(list)
+    for link in layout.correspondence.links if suspects else ():
+        links[link.near.name].append(link)
+    for shard in (shard for shard in layout.local if shard.parameter in suspects):
+        for name, part in _named_parts(shard.of(tensors[shard.parameter]), shard.box, links[shard.key]):
+            findings.look_at(name, part.view(f"u{part.itemsize}"), DTYPES[part.dtype.name])
 
 
 def _named_parts(values: torch.Tensor, box: Box, links: Sequence[Link]) -> Iterator[tuple[str, np.ndarray]]:

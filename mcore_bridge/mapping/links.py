@@ -1,5 +1,6 @@
 """Links: a part of one tensor holds the same values as a part of another."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,12 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, name: str, shape: Shape) -> "Window":
-        return cls(name, shape, whole(shape), tuple(range(len(shape))))
+        return cls(name, shape, *_all_of(tuple(shape)))
 
     @property
     def size(self) -> Shape:
-        return tuple(len(self.box[axis]) for axis in self.axes)
+        box = self.box
+        return tuple([len(box[axis]) for axis in self.axes])
 
     @property
     def fixed_axes(self) -> tuple[int, ...]:
@@ -37,6 +39,11 @@ class Window(NamedTuple):
 
     def transposed(self) -> "Window":
         return self._replace(axes=self.axes[::-1])
+
+
+@lru_cache(maxsize=1024)  # Layers and experts repeat their shapes by the thousand.
+def _all_of(shape: Shape) -> tuple[Box, tuple[int, ...]]:
+    return whole(shape), tuple(range(len(shape)))
 
 
 class Link(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -47,7 +48,9 @@ class FileWriter:
             elif self._rereads:
                 read_for_checksums(job[1], store)
 
-        run_all([(file, segment) for file in self._files for segment in file.segments], work, threads)
+        jobs = ((file, segment) for file in self._files for segment in file.segments)
+        for _, together in groupby(jobs, lambda job: job[1].is_late):
+            run_all(together, work, threads)
 
     def _keep(self, file: OutputFile, segment: Segment) -> bool:
         """Whether an earlier run wrote it. The journal's word is not enough: the machine may have lost power."""
@@ -102,7 +105,7 @@ class FileWriter:
 
 def _write_values(stream: Stream, values: Values, store: Store, blocks: Iterator[tuple[str, Box]]) -> None:
     """Write the next of the segment's `blocks`, which make up these values."""
-    info, crc, left = store.tensors[values.name], 0, volume(values.box)
+    info, crc, left = store.tensors[values.name], 0, values.elements
     while left:
         box = next(blocks)[1]
         left -= volume(box)

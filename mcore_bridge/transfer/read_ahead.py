@@ -45,7 +45,7 @@ def run_reads(
 
 def blocks_in(segment: Segment, store: Store) -> Iterator[tuple[str, Box]]:
     values = (piece for piece in segment.pieces if isinstance(piece, Values))
-    return ((piece.name, box) for piece in values for box in store.tensors[piece.name].blocks(piece.box))
+    return ((piece.name, box) for piece in values for box in piece.blocks(store.tensors[piece.name]))
 
 
 def read_for_checksums(segment: Segment, store: Store) -> None:

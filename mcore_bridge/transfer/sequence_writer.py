@@ -31,7 +31,8 @@ class _Block(NamedTuple):
     offset: int  # in the file
     size: int
     content: bytes | Values
-    box: Box | None = None
+    box: Box | None
+    is_late: bool
 
 
 _Batch = list[_Block]
@@ -67,7 +68,9 @@ class SequenceWriter:
     def _send_all(self, pending: deque[OutputFile], store: Store, threads: int) -> None:
         """Take each file off the queue once it is whole."""
         batches = (batch for file in list(pending) for batch in _batches(_blocks(file, store)))
-        with closing(in_order(batches, lambda batch: (batch, _filled(batch, store)), threads)) as filled:
+        ahead = in_order(batches, lambda batch: (batch, None if batch[-1].is_late else _filled(batch, store)), threads)
+        filled = ((batch, _filled(batch, store) if buffer is None else buffer) for batch, buffer in ahead)
+        with closing(ahead):
             while pending:
                 self._send(pending[0], self._with_trailers(filled, pending[0].size), max(threads, LEAST_PARTS))
                 pending.popleft()
@@ -77,7 +80,7 @@ class SequenceWriter:
         done = crc = 0
         while done < size:
             batch, buffer = next(filled)
-            for offset, length, content, box in batch:
+            for offset, length, content, box, _ in batch:
                 if isinstance(content, Values) and content.trailer:
                     own = buffer[offset - done : offset - done + length]
                     if box is None:
@@ -116,17 +119,17 @@ def _content(file: OutputFile) -> Iterator[Bytes]:
 
 def _blocks(file: OutputFile, store: Store) -> Iterator[_Block]:
     offset = 0
-    for piece in (piece for segment in file.segments for piece in segment.pieces):
+    for piece, is_late in ((piece, segment.is_late) for segment in file.segments for piece in segment.pieces):
         parts: list[tuple[int, bytes | Values, Box | None]]
         if isinstance(piece, Values):
             info = store.tensors[piece.name]
-            parts = [(volume(box) * info.dtype.itemsize, piece, box) for box in info.blocks(piece.box)]
+            parts = [(volume(box) * info.dtype.itemsize, piece, box) for box in piece.blocks(info)]
             parts += [(len(piece.trailer(0)), piece, None)] if piece.trailer else []
         else:
             data = piece if isinstance(piece, bytes) else bytes(piece.size)
             parts = [(len(data), data, None)]
         for size, content, box in (part for part in parts if part[0]):
-            yield _Block(offset, size, content, box)
+            yield _Block(offset, size, content, box, is_late)
             offset += size
     assert offset == file.size, "the pieces fill the file"
 
@@ -146,7 +149,7 @@ def _filled(batch: _Batch, store: Store) -> np.ndarray:
     start, shift = batch[0].offset, batch[0].offset % _VALUE_ALIGNMENT
     buffer = np.frombuffer(fresh_memory(shift + batch[-1].offset + batch[-1].size - start), np.uint8)[shift:]
     reads = []
-    for offset, size, content, box in batch:
+    for offset, size, content, box, _ in batch:
         own = buffer[offset - start : offset - start + size]
         if isinstance(content, bytes):
             own[:] = np.frombuffer(content, np.uint8)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, OutputBusy
 from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.store import Store
@@ -140,4 +140,4 @@ def digest(text: str) -> str:
 
 
 def is_being_written(output: Path) -> BridgeError:
-    return BridgeError(f"Another run is writing {output}. Wait for it, or choose another output.")
+    return OutputBusy(f"Another run is writing {output}. Wait for it, or choose another output.")

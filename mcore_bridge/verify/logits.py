@@ -32,6 +32,7 @@ from mcore_bridge.verify.transformers_side import trace_transformers
 
 # Loading holds the stored values, and copies of fused tensors, beside the model itself.
 _LOADING_OVERHEAD = 2
+_FASTER_STREAMED_BYTES = 2 << 30  # On a CPU, fresh memory for a whole model costs more than loading it in stages.
 _ENGINE = "transformer_engine"
 _TF32_STAYS_ON = (
     "Transformer Engine's layers, which this process can no longer run in true float32 (start it with "
@@ -79,7 +80,7 @@ def _compare(first: Subject, second: Subject, options: CheckOptions) -> LogitsRe
     elif tower := arch.tower or second.checkpoint.model.arch.tower:
         tokens = only_text(tower, tokens)
     is_far = any(in_bucket(side.checkpoint.path) for side in (first, second))
-    streamed = is_far or ranks.first(lambda: _must_stream(first, dtype, options))
+    streamed = is_far or ranks.first(lambda: _streams(first, dtype, options))
     run = Run(tokens, dtype, TOLERANCES[options.dtype], streamed, images, options.trust_remote_code)
     specs: list[str] = []
     gaps: set[str] = set()
@@ -128,12 +129,12 @@ def device_name() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 
 
-def _must_stream(subject: Subject, dtype: torch.dtype, options: CheckOptions) -> bool:
+def _streams(subject: Subject, dtype: torch.dtype, options: CheckOptions) -> bool:
     size = dtype.itemsize * sum(math.prod(info.shape) for info in subject.checkpoint.weights.tensors.values())
     room = min(machine_bytes(), parse_size(options.max_memory or 1 << 62, "max_memory")) - used_bytes()
     if torch.cuda.is_available():
-        room = min(room, torch.cuda.mem_get_info()[0])
-    return size * _LOADING_OVERHEAD > room
+        return size * _LOADING_OVERHEAD > min(room, torch.cuda.mem_get_info()[0])
+    return size * _LOADING_OVERHEAD > room or size > _FASTER_STREAMED_BYTES
 
 
 def _architecture(checkpoint: Checkpoint, other: Checkpoint) -> Architecture:

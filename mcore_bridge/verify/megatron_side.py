@@ -30,7 +30,18 @@ from mcore_bridge.verify import other_keys
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.router_ties import RouterTies, router_of
 from mcore_bridge.verify.streamed_megatron import hollow_matrices, load_in_stages
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
+from mcore_bridge.verify.trace import (
+    EMBEDDING,
+    LOGITS,
+    Run,
+    Subject,
+    Trace,
+    collecting_only_the_new,
+    flatten,
+    layer_name,
+    record,
+    round_weights,
+)
 
 # Megatron sets these as it builds a model, and refuses the values that a model with another attention backend left.
 _ATTENTION_BACKENDS = dict.fromkeys(("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"))
@@ -71,7 +82,8 @@ def trace_megatron(
         # Sequence parallelism needs a length that divides. Attention is causal, so the filler has no effect.
         filled = tokens + tokens[-1:] * (-len(tokens) % parallel.tensor)
         choices = _watch_routers(chunks, len(tokens))
-        trace = _run_pipeline(chunks, torch.tensor([filled], device=device()), ties, run)
+        with collecting_only_the_new() if streamed else nullcontext():
+            trace = _run_pipeline(chunks, torch.tensor([filled], device=device()), ties, run)
         if dist.get_world_size() > 1:
             parts: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(parts, trace if _speaks_for_stage() else {})

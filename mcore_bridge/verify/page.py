@@ -1,4 +1,4 @@
-"""A logits check as one HTML page that needs no other file."""
+"""A logits check as one HTML page that needs no other file, and the frame of any such page."""
 
 import math
 from html import escape
@@ -10,12 +10,14 @@ from mcore_bridge.verify.report import LogitsReport
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 340, 64, 40, 16, 40
 _FLOOR, _CEILING = -9, 1  # powers of ten
 
-_STYLE = """
+_FRAME_STYLE = """
 :root { color-scheme: light dark; --good: #1a7f4b; --bad: #c93c37; --line: #3b73c4; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 880px; margin: 2rem auto; padding: 0 1rem; }
-h1.passed { color: var(--good); } h1.failed { color: var(--bad); }
 th { text-align: left; font-weight: 500; opacity: .7; padding-right: 2rem; white-space: nowrap; vertical-align: top; }
 td { overflow-wrap: anywhere; font-variant-numeric: tabular-nums; }
+"""
+_STYLE = """
+h1.passed { color: var(--good); } h1.failed { color: var(--bad); }
 svg { width: 100%; } svg text { font-size: 12px; fill: currentColor; }
 .grid { stroke: currentColor; opacity: .12; } .limit { stroke: var(--bad); stroke-dasharray: 6 4; }
 polyline { fill: none; stroke: var(--line); stroke-width: 2; }
@@ -39,18 +41,23 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
     }
     settings = "".join(f"<li>{escape(str(difference))}</li>" for difference in report.config_differences)
     gaps = "".join(f"<li>{escape(gap)}</li>" for gap in report.not_reached)
-    page = f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{escape(headline)}</title><style>{_STYLE}</style>
-<h1 class="{"passed" if report.passed else "failed"}">{escape(headline)}</h1>
-{_table(facts)}
+    body = f"""<h1 class="{"passed" if report.passed else "failed"}">{escape(headline)}</h1>
+{facts_table(facts)}
 {settings and f"<h2>The configs compute differently</h2><ul>{settings}</ul>"}
 {gaps and f"<h2>Not reached</h2><ul>{gaps}</ul>"}
 <h2>Error by layer</h2>
 <p>The largest difference of each stage's output, as a fraction of its largest value. Zero lies on the bottom line.</p>
 {_plot(report)}
 <details><summary>The same as numbers</summary>
-{_table({name: f"{error:.2e}" for name, error in report.layer_errors.items()})}</details>
+{facts_table({name: f"{error:.2e}" for name, error in report.layer_errors.items()})}</details>"""
+    save_page(path, headline, _STYLE, body)
+
+
+def save_page(path: Path, title: str, style: str, body: str) -> None:
+    page = f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{escape(title)}</title><style>{_FRAME_STYLE}{style}</style>
+{body}
 </html>
 """
     content = page.encode(errors="backslashreplace")
@@ -61,7 +68,7 @@ def write_page(report: LogitsReport, first: str, second: str, path: Path) -> Non
         path.write_bytes(content)
 
 
-def _table(rows: dict[str, str]) -> str:
+def facts_table(rows: dict[str, str]) -> str:
     return (
         "<table>" + "".join(f"<tr><th>{escape(k)}</th><td>{escape(v)}</td></tr>" for k, v in rows.items()) + "</table>"
     )

@@ -1,9 +1,10 @@
 """A `GPTModel` that holds one layer at a time. megatron-core's loader fills each when it is reached."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -34,20 +35,26 @@ def hollow_matrices() -> Iterator[None]:
 
 
 def load_in_stages(model: Any, load: Loader) -> None:
-    def fill(chosen: Callable[[str], bool], *_: Any) -> None:
-        for name, parameter in model.named_parameters():
-            if chosen(name):
+    def fill(part: Any, chosen: Callable[[str], bool], *_: Any) -> None:
+        for name, parameter in part.named_parameters():
+            if part is not model or chosen(name):
                 parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
-        load(chosen)
+        with ExitStack() as stack:
+            for other in (layer for layer in model.decoder.layers if layer is not part):
+                # Describing every layer for each one would take longer than the loading.
+                stack.enter_context(mock.patch.object(other, "sharded_state_dict", lambda *_, **__: {}))
+            load(chosen)
 
     def empty(layer: Any, *_: Any) -> None:
         for parameter in layer.parameters():
             _hollow(parameter)
         release_memory()
 
-    fill(lambda name: not name.startswith("decoder.layers."))
+    fill(model, lambda name: not name.startswith("decoder.layers."))
     for index, layer in enumerate(model.decoder.layers):
-        layer.register_forward_pre_hook(partial(fill, partial(_starts_with, f"decoder.layers.{index}.")), prepend=True)
+        layer.register_forward_pre_hook(
+            partial(fill, layer, partial(_starts_with, f"decoder.layers.{index}.")), prepend=True
+        )
         layer.register_forward_hook(empty)
 
 

@@ -1,18 +1,21 @@
 """Compares two checkpoints bit for bit, whatever their formats."""
 
 import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mcore_bridge.mapping.boxes import Box, shape_of, volume
+from mcore_bridge.mapping.boxes import Box, shape_of, split, volume, whole
 from mcore_bridge.mapping.dtypes import DType
-from mcore_bridge.mapping.store import BLOCK_BYTES, Store
+from mcore_bridge.mapping.store import BLOCK_BYTES, RenamedStore, Store
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.read_ahead import run_reads
+from mcore_bridge.transforms.finite import Findings, Watched, not_finite_in
 from mcore_bridge.transforms.floats import decode
 
 _STEP_ELEMENTS = 1 << 18
+_PAIR_BYTES = BLOCK_BYTES // 4  # of each side, so that both are still in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,53 @@ class TensorsReport:
     passed: bool
     compared: int
     differences: dict[str, str]  # how each tensor differs, by its Hugging Face name
+    not_finite: dict[str, dict[str, str]]  # of the "first" and the "second", the tensors that hold NaN or Inf
+
+
+def side_by_side(
+    first: Store,
+    second: Store,
+    boxes: Mapping[str, Box],
+    visit: Callable[[str, Box, np.ndarray, np.ndarray], None],
+    findings: Sequence[Findings],
+    progress: Progress,
+    threads: int | None,
+) -> None:
+    """Give `visit` the flat bits of each block of these boxes in both stores. It looks for NaN and Inf in them.
+
+    All else of either store is looked at here.
+    """
+    stores, thread = (first, second), threading.local()
+
+    def blocks(name: str) -> Iterator[Box]:
+        return split(boxes[name], _PAIR_BYTES // max(store.tensors[name].dtype.itemsize for store in stores))
+
+    def work(job: tuple[str, Box]) -> None:
+        name, box = job
+        if not hasattr(thread, "buffers"):
+            thread.buffers = np.empty((2, _PAIR_BYTES), np.uint8)
+        pair = [
+            own.view(s.tensors[name].dtype.carrier)[: volume(box)]
+            for own, s in zip(thread.buffers, stores, strict=True)
+        ]
+        for store, bits in zip(stores, pair, strict=True):
+            store.read_into(name, box, bits.reshape(shape_of(box)))
+        visit(name, box, *pair)
+        progress.advance(pair[0].nbytes)
+
+    progress.begin("Comparing", sum(volume(box) * first.tensors[name].dtype.itemsize for name, box in boxes.items()))
+    jobs = ((name, box) for name in boxes for box in blocks(name))
+    run_reads(jobs, lambda job: [(first, *job), (second, *job)], work, threads)
+    for store, own in zip(stores, findings, strict=True):
+        rest = {name: name for name, info in store.tensors.items() if boxes.get(name) != whole(info.shape)}
+        look_through(RenamedStore(store, rest), own, Progress(), threads)
+
+
+def look_through(store: Store, findings: Findings, progress: Progress, threads: int | None) -> None:
+    """Read all of a store, for its NaN and Inf."""
+    watched = Watched(store, findings)
+    jobs = ((name, box) for name, info in store.tensors.items() for box in info.blocks())
+    run_reads(jobs, lambda job: [(store, *job)], lambda job: progress.advance(watched.read(*job).nbytes), threads)
 
 
 def compare_tensors(first: Store, second: Store, progress: Progress, threads: int | None = None) -> TensorsReport:
@@ -31,35 +81,34 @@ def compare_tensors(first: Store, second: Store, progress: Progress, threads: in
             differences[name] = f"only in the {'second' if ours is None else 'first'}"
         elif ours != theirs:
             differences[name] = f"{ours} against {theirs}"
-    comparable = [name for name in names if name not in differences]
     unequal: dict[str, tuple[int, float]] = {}
-    lock, thread = threading.Lock(), threading.local()
+    lock, findings = threading.Lock(), (Findings(), Findings())
 
-    def compare(job: tuple[str, Box]) -> None:
-        name, box = job
-        dtype = first.tensors[name].dtype
-        if not hasattr(thread, "buffers"):
-            thread.buffers = np.empty((2, BLOCK_BYTES), np.uint8)
-        blocks = thread.buffers.view(dtype.carrier)[:, : volume(box)]
-        for store, block in zip((first, second), blocks, strict=True):
-            store.read_into(name, box, block.reshape(shape_of(box)))
-        for start in range(0, volume(box), _STEP_ELEMENTS):
-            ours, theirs = blocks[:, start : start + _STEP_ELEMENTS]
-            if (changed := ours != theirs).any():
-                gap = _largest_gap(ours[changed], theirs[changed], dtype)
+    def compare(name: str, box: Box, ours: np.ndarray, theirs: np.ndarray) -> None:
+        dtype, is_equal = first.tensors[name].dtype, _are_equal(ours, theirs)
+        findings[0].add(name, kinds := not_finite_in(ours, dtype))
+        findings[1].add(name, kinds if is_equal else not_finite_in(theirs, dtype))
+        for start in () if is_equal else range(0, len(ours), _STEP_ELEMENTS):
+            one, two = ours[start : start + _STEP_ELEMENTS], theirs[start : start + _STEP_ELEMENTS]
+            if (changed := one != two).any():
+                gap = _largest_gap(one[changed], two[changed], dtype)
                 with lock:
                     count, largest = unequal.get(name, (0, 0.0))
                     unequal[name] = count + int(changed.sum()), float(np.maximum(largest, gap))
-        progress.advance(volume(box) * dtype.itemsize)
 
-    progress.begin("Comparing", sum(first.tensors[name].nbytes for name in comparable))
-    jobs = ((name, box) for name in comparable for box in first.tensors[name].blocks())
-    run_reads(jobs, lambda job: [(first, *job), (second, *job)], compare, threads)
+    boxes = {name: whole(first.tensors[name].shape) for name in names if name not in differences}
+    side_by_side(first, second, boxes, compare, findings, progress, threads)
     for name, (count, largest) in unequal.items():
         info = first.tensors[name]
         how = "bytes differ" if info.dtype.packed > 1 else f"values differ, by up to {largest:.3g}"
         differences[name] = f"{count:,} of {info.nbytes // info.dtype.itemsize:,} {how}"
-    return TensorsReport(not differences, len(names), {n: differences[n] for n in names if n in differences})
+    found = {side: own.by_tensor() for side, own in zip(("first", "second"), findings, strict=True)}
+    return TensorsReport(not differences, len(names), {n: differences[n] for n in names if n in differences}, found)
+
+
+def _are_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    wide = np.uint64 if ours.nbytes % 8 == 0 else ours.dtype
+    return bool(np.array_equal(ours.view(wide), theirs.view(wide)))
 
 
 def _largest_gap(ours: np.ndarray, theirs: np.ndarray, dtype: DType) -> float:

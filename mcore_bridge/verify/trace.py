@@ -2,8 +2,8 @@
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,18 @@ def round_weights(parameters: Iterable[torch.Tensor], dtype: str | None, offset:
         values = (parameter.double() - offset).float() if offset else parameter
         rounded = values.to(getattr(torch, str(dtype)))
         parameter.detach().copy_(rounded.float() + offset if offset else rounded)
+
+
+@contextmanager
+def collecting_only_the_new() -> Iterator[None]:
+    """Keep the collector from what exists by now. It would walk all of the libraries again after every layer."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def release_memory() -> None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,7 +33,18 @@ from mcore_bridge.storage.bucket_path import in_bucket
 from mcore_bridge.storage.mirror import link_or_copy, mirrored
 from mcore_bridge.verify.coverage import Choices
 from mcore_bridge.verify.streamed_transformers import layers_of, load_in_stages
-from mcore_bridge.verify.trace import EMBEDDING, LOGITS, Run, Subject, Trace, flatten, layer_name, record, round_weights
+from mcore_bridge.verify.trace import (
+    EMBEDDING,
+    LOGITS,
+    Run,
+    Subject,
+    Trace,
+    collecting_only_the_new,
+    flatten,
+    layer_name,
+    record,
+    round_weights,
+)
 
 _IS_4 = transformers.__version__.startswith("4.")
 
@@ -95,7 +106,7 @@ def trace_transformers(subject: Subject, run: Run) -> tuple[Trace, Choices]:
             record(trace, LOGITS, model.score)
         ids = torch.tensor([run.tokens], device=place)
         images = transformers_inputs(arch.tower, ids, run.images) if arch.tower and run.images else {}
-        with _watching_experts(layers) as choices:
+        with _watching_experts(layers) as choices, collecting_only_the_new() if in_stages else nullcontext():
             output = model(ids, use_cache=False, **images)
     trace.setdefault(LOGITS, flatten(output.logits))
     return trace, choices

@@ -1,5 +1,7 @@
 """FP8 and MXFP4, against transformers' own dequantisation."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -17,10 +19,13 @@ from mcore_bridge.checkpoints.checkpoint import Description
 from mcore_bridge.checkpoints.quantised import fp8_matrices
 from mcore_bridge.checkpoints.schemes import fp8, mxfp4
 from mcore_bridge.checkpoints.schemes.release import Release
+from mcore_bridge.formats.output import ALIGNMENT
 from mcore_bridge.live.loading import TensorStore, bits_of
 from mcore_bridge.lora.sites import Sites
-from mcore_bridge.mapping.dtypes import BFLOAT16
+from mcore_bridge.mapping.dtypes import BFLOAT16, E4M3
 from mcore_bridge.transforms.dequantise import Dequantised
+from mcore_bridge.transforms.floats import decode
+from mcore_bridge.transforms.fp8 import Fp8Target
 from tests.support.models import (
     FAMILY_VARIANTS,
     assert_same_bits,
@@ -274,3 +279,38 @@ def test_partial_blocks_get_a_warning(cli, tiny, tmp_path):
         flags = "--to_hf", "--quant_method", "fp8", "--json"
         result = cli.ok("convert", tiny("llama", intermediate_size=size), tmp_path / str(size), *flags).json
         assert any("partial" in warning for warning in result["warnings"]) == warns
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_fp8_reads_each_value_once_and_rounds_as_torch(cli, own, tmp_path, monkeypatch, dtype):
+    """The matrices are wide, so that blocks and segments cut through their bands."""
+    source = own("llama", dtype=dtype, num_hidden_layers=1, hidden_size=296, intermediate_size=20_003)
+    edit_tensors(source, lambda own: own["model.layers.0.mlp.down_proj.weight"].mul_(torch.logspace(-41, 1, 20_003)))
+    sizes, preadv = [], os.preadv
+    monkeypatch.setattr("mcore_bridge.formats.output.SEGMENT_BYTES", 32 * ALIGNMENT)
+    monkeypatch.setattr(os, "preadv", lambda *args: sizes.append(count := preadv(*args)) or count)
+    cli.ok("convert", source, tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
+    plain, written = read_tensors(source), read_tensors(tmp_path / "fp8")
+    assert sum(sizes) == sum(tensor.nbytes for tensor in plain.values()) and len(sizes) < 40
+    for key in (key for key in plain if key.endswith("_proj.weight")):
+        rows, columns = plain[key].shape
+        padded = torch.nn.functional.pad(plain[key].float(), (0, -columns % 128, 0, -rows % 128))
+        largest = padded.abs().unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).amax((1, 3))
+        scales = torch.where(largest / 448 > 0, largest / 448, 1)
+        each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+        codes = (plain[key].float() / each).clamp(-448, 448).to(torch.float8_e4m3fn)
+        assert torch.equal(written[f"{key}_scale_inv"], scales)
+        assert torch.equal(written[key].view(torch.uint8), codes.view(torch.uint8))
+
+
+def test_the_tables_of_fp8_codes_are_torchs_for_every_bfloat16():
+    """Each block holds its largest value, and the 8,191 values, in either sign, that lie next below it."""
+    peaks = torch.tensor([*range(0x3F80, 0x4000), *range(1, 0x7F80, 61), 0x7F7F])
+    below = (peaks[:, None] - torch.arange(128 * 64)).clamp_min(0).short().view(torch.bfloat16)
+    for blocks in torch.cat([below, -below], 1).view(-1, 128, 128).split(32):
+        store = Fp8Target(TensorStore({"w": blocks.flatten(0, 1)}), ["w"])
+        scales = blocks.float().abs().amax((1, 2), keepdim=True) / 448
+        codes = (blocks.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        assert (store.read("w") == codes.flatten(0, 1).numpy()).all()
+    every = torch.arange(256, dtype=torch.uint8)
+    assert str(decode(every.numpy(), E4M3).tolist()) == str(every.view(torch.float8_e4m3fn).float().tolist())

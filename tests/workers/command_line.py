@@ -33,7 +33,7 @@ def shares_are_even(source, out):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(file_writer, "_write_values", lambda *args: (written.append(args[1]), write(*args)))
         total = export(ExportArguments(model=source, output_dir=out)).bytes
-    share = sum(2 * file_writer.volume(values.box) for values in written)
+    share = sum(2 * values.elements for values in written)
     assert share == pytest.approx(total / dist.get_world_size(), rel=0.05)
 
 

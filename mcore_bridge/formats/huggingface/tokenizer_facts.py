@@ -52,6 +52,10 @@ class TokenizerFacts:
         return 1 + max((*self._vocabulary.values(), *self._added.values())) if self._vocabulary else None
 
     @property
+    def tokens(self) -> dict[int, str]:
+        return {id_: token for token, id_ in (self._vocabulary | self._added).items()}
+
+    @property
     def end_of_added(self) -> int:
         """One more than the highest id of an added token, which is known without parsing the vocabulary."""
         return 1 + max(self._added.values(), default=-1)

@@ -1,7 +1,7 @@
 """Lays out a Hugging Face model folder."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from mcore_bridge.formats import safetensors
 from mcore_bridge.formats.files import json_bytes
@@ -12,14 +12,18 @@ from mcore_bridge.mapping.store import TensorInfo, total_bytes
 
 
 def lay_out(
-    tensors: Mapping[str, TensorInfo], companions: Sequence[OutputFile], max_shard_size: int, writers: int = 1
+    tensors: Mapping[str, TensorInfo],
+    companions: Sequence[OutputFile],
+    max_shard_size: int,
+    writers: int = 1,
+    late: Container[str] = (),
 ) -> Output:
     groups = pack(((name, info.nbytes) for name, info in tensors.items()), max_shard_size, writers)
     shards = []
     weight_map: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         shard = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        shards.append(safetensors.lay_out(shard, {name: tensors[name] for name in names}))
+        shards.append(safetensors.lay_out(shard, {name: tensors[name] for name in names}, late=late))
         weight_map |= dict.fromkeys(names, shard)
     index = {
         "metadata": {

@@ -2,12 +2,16 @@
 
 import pickle
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+_NEW_OBJECT, _TUPLE_AND_REDUCE = pickle.EMPTY_TUPLE + pickle.NEWOBJ, pickle.TUPLE + pickle.REDUCE
 
 
-@dataclass(frozen=True, slots=True)
-class Global:
+class Global(NamedTuple):
     module: str
     name: str
 
@@ -42,22 +46,23 @@ class _Emitter:
         self._references: dict[str | Global, bytes] = {}
 
     def emit(self, value: Any) -> None:
-        kind = type(value)
-        if kind is int:
-            self._integer(value)
-        elif kind is str or kind is Global:
-            self._shared(value)
+        """An index has millions of values, so the most frequent kinds come first and make few calls."""
+        kind, out = type(value), self.out
+        if kind is Call:
+            out += self._references.get(value.function) or self._first_use(value.function)
+            self._items(pickle.MARK, value.args, _TUPLE_AND_REDUCE)
+        elif kind is Instance:
+            out += self._references.get(value.cls) or self._first_use(value.cls)
+            out += _NEW_OBJECT
+            if value.state is not None:
+                self.emit(value.state)
+                out += pickle.BUILD
+        elif kind is dict:
+            self._items(pickle.EMPTY_DICT + pickle.MARK, chain.from_iterable(value.items()), pickle.SETITEMS)
         elif kind is tuple:
             self._items(pickle.MARK, value, pickle.TUPLE)
-        elif kind is Call:
-            self._items(b"", (value.function, value.args), pickle.REDUCE)
-        elif kind is Instance:
-            self._items(b"", (value.cls,), pickle.EMPTY_TUPLE + pickle.NEWOBJ)
-            if value.state is not None:
-                self._items(b"", (value.state,), pickle.BUILD)
-        elif kind is dict:
-            pairs = [item for pair in value.items() for item in pair]
-            self._items(pickle.EMPTY_DICT + pickle.MARK, pairs, pickle.SETITEMS)
+        elif kind is int or kind is str or kind is Global:
+            self._items(b"", (value,), b"")
         elif kind is list:
             self._items(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS)
         elif kind is Persistent:
@@ -69,28 +74,32 @@ class _Emitter:
         else:
             raise TypeError(f"cannot pickle a {kind.__name__}")
 
-    def _items(self, opening: bytes, items: Any, closing: bytes) -> None:
-        self.out += opening
+    def _items(self, opening: bytes, items: Iterable[Any], closing: bytes) -> None:
+        out, references = self.out, self._references
+        out += opening
         for item in items:
-            self.emit(item)
-        self.out += closing
+            if (kind := type(item)) is int:
+                out += _integer(item)
+            elif kind is str or kind is Global:
+                out += references.get(item) or self._first_use(item)
+            else:
+                self.emit(item)
+        out += closing
 
-    def _integer(self, value: int) -> None:
-        if 0 <= value < 256:
-            self.out += pickle.BININT1 + bytes((value,))
-        else:
-            length = value.bit_length() // 8 + 1
-            self.out += pickle.LONG1 + bytes((length,)) + value.to_bytes(length, "little", signed=True)
-
-    def _shared(self, value: str | Global) -> None:
-        if reference := self._references.get(value):
-            self.out += reference
-            return
+    def _first_use(self, value: str | Global) -> bytes:
+        """It is also put into the memo, from which every later use takes it."""
         if isinstance(value, Global):
-            self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+            spelled = pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
         else:
-            text = value.encode()
-            self.out += pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+            spelled = pickle.BINUNICODE + struct.pack("<I", len(text := value.encode())) + text
         slot = struct.pack("<I", len(self._references))
-        self.out += pickle.LONG_BINPUT + slot
         self._references[value] = pickle.LONG_BINGET + slot
+        return spelled + pickle.LONG_BINPUT + slot
+
+
+@lru_cache(maxsize=1024)
+def _integer(value: int) -> bytes:
+    if 0 <= value < 256:
+        return pickle.BININT1 + bytes((value,))
+    length = value.bit_length() // 8 + 1
+    return pickle.LONG1 + bytes((length,)) + value.to_bytes(length, "little", signed=True)

@@ -86,11 +86,11 @@ class _Machine:
         while True:
             code = data[at]
             at += 1
-            if code == 0x94:  # MEMOIZE
-                memo[len(memo)] = stack[-1]
-            elif code == 0x6A:  # LONG_BINGET
+            if code == 0x6A:  # LONG_BINGET
                 push(memo[_U32(data, at)[0]])
                 at += 4
+            elif code == 0x94:  # MEMOIZE
+                memo[len(memo)] = stack[-1]
             elif code == 0x68:  # BINGET
                 push(memo[data[at]])
                 at += 1
@@ -130,6 +130,12 @@ class _Machine:
             elif code == 0x4A:  # BININT
                 push(_I32(data, at)[0])
                 at += 4
+            elif code == 0x8A and at + data[at] < len(data):  # LONG1
+                at += 1 + (length := data[at])
+                push(int.from_bytes(data[at - length : at], "little", signed=True))
+            elif code == 0x58 and (end := at + 4 + _U32(data, at)[0]) <= len(data):  # BINUNICODE
+                push(data[at + 4 : end].decode("utf-8", "surrogatepass"))
+                at = end
             elif code == 0x72:  # LONG_BINPUT
                 memo[_U32(data, at)[0]] = stack[-1]
                 at += 4

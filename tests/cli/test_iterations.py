@@ -1,0 +1,141 @@
+"""`--iteration`, on runs that are finished and on runs that are being written."""
+
+import os
+import shutil
+
+import pytest
+
+from mcore_bridge.transfer.staging import Staging
+from tests.support.adapters import ATTENTION, peft_logits, save_adapter
+from tests.support.faults import contents
+from tests.support.models import assert_close, assert_same_bits, edit_tensors, logits_of
+from tests.support.runs import put, save_config, save_megatron, save_tokenizer, save_zero
+
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+@pytest.fixture
+def at(tiny, tmp_path):
+    """`at(step)` is the model as it is then."""
+
+    def get(step):
+        if not (folder := tmp_path / f"models/{step}").exists():
+            edit_tensors(shutil.copytree(tiny("llama"), folder), lambda own: own["model.norm.weight"].add_(step))
+        return folder
+
+    return get
+
+
+def of_megatron(run, step, model):
+    """Each gives the save's name, and its files in the order in which the trainer writes them."""
+    files = contents(save_megatron(run / f"iter_{step:07d}", model, args={}))
+    order = sorted(files, key=lambda name: name in (".metadata", "metadata.json"))
+    return f"iter_{step:07d}", [
+        *(f"iter_{step:07d}/{name}" for name in order),
+        put(run, {TRACKER: str(step)}) and TRACKER,
+    ]
+
+
+def of_the_trainer(run, step, model):
+    save = save_tokenizer(shutil.copytree(model, run / f"checkpoint-{step}"))
+    names = [*sorted(contents(save)), put(save, {"trainer_state.json": "{}"}) and "trainer_state.json"]
+    return save.name, [f"{save.name}/{name}" for name in names]
+
+
+def of_deepspeed(run, step, model):
+    save = save_zero(run / f"global_step{step}", model)
+    return save.name, [*(f"{save.name}/{name}" for name in contents(save)), "latest"]
+
+
+@pytest.mark.parametrize("trainer", [of_megatron, of_the_trainer, of_deepspeed])
+def test_beside_a_run_that_is_being_written(cli, at, tmp_path, trainer):
+    """The command runs in the middle and at the end of every file that the trainer writes."""
+    run, served, done = tmp_path / "run", tmp_path / "run-hf", []
+    run.mkdir()
+
+    def follow():
+        before = contents(run)
+        report = cli.ok("convert", run, "--iteration", "all", "--model", at(0), "--torch_dtype", "bf16", "--json").json
+        assert contents(run) == before
+        return [os.path.basename(result["output_dir"]) for result in report["converted"]]
+
+    assert follow() == []
+    for step in (9, 10):
+        name, files = trainer(tmp_path / "drafts", step, at(step))
+        for file in files:
+            data = (tmp_path / "drafts" / file).read_bytes()
+            (run / file).parent.mkdir(exist_ok=True)
+            if file != files[-1]:
+                (run / file).write_bytes(data[: len(data) // 2])
+                assert follow() == []
+            (run / file).write_bytes(data)
+            assert follow() == ([name] if file == files[-1] else [])
+        assert_same_bits(served / name, at(step))
+        done.append(name)
+    assert follow() == [] and sorted(os.listdir(served)) == sorted(done)
+
+
+@pytest.fixture
+def run(at, tmp_path):
+    for step in (10, 20, 30):
+        of_megatron(tmp_path / "run/checkpoints", step, at(step))
+    save_config(tmp_path / "run/checkpoints", at(0))
+    return tmp_path / "run"
+
+
+def test_one_save_is_picked(cli, run, at, tmp_path):
+    assert cli.ok("convert", run, "--iteration", 20, "--json").json["output_dir"] == f"{run}-iter_0000020-hf"
+    assert_same_bits(tmp_path / "run-iter_0000020-hf", at(20))
+    cli.ok("export", "--mcore_model", run, "--iteration", 10, "--output_dir", tmp_path / "ten", "--to_mcore", "true")
+    cli.ok("verify", run, tmp_path / "run-iter_0000020-hf", "--iteration", 20)
+    assert cli.ok("diff", at(10), run, "--iteration", 10, "--json").json["moved"] == 0
+    assert cli.ok("inspect", run, "--iteration", 10, "--json").json["path"].endswith("iter_0000010")
+    cli.refuses("convert", run, "--iteration", 25, saying="It has 30, 20, 10.")
+    cli.refuses("convert", run, "--iteration", "last", saying="`all`")
+    for step in (10, "all"):
+        cli.refuses("convert", at(0), "--iteration", step, saying="has none")
+        cli.refuses("convert", tmp_path / "none", "--iteration", step, saying="does not exist")
+
+
+def test_a_run_of_adapters_is_merged_save_by_save(cli, tiny, tmp_path):
+    for step in (1, 2):
+        save = save_adapter(tmp_path / f"lora/checkpoint-{step}", tiny("llama"), seed=step, target_modules=ATTENTION)
+        put(save, {"trainer_state.json": "{}"})
+    for number, words in enumerate(([tmp_path / "lora"], [tiny("llama"), "--adapters", tmp_path / "lora"])):
+        cli.ok("convert", *words, "--output_dir", tmp_path / str(number), "--iteration", "all", "--torch_dtype", "fp32")
+        expected = peft_logits(tiny("llama"), tmp_path / "lora/checkpoint-1")
+        assert_close(logits_of(tmp_path / f"{number}/checkpoint-1"), expected)
+
+
+def test_outputs_never_land_inside_the_run(cli, run, at, tmp_path):
+    (tmp_path / "link").symlink_to(run / "checkpoints")
+    for output in (run, run / "hf", tmp_path / "link/hf"):
+        cli.refuses("convert", run, output, "--iteration", "all", saying="inside the run")
+    cli.refuses("convert", run, at(0), "--iteration", "all", "--exist_ok", saying="holds a model")
+
+
+def test_a_damaged_a_busy_and_a_rewritten_save(cli, run, at, tmp_path):
+    out, words = tmp_path / "out", ("convert", run, tmp_path / "out", "--iteration", "all")
+    os.truncate(run / "checkpoints/iter_0000010/__0_0.distcp", 100)
+    (rival := Staging(out / "iter_0000020", inside=False)).lock()
+    outcome = cli(*words, "--json")
+    rival.release()
+    assert outcome.code == 2 and "truncated" in outcome.json["failed"]["iter_0000010"]
+    assert outcome.json["passed_over"] == {"iter_0000020": "another run is converting it"}
+    assert_same_bits(out / "iter_0000030", at(30))
+    for name in ("iter_0000010", "iter_0000030"):
+        shutil.rmtree(run / "checkpoints" / name)
+    of_megatron(run / "checkpoints", 30, at(31))
+    assert "Passed over iter_0000030: it is newer than its output" in cli.ok(*words).out
+    assert "Converted 1 of the 2 saves" in cli.ok(*words, "--exist_ok").out
+    assert_same_bits(out / "iter_0000030", at(31)), assert_same_bits(out / "iter_0000020", at(20))
+
+
+@pytest.mark.slow
+def test_the_weekly_work_in_a_bucket(cli, run, at, bucket):
+    words = "convert", bucket.upload(run, "run"), "--iteration", "all"
+    assert "Converted 3 of the 3" in cli.ok(*words).out and "3 had an output already" in cli.ok(*words).out
+    cli.ok(
+        "average", bucket / "run-hf/iter_0000020", bucket / "run/checkpoints/iter_0000020", "--output_dir", bucket / "m"
+    )
+    assert cli.ok("diff", bucket / "m", at(20), "--json", "--report", bucket / "pages/diff.html").json["moved"] == 0

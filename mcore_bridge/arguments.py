@@ -155,6 +155,7 @@ class ExportArguments:
     def __post_init__(self) -> None:
         self._normalise()
         self.to_hf, self.optimizer_state = self.to_hf or self.to_deepspeed, self.optimizer_state or self.to_deepspeed
+        self.to_hf = self.to_hf or bool(self.quant_method and not self.to_mcore)
         if self.mcore_model and self.checkpoint:
             raise BridgeError("Both mcore_model and checkpoint are given. Choose one source.")
         self._origins = origins = Origins(

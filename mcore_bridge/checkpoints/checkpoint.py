@@ -181,7 +181,10 @@ class Account:
     def __add__(self, other: "Account") -> "Account":
         reasons = dict.fromkeys([*self.skipped, *other.skipped])
         skipped = {why: [*dict.fromkeys(self.skipped.get(why, []) + other.skipped.get(why, []))] for why in reasons}
-        return Account(skipped, self.notes + other.notes, self.warnings + other.warnings)
+        notes, warnings = (
+            list(dict.fromkeys(own)) for own in (self.notes + other.notes, self.warnings + other.warnings)
+        )
+        return Account(skipped, notes, warnings)
 
     def skip(self, store: Store, names: Iterable[str], reason: str) -> Store:
         """The store without these tensors."""

@@ -118,6 +118,10 @@ def why_unreadable(folder: Path) -> str | None:
     return next((f"{path} {text}" for path, text in found), None)
 
 
+def is_name_of_a_save(name: str) -> bool:
+    return any((match := re.fullmatch(level.name, name)) and match.groups() for level in LEVELS)
+
+
 def is_critic(weights: Path) -> bool:
     return weights.name == "dist_ckpt" and "critic" in (weights.parent.name, weights.parent.parent.name)
 

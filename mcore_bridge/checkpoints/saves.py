@@ -28,11 +28,11 @@ def saves_of(run: Path) -> list[Save]:
     return sorted(_saves_in(run, _DEPTH), key=lambda save: save.step) if run.is_dir() else []
 
 
-def save_at(run: Path, step: int) -> Path:
+def save_at(run: Path, step: int) -> Save:
     saves = saves_of(run)
-    found = [save.path for save in saves if save.step == step]
+    found = [save for save in saves if save.step == step]
     if len(found) > 1:
-        raise BridgeError(f"{run} has several saves of step {step}: {some_of(p.name for p in found)}. Name one.")
+        raise BridgeError(f"{run} has several saves of step {step}: {some_of(s.path.name for s in found)}. Name one.")
     if not found:
         steps = some_of(dict.fromkeys(str(save.step) for save in reversed(saves)), 20)
         raise BridgeError(f"{run} has no save of step {step}. It has {steps}.")

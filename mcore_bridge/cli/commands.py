@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 
 from mcore_bridge.arguments import ExportArguments
 from mcore_bridge.checkpoints import huggingface, megatron
@@ -14,6 +14,7 @@ from mcore_bridge.cli.pairs import format_of, open_options
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.cli.unify import run as run_unify
 from mcore_bridge.conversion import ExportResult, run_export
+from mcore_bridge.conversion.followed import Followed
 from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.errors import BridgeError
@@ -41,23 +42,26 @@ def average(flags: Namespace, ranks: Ranks) -> int:
 
 
 def _conversion(flags: Namespace, ranks: Ranks, request_of: Callable[[Namespace], Request]) -> int:
-    def run(flags: Namespace) -> ExportResult:
+    def run(flags: Namespace, followed: Followed | None = None) -> ExportResult:
         def request() -> Request:
             with Ledger().recording():  # so that what telling the source's format has parsed is not parsed again
-                return request_of(flags)
+                return replace(request_of(flags), followed=followed)
 
         with show_progress() as progress, redirect_stdout(sys.stderr):
             earlier_peak = peak_bytes()
             return run_export(ranks.on_all(request), progress, ranks, earlier_peak)
 
-    if "iteration" in flags:
+    if "iteration" not in flags:
+        result = run(flags)
+    else:
         from mcore_bridge.cli import iterations
 
         named = ranks.on_all(lambda: iterations.Run.named_in(flags))
         if flags.iteration == iterations.ALL:
             return iterations.follow(named, ranks, run)
-        flags = ranks.on_all(named.flags_for_one)
-    result = run(flags)
+        save, output = ranks.first(named.one_save)
+        result = run(named.flags_for(save.path, output))
+        result.warnings += [f"{save.path} was converted, though {save.unfinished}."] if save.unfinished else []
     return render.finish(flags.json, result.passed, asdict(result), render.export_lines(result))
 
 

@@ -8,7 +8,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from mcore_bridge.checkpoints.checkpoint import Checkpoint
+from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description
+from mcore_bridge.checkpoints.transformers4 import with_older_spellings
 from mcore_bridge.cli import render
 from mcore_bridge.cli.iterations import pick_saves
 from mcore_bridge.cli.pairs import differing_settings, open_pair, tensors_to_compare
@@ -24,7 +25,6 @@ from mcore_bridge.verify.heat_map import write_heat_map
 from mcore_bridge.verify.preflight import require_place_for_report
 
 _LISTED, _VALUE_WIDTH = 20, 60
-_ABSENT = "<absent>"
 # These tell which program wrote a config, and from where.
 _NO_SETTINGS = ("transformers_version", "_name_or_path")
 
@@ -107,19 +107,26 @@ def _differing_keys(first: Checkpoint, second: Checkpoint) -> dict[str, dict[str
     """Every key in which the two config.json differ, whether or not that changes what they compute."""
     if not (first.known_description and second.known_description):
         return {}
-    ours, theirs = (dict(_leaves(side.description.config)) for side in (first, second))
-    pairs = {key: (ours.get(key, _ABSENT), theirs.get(key, _ABSENT)) for key in sorted(ours | theirs)}
+    ours, theirs = (dict(_leaves(_in_all_spellings(side.description))) for side in (first, second))
+    pairs = {key: (ours.get(key), theirs.get(key)) for key in sorted(ours | theirs)}
     return {key: {"first": one, "second": two} for key, (one, two) in pairs.items() if one != two}
+
+
+def _in_all_spellings(description: Description) -> dict[str, Any]:
+    """A conversion adds transformers 4's keys to a config, which is no difference."""
+    return (
+        with_older_spellings(description.config, description.model) if description.is_supported else description.config
+    )
 
 
 def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, Mapping) and value:
             yield from _leaves(value, f"{prefix}{key}.")
-        elif key not in _NO_SETTINGS:
+        elif key not in _NO_SETTINGS and value is not None:
             yield prefix + key, value
 
 
 def _shown(value: Any) -> str:
-    text = "none given" if value == _ABSENT else json.dumps(value, ensure_ascii=False)
+    text = "none given" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _VALUE_WIDTH else f"{text[:_VALUE_WIDTH]}..."

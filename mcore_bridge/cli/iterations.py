@@ -6,10 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mcore_bridge.checkpoints.layouts import is_name_of_a_save
 from mcore_bridge.checkpoints.saves import Save, save_at, saves_of
 from mcore_bridge.checkpoints.sources import is_save
 from mcore_bridge.cli import failures, render
 from mcore_bridge.conversion import ExportResult
+from mcore_bridge.conversion.followed import Followed
+from mcore_bridge.conversion.resolve import NOT_SHAPING
 from mcore_bridge.errors import BridgeError, OutputBusy
 from mcore_bridge.formats import contents
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
@@ -18,11 +21,13 @@ from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.formats.paths import absolute
 from mcore_bridge.storage.bucket_path import afresh
 from mcore_bridge.transfer.ranks import Ranks
-from mcore_bridge.transfer.sink import is_sealed, is_unfinished
+from mcore_bridge.transfer.sink import STAGING, is_sealed, is_unfinished
+from mcore_bridge.transfer.staging import Staging
 
 ALL = "all"
 # The flags that may name the run, in the order in which they are taken for it.
 _SOURCES = ("source", "adapters", "mcore_adapter", "mcore_model", "checkpoint", "model")
+_NOT_SHAPING = ("command", "json", "iteration", "output", "to_hf", *NOT_SHAPING)
 
 
 def pick_saves(flags: Namespace, *names: str) -> None:
@@ -33,7 +38,7 @@ def pick_saves(flags: Namespace, *names: str) -> None:
     runs = {name: absolute(value) for name, value in given.items() if _has_saves(value)}
     if not runs:
         raise _no_run(next(iter(given.values())))
-    vars(flags).update({name: str(save_at(run, step)) for name, run in runs.items()})
+    vars(flags).update({name: str(save_at(run, step).path) for name, run in runs.items()})
 
 
 class Run(NamedTuple):
@@ -82,9 +87,23 @@ class Run(NamedTuple):
         vars(flags).setdefault("to_hf", not self.to_mcore)
         return flags
 
-    def flags_for_one(self) -> Namespace:
+    def one_save(self) -> tuple[Save, Path]:
+        """The save that --iteration names, and its output."""
         save = save_at(self.path, self.flags.iteration)
-        return self.flags_for(save, self.output or self.beside(save.name))
+        return save, self.outside(self.output or self.beside(save.path.name))
+
+    def outside(self, output: Path) -> Path:
+        if self.path.resolve() in (output.resolve(), *output.resolve().parents):
+            raise BridgeError(
+                f"{output} lies inside the run {self.path}, whose trainer could take an output for a save, or delete "
+                "it. Choose a folder outside it."
+            )
+        return output
+
+    def followed(self, save: Path) -> Followed:
+        apart = (self.flag, *_NOT_SHAPING)
+        shaping = {name: value for name, value in vars(self.flags).items() if name not in apart and value is not False}
+        return Followed(afresh(save), dict(sorted(shaping.items())))
 
 
 def _has_saves(name: str) -> bool:
@@ -100,7 +119,7 @@ def _no_run(name: str) -> BridgeError:
     )
 
 
-def follow(run: Run, ranks: Ranks, convert: Callable[[Namespace], ExportResult]) -> int:
+def follow(run: Run, ranks: Ranks, convert: Callable[[Namespace, Followed], ExportResult]) -> int:
     """Convert each finished save into a folder of its name. One that fails does not hold the later ones up."""
     home, saves = ranks.first(lambda: (_home_of_outputs(run), saves_of(afresh(run.path))))
     results: list[ExportResult] = []
@@ -113,7 +132,7 @@ def follow(run: Run, ranks: Ranks, convert: Callable[[Namespace], ExportResult])
             if reason := ranks.first(lambda s=save, o=output: _reason_to_pass(s, o, run)):  # type: ignore[misc]
                 passed_over[name] = reason
                 continue
-            results.append(result := convert(run.flags_for(save.path, output)))
+            results.append(result := convert(run.flags_for(save.path, output), run.followed(save.path)))
             codes.append(int(not result.passed))
             if not run.flags.json:
                 render.show(render.export_lines(result))
@@ -125,9 +144,10 @@ def follow(run: Run, ranks: Ranks, convert: Callable[[Namespace], ExportResult])
             else:
                 failed[name] = str(error)
                 codes.append(failures.report(error, False, f" in {name}"))
+    notes = [] if getattr(run.flags, "dry_run", False) else ranks.first(lambda: _drop_orphans(home, run))
     report: dict[str, Any] = {"output_dir": str(home), "converted": list(map(asdict, results))}
-    report |= {"passed_over": passed_over, "failed": failed}
-    render.finish(run.flags.json, not any(codes), report, _lines(run, results, passed_over, failed))
+    report |= {"passed_over": passed_over, "failed": failed, "notes": notes}
+    render.finish(run.flags.json, not any(codes), report, [*notes, *_lines(run, results, passed_over, failed)])
     return max(codes)
 
 
@@ -135,12 +155,7 @@ def _home_of_outputs(run: Run) -> Path:
     for flag in ("report", "push_to_hub"):
         if flag in run.flags:
             raise BridgeError(f"--{flag} is for one output, and --iteration all makes many. Name one iteration.")
-    home = run.output or run.beside()
-    if run.path.resolve() in (home.resolve(), *home.resolve().parents):
-        raise BridgeError(
-            f"{home} lies inside the run {run.path}, whose trainer could take the outputs for saves, or delete "
-            "them. Choose a folder outside it."
-        )
+    home = run.outside(run.output or run.beside())
     names = [path.name for path in home.iterdir()] if home.is_dir() else []
     if any(kind.files_in(names) for kind in contents.KINDS) or MANIFEST in names:
         raise BridgeError(
@@ -157,20 +172,29 @@ def _reason_to_pass(save: Save, output: Path, run: Run) -> str | None:
         return save.unfinished
     if not _is_done(output := afresh(output)):
         return None
-    if _last_written(afresh(save.path)) <= (output / MANIFEST).stat().st_mtime:
+    if (doubt := run.followed(save.path).doubt_about(output)) is None:
         return _DONE
-    # A run that was resumed from an earlier save writes the later ones again.
-    return None if getattr(run.flags, "exist_ok", False) else "it is newer than its output, which --exist_ok replaces"
+    if doubt.is_ours and getattr(run.flags, "exist_ok", False):
+        return None
+    if doubt.is_error:
+        raise BridgeError(doubt.reason)
+    return doubt.reason
 
 
 def _is_done(output: Path) -> bool:
     return (output / MANIFEST).exists() and not is_sealed(output) and not is_unfinished(output)
 
 
-def _last_written(save: Path) -> float:
-    """By its largest file, since notes and scores may be added to a save later."""
-    files = (path for path in save.rglob("*") if path.is_file()) if save.is_dir() else [save]
-    return max(((path.stat().st_size, path.stat().st_mtime) for path in files), default=(0, 0.0))[1]
+def _drop_orphans(home: Path, run: Run) -> list[str]:
+    """Remove the unfinished outputs of saves that the trainer has deleted, which no start would ever finish."""
+    home, names, notes = afresh(home), {save.path.name for save in saves_of(afresh(run.path))}, []
+    for hidden in home.glob(f".*{STAGING}"):
+        name = hidden.name[1:].removesuffix(STAGING)
+        if is_name_of_a_save(name) and name not in names and Staging(home / name, inside=False).abandon():
+            notes.append(f"Removed the unfinished output of {name}, which the trainer has deleted.")
+    for output in (path for path in home.glob("*/") if path.name not in names and is_unfinished(path)):
+        notes.append(f"{output} is unfinished, and the trainer has deleted its save. Delete it.")
+    return notes
 
 
 def _excuse(save: Save, output: Path, error: Exception) -> str | None:

@@ -18,7 +18,11 @@ _ONE_ARCHITECTURE = "Only models of one architecture can be averaged."
 
 
 def averaged(
-    models: Sequence[Checkpoint], stored: Sequence[Store], weights: Sequence[float], dtype: DType | None
+    models: Sequence[Checkpoint],
+    names: Sequence[object],
+    stored: Sequence[Store],
+    weights: Sequence[float],
+    dtype: DType | None,
 ) -> Checkpoint:
     """The first model, with the mean of all as its weights. `stored` are theirs before any adapter was merged."""
     first = models[0]
@@ -26,7 +30,7 @@ def averaged(
         _require_one_architecture(first, other)
     account = sum((model.account for model in models), Account())
     account.warnings += (warning for other in models[1:] for warning in _tokenizer_warnings(first, other))
-    shares = (f"{model.path} ({weight / sum(weights):.4g})" for model, weight in zip(models, weights, strict=True))
+    shares = (f"{name} ({weight / sum(weights):.4g})" for name, weight in zip(names, weights, strict=True))
     account.notes.append(f"Averaged {some_of(shares, 12)}. The config and the tokenizer are those of the first.")
     wanted = cast_tensors(_common_tensors(models, stored, dtype), dtype, never_rounded(first.model.rules))
     terms = [Term(model.all_tensors, weight, str(model.path)) for model, weight in zip(models, weights, strict=True)]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from mcore_bridge.architecture.dialects import require_runnable
 from mcore_bridge.checkpoints import args_file, huggingface, megatron
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.checkpoints.layouts import record_folders
+from mcore_bridge.checkpoints.layouts import is_name_of_a_save, record_folders
 from mcore_bridge.checkpoints.left_out import account_for_files
 from mcore_bridge.checkpoints.transformers4 import with_older_tokenizer
 from mcore_bridge.conversion.inputs import Inputs
@@ -41,8 +42,18 @@ class Plan:
 
 def make_plan(request: Request, inputs: Inputs, source: Checkpoint, writers: int) -> Plan:
     _require_possible(request, inputs, writers)
+    source.account.warnings += _mistakable(request.folder, source)
     plan = _plan_adapter(request, inputs) if inputs.adapter_alone else _plan_model(request, inputs, source, writers)
     return replace(plan, left_out=_account_for_files(inputs, plan))
+
+
+def _mistakable(output: Path, source: Checkpoint) -> list[str]:
+    """A warning, if the output would stand among the saves of its source's run. `-merged` is ms-swift's own name."""
+    places = (source.path, *source.path.parents)
+    in_run = any(place.parent == output.parent and is_name_of_a_save(place.name) for place in places)
+    if in_run and is_name_of_a_save(output.name) and not output.name.endswith("-merged"):
+        return [f"{output} is named like a save of the run that it lies in, and may be taken for one. Rename it."]
+    return []
 
 
 def _plan_model(request: Request, inputs: Inputs, source: Checkpoint, writers: int) -> Plan:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from mcore_bridge.architecture.definition import Dialect
 from mcore_bridge.architecture.parallel import Parallel
 from mcore_bridge.checkpoints.checkpoint import OpenOptions
+from mcore_bridge.conversion.followed import Followed
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.mapping.dtypes import DType
 
@@ -80,6 +81,7 @@ class Request:
     shaping: Mapping[str, Any]  # every setting that decides which bytes are written
     ledger: Ledger  # the files that were read, beginning with those that resolving took
     averaged: Sequence[tuple[Reading, float]] = ()  # each source and its weight, of which `reading` is the first
+    followed: Followed | None = None
 
     @property
     def needs_model(self) -> bool:

@@ -15,7 +15,10 @@ from mcore_bridge.mapping.dtypes import DTYPES
 from mcore_bridge.sizes import parse_size
 
 # Every other setting is taken to change the bytes that are written, so a new one cannot resume onto other bytes.
-_NOT_SHAPING = ("output_dir", "exist_ok", "push_to_hub", "dry_run", "threads", "max_memory")
+NOT_SHAPING = (
+    *("output_dir", "exist_ok", "push_to_hub", "dry_run", "threads", "max_memory"),
+    *(option.name for option in fields(ExportArguments) if option.metadata["group"] == CHECK),
+)
 
 
 def resolve(args: ExportArguments) -> Request:
@@ -103,6 +106,6 @@ def _writing(args: ExportArguments, origins: Origins, folder: Path) -> Writing:
 
 def _shaping(args: ExportArguments, origins: Origins) -> dict[str, Any]:
     """A setting that was given may win where the same one, inherited, would not."""
-    names = (f.name for f in fields(args) if f.name not in _NOT_SHAPING and f.metadata["group"] != CHECK)
+    names = (f.name for f in fields(args) if f.name not in NOT_SHAPING)
     settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     return settings | {"given": [*origins.given, *(["model"] if origins.named_model else [])]}

@@ -109,6 +109,8 @@ def _delivery(request: Request, plan: Plan, progress: Progress, ranks: Ranks) ->
     }
     if commits := commits_of(request.ledger.stamps):
         provenance["commits"] = commits
+    if request.followed:
+        provenance["followed"] = request.followed.record(request.ledger)
     resumes = not request.writing.via_model
     by_saver = request.writing.via_model and plan.layout is not None
     return Delivery(request.folder, provenance, request.ledger, request.exist_ok, ranks, progress, resumes, by_saver)

@@ -28,8 +28,9 @@ def transform(request: Request, inputs: Inputs, findings: Findings) -> Checkpoin
 
         each = [inputs, *(open_inputs(replace(request, reading=reading)) for reading, _ in request.averaged[1:])]
         models = [_as_trained(own, FLOAT32, must_fit=True) for own in each]
+        names = [(own.reading.adapters or [str(model.path)])[-1] for own, model in zip(each, models, strict=True)]
         weights = [weight for _, weight in request.averaged]
-        source = averaged(models, [own.base.all_tensors for own in each], weights, writing.dtype)
+        source = averaged(models, names, [own.base.all_tensors for own in each], weights, writing.dtype)
     else:
         must_fit = bool(inputs.adapters or writing.text_only or not TARGETS[writing.target].applies_rules)
         source = _as_trained(inputs, writing.dtype, must_fit)

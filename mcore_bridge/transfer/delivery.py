@@ -119,7 +119,7 @@ class Delivery:
         resumable = self.resumes and self.inputs is not None
         # Bad input would fail again in the same place, so its leftovers are of no use.
         if not self.ranks.rank and (isinstance(error, BridgeError) or not resumable or not self.sink.holds_work()):
-            with suppress(StorageError):  # The first error tells more, and the next run tidies up.
+            with suppress(StorageError, OSError):  # The first error tells more, and the next run tidies up.
                 self.sink.remove()
         if isinstance(error, FileNotFoundError) and str(error.filename).startswith(str(self.sink.folder)):
             raise BridgeError(

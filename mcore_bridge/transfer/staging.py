@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mcore_bridge.errors import BridgeError
+from mcore_bridge.errors import BridgeError, OutputBusy
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.storage.bucket_path import in_bucket
 from mcore_bridge.storage.mounts import sync, wait_until_visible
@@ -190,6 +190,16 @@ class Staging(Sink):
         with suppress(OSError):  # Not every mount can.
             return path.rename(self.folder / f"{uuid.uuid4().hex}.gone")
         return path
+
+    def abandon(self) -> bool:
+        """Remove whatever an earlier run has left, unless that one still lives or has finished its files."""
+        with suppress(OutputBusy):
+            self._take_lock()
+            if not (self.folder / SEALED).exists():
+                self._discard()
+                return True
+        self.release()
+        return False
 
     def leave(self) -> None:
         """Give the lock up, and remove the folder if that was all that it held."""

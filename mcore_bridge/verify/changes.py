@@ -104,8 +104,9 @@ def measure_changes(first: Store, second: Store, progress: Progress, threads: in
             changes.tensors[name].add(sums)
 
     side_by_side(first, second, boxes, measure, changes.not_finite, progress, threads)
-    ranked = sorted(changes.tensors.items(), key=lambda item: (-item[1].relative_norm, -item[1].changed))
-    changes.tensors = dict(ranked)
+    spoilt = changes.not_finite[0].by_tensor().keys() ^ changes.not_finite[1].by_tensor().keys()
+    order = {name: (name in spoilt, sums.relative_norm, sums.changed) for name, sums in changes.tensors.items()}
+    changes.tensors = {name: changes.tensors[name] for name in sorted(order, key=order.__getitem__, reverse=True)}
     return changes
 
 

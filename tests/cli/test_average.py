@@ -58,7 +58,7 @@ def test_it_is_summed_in_float32_and_rounded_once(cli, models, tmp_path, weights
 
 def test_adapters_are_merged_without_rounding_first(cli, tiny, tmp_path):
     adapters = [save_adapter(tmp_path / str(n), tiny("llama"), seed=n, target_modules=ATTENTION) for n in range(2)]
-    cli.ok("average", *adapters, "--output_dir", tmp_path / "mean")
+    assert f"{adapters[1]} (0.5)" in cli.ok("average", *adapters, "--output_dir", tmp_path / "mean").out
     merged = [with_adapter(tiny("llama"), adapter).merge_and_unload().state_dict() for adapter in adapters]
     expected, actual = mean_of(merged, [1, 1], torch.bfloat16), read_tensors(tmp_path / "mean")
     # A product's last place depends on the order of its sum, which may tip a rare value.

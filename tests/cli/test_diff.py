@@ -36,6 +36,7 @@ def test_each_figure_is_torchs(cli, tiny, own, tmp_path, flags):
     edit_tensors(tuned, train)
     cli.ok("convert", tuned, tmp_path / "saved", *flags)
     report, old, new = cli.ok("diff", base, tmp_path / "saved", "--json").json, read_tensors(base), read_tensors(tuned)
+    assert set(report["config_keys"]) <= {"dtype", "torch_dtype"}
     assert report["tensors"].keys() == old.keys() and next(iter(report["tensors"])) == UP
     for name, figures in report["tensors"].items():
         assert figures == pytest.approx(expected_figures(old[name], new[name]), rel=1e-5)

@@ -110,7 +110,10 @@ def test_a_run_of_adapters_is_merged_save_by_save(cli, tiny, tmp_path):
 def test_outputs_never_land_inside_the_run(cli, run, at, tmp_path):
     (tmp_path / "link").symlink_to(run / "checkpoints")
     for output in (run, run / "hf", tmp_path / "link/hf"):
-        cli.refuses("convert", run, output, "--iteration", "all", saying="inside the run")
+        for step in ("all", 10):
+            cli.refuses("convert", run, output, "--iteration", step, saying="inside the run")
+    beside = cli.ok("convert", at(10).rename(tmp_path / "checkpoint-4"), tmp_path / "checkpoint-12", "--to_hf")
+    assert "is named like a save of the run" in beside.out
     cli.refuses("convert", run, at(0), "--iteration", "all", "--exist_ok", saying="holds a model")
 
 
@@ -126,9 +129,26 @@ def test_a_damaged_a_busy_and_a_rewritten_save(cli, run, at, tmp_path):
     for name in ("iter_0000010", "iter_0000030"):
         shutil.rmtree(run / "checkpoints" / name)
     of_megatron(run / "checkpoints", 30, at(31))
-    assert "Passed over iter_0000030: it is newer than its output" in cli.ok(*words).out
+    cli.refuses(*words, saying="iter_0000030 was written again after")
     assert "Converted 1 of the 2 saves" in cli.ok(*words, "--exist_ok").out
     assert_same_bits(out / "iter_0000030", at(31)), assert_same_bits(out / "iter_0000020", at(20))
+
+
+def test_an_output_is_held_against_its_save(cli, run, at, tmp_path):
+    out, flags = tmp_path / "out", ("--iteration", "all", "--json")
+    cli.ok("convert", run / "checkpoints/iter_0000010", out / "iter_0000010")
+    assert len(cli.ok("convert", run, out, *flags).json["converted"]) == 2
+    of_the_trainer(tmp_path / "other", 20, at(5)), (out / "iter_0000020").rename(out / "checkpoint-20")
+    cli.refuses("convert", tmp_path / "other", out, *flags, "--exist_ok", saying=f"was made from {run}")
+    (out / "checkpoint-20").rename(out / "iter_0000020"), (out / "iter_0000020/model.safetensors").unlink()
+    passed = cli.ok("convert", run, out, *flags, "--torch_dtype", "float32").json["passed_over"]
+    assert "lacks model.safetensors" in passed["iter_0000020"] and "another --torch_dtype" in passed["iter_0000030"]
+    shutil.rmtree(run / "checkpoints/iter_0000010"), (run / "checkpoints/iter_0000030/__0_0.distcp").touch()
+    put(out, {".iter_0000010.mcore-bridge-partial/job/a.part": "x"})
+    report = cli.ok("convert", run.rename(tmp_path / "moved"), out, *flags).json
+    assert "may have been written again" in report["passed_over"]["iter_0000030"] and "Removed" in report["notes"][0]
+    assert len(cli.ok("convert", tmp_path / "moved", out, *flags, "--exist_ok").json["converted"]) == 2
+    assert sorted(os.listdir(out)) == ["iter_0000010", "iter_0000020", "iter_0000030"]
 
 
 @pytest.mark.slow

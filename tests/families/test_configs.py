@@ -123,7 +123,7 @@ def test_a_rebuilt_config_has_both_spellings(cli, mcore, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba"}, ["'mamba'", "mistral3, mixtral"]),
+        ({"model_type": "mamba"}, ["'mamba'", "nearest by name: llama, llama4. "]),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),

@@ -186,11 +186,14 @@ def test_the_moves_of_a_killed_run_spare_what_was_put_there_since(cli, tiny, tmp
     assert (tmp_path / "config.json").read_text() == "mine"
 
 
-def test_a_run_whose_staged_file_has_gone_commits_nothing(cli, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("with_its_folder", [False, True])
+def test_a_run_whose_staged_file_has_gone_commits_nothing(cli, tiny, tmp_path, monkeypatch, with_its_folder):
     commit = Staging.commit
 
     def robbed(staging, *moves):
         staging.path_of("model.safetensors").unlink()
+        if with_its_folder:
+            shutil.rmtree(staging.folder)
         commit(staging, *moves)
 
     monkeypatch.setattr(Staging, "commit", robbed)

@@ -289,7 +289,7 @@ def test_fp8_reads_each_value_once_and_rounds_as_torch(cli, own, tmp_path, monke
     sizes, preadv = [], os.preadv
     monkeypatch.setattr("mcore_bridge.formats.output.SEGMENT_BYTES", 32 * ALIGNMENT)
     monkeypatch.setattr(os, "preadv", lambda *args: sizes.append(count := preadv(*args)) or count)
-    cli.ok("convert", source, tmp_path / "fp8", "--to_hf", "--quant_method", "fp8")
+    cli.ok("convert", source, tmp_path / "fp8", "--quant_method", "fp8")
     plain, written = read_tensors(source), read_tensors(tmp_path / "fp8")
     assert sum(sizes) == sum(tensor.nbytes for tensor in plain.values()) and len(sizes) < 40
     for key in (key for key in plain if key.endswith("_proj.weight")):

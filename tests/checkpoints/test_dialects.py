@@ -203,7 +203,7 @@ def test_float32_sinks_are_narrowed_only_if_a_trainer_widened_them(cli, own, tmp
     [("olmoe", "swift"), *((name, "megatron-bridge") for name in ("gemma3_text", "qwen2_5_vl", "qwen3_5_moe"))],
 )
 def test_the_check_runs_other_tools_keys_and_can_fail(cli, tiny, tmp_path, monkeypatch, variant, dialect, streamed):
-    monkeypatch.setattr("mcore_bridge.verify.logits._must_stream", lambda *_: streamed)
+    monkeypatch.setattr("mcore_bridge.verify.logits._streams", lambda *_: streamed)
     outcome = cli.ok("convert", tiny(variant), tmp_path / "mcore", "--dialect", dialect, "--test_convert_precision")
     assert ("reading of the vision tower" in " ".join(outcome.out.split())) == (variant == "qwen3_5_moe")
 

@@ -21,6 +21,7 @@ from mcore_bridge.conversion.resolve import resolve
 from mcore_bridge.conversion.transform import transform
 from mcore_bridge.formats.huggingface.quantisation import split_scheme
 from mcore_bridge.registry import FAMILIES
+from mcore_bridge.transforms.finite import Findings
 from tests.support.models import read_json
 
 CONFIGS = Path(__file__).parents[3] / "shared" / "configs"
@@ -86,7 +87,7 @@ def test_the_plan_takes_each_of_transformers_tensors_and_wants_no_other(scratch,
     # Short of a dry run, which would find the disk too small.
     request = resolve(ExportArguments(model=save_hollow(scratch / "model", published(name), tensors), to_mcore=True))
     inputs = open_inputs(request)
-    plan = make_plan(request, inputs, transform(inputs, request.writing), 1)
+    plan = make_plan(request, inputs, transform(request, inputs, Findings()), 1)
     taken = sum(math.prod(info.shape) for info in plan.source.weights.tensors.values())
     assert taken == sum(tensor.numel() for tensor in tensors.values())
     assert not plan.source.account.skipped

@@ -122,6 +122,11 @@ def is_name_of_a_save(name: str) -> bool:
     return any((match := re.fullmatch(level.name, name)) and match.groups() for level in LEVELS)
 
 
+def is_under_way(save: Path) -> bool:
+    """Whether NeMo's marker stands beside it."""
+    return save.with_name(f"{save.name}-unfinished").exists()
+
+
 def is_critic(weights: Path) -> bool:
     return weights.name == "dist_ckpt" and "critic" in (weights.parent.name, weights.parent.parent.name)
 
@@ -187,8 +192,7 @@ def _choose(level: Level, run: Path, folders: Sequence[Path], is_save: Callable[
         return usable[0], f"as {level.trainer} lays it out"
     step = level.pointer(run) if level.pointer else None
     if step is None:
-        # NeMo marks a save that is under way.
-        finished = [folder for folder in folders if not folder.with_name(f"{folder.name}-unfinished").exists()]
+        finished = [folder for folder in folders if not is_under_way(folder)]
         kind = "finished save" if finished and finished[0] != folders[0] else "save"
         return (finished or folders)[0], f"the newest {kind} of {level.trainer}"
     chosen = next((folder for folder in folders if level.step_of(folder) == step), None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from mcore_bridge.checkpoints.layouts import LEVELS, Level, folders_of
+from mcore_bridge.checkpoints.layouts import LEVELS, Level, folders_of, is_under_way
 from mcore_bridge.checkpoints.sources import is_save
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.deepspeed.folders import POINTERS
@@ -61,7 +61,7 @@ def _judged(run: Path, level: Level, steps: dict[Path, int]) -> Iterator[Save]:
     closed = {path for path in steps if any(any(path.glob(pattern)) for pattern in level.last_files)}
     for path, step in steps.items():
         why = None
-        if path.with_name(f"{path.name}-unfinished").exists() or is_unfinished(path):
+        if is_under_way(path) or is_unfinished(path):
             why = "it is marked as unfinished"
         elif last is not None:
             why = f"the run names step {last} as its last" if step > last else None

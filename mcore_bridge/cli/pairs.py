@@ -68,6 +68,10 @@ def format_of(name: str) -> str:
     return detect_format(name)
 
 
+def names_an_adapter(name: str) -> bool:
+    return format_of(name) in ("peft", "torch_dist adapter")
+
+
 def _on_its_base(name: str, flags: Namespace) -> Checkpoint:
     """An adapter alone stands for the model that it makes of --model, or else of the base that it names."""
     from mcore_bridge.lora import bases, sources
@@ -117,7 +121,7 @@ def _open_pair(flags: Namespace, adapters_too: bool) -> tuple[Checkpoint, Checkp
         if not is_hub_id(name) and (both := two_models(find(name, weights=False).path)):
             raise BridgeError(both)
     for name in names:
-        if adapters_too and format_of(name) in ("peft", "torch_dist adapter"):
+        if adapters_too and names_an_adapter(name):
             opened[name] = _on_its_base(name, flags)
         elif detect_format(name) == huggingface.FORMAT:
             opened[name] = open_checkpoint(name, OpenOptions(skip=flags.skip))

@@ -10,7 +10,7 @@ from mcore_bridge.checkpoints.checkpoint import Account, PeftTensors
 from mcore_bridge.checkpoints.sources import open_checkpoint
 from mcore_bridge.cli import render
 from mcore_bridge.cli.iterations import pick_saves
-from mcore_bridge.cli.pairs import differing_settings, format_of, open_pair, tensors_to_compare
+from mcore_bridge.cli.pairs import differing_settings, names_an_adapter, open_pair, tensors_to_compare
 from mcore_bridge.cli.progress import show_progress
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.huggingface.hub import locate
@@ -62,7 +62,7 @@ def _verify_files(flags: Namespace, read: Ledger, progress: Progress) -> tuple[d
 
 
 def _saved_values(name: str) -> Store:
-    if format_of(name) not in ("peft", "torch_dist adapter"):
+    if not names_an_adapter(name):
         checkpoint = open_checkpoint(name)
         return checkpoint.adapter.tensors if isinstance(checkpoint.adapter, PeftTensors) else checkpoint.all_tensors
     from mcore_bridge.lora.sources import open_adapter

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.errors import BridgeError, StorageError
+from mcore_bridge.errors import BridgeError
 from mcore_bridge.formats.checksum import Seen
 from mcore_bridge.formats.contents import Replacement
 from mcore_bridge.formats.ledger import Ledger
@@ -119,7 +119,7 @@ class Delivery:
         resumable = self.resumes and self.inputs is not None
         # Bad input would fail again in the same place, so its leftovers are of no use.
         if not self.ranks.rank and (isinstance(error, BridgeError) or not resumable or not self.sink.holds_work()):
-            with suppress(StorageError, OSError):  # The first error tells more, and the next run tidies up.
+            with suppress(OSError):  # The first error tells more, and the next run tidies up.
                 self.sink.remove()
         if isinstance(error, FileNotFoundError) and str(error.filename).startswith(str(self.sink.folder)):
             raise BridgeError(

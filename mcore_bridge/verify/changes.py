@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +29,13 @@ class Sums:
     squares: float = 0.0  # of the first checkpoint's values
     squared_changes: float = 0.0
     largest: float = 0.0
+
+    @classmethod
+    def of(cls, parts: Iterable["Sums"]) -> "Sums":
+        total = cls()
+        for part in parts:
+            total.add(part)
+        return total
 
     def add(self, other: "Sums") -> None:
         self.values += other.values
@@ -61,10 +69,7 @@ class Changes:
 
     @property
     def total(self) -> Sums:
-        total = Sums()
-        for sums in self.tensors.values():
-            total.add(sums)
-        return total
+        return Sums.of(self.tensors.values())
 
 
 def measure_changes(first: Store, second: Store, progress: Progress, threads: int | None = None) -> Changes:

@@ -37,7 +37,7 @@ def write_heat_map(changes: Changes, first: str, second: str, remarks: Sequence[
     facts = {"First": first, "Second": second, **dict(zip(_HEADINGS, _figures(total), strict=True))}
     broken = {name for findings in changes.not_finite for name in findings.by_tensor()}
     stacks = _stacks(changes.tensors)
-    cells = [_summed(names, changes.tensors) for own in stacks.values() for names in own.values()]
+    cells = [Sums.of(changes.tensors[n] for n in names) for own in stacks.values() for names in own.values()]
     scale = _Scale([cell.relative_norm for cell in cells])
     maps = (
         f"<h2>{escape(title or 'Outside the layers')}</h2>{_map(own, changes.tensors, broken, scale, bool(title))}"
@@ -79,13 +79,6 @@ def _stacks(names: Collection[str]) -> dict[str, Cells]:
     return dict(sorted(stacks.items(), key=lambda item: (not item[0], -len(item[1]))))
 
 
-def _summed(names: Sequence[str], tensors: Mapping[str, Sums]) -> Sums:
-    total = Sums()
-    for name in names:
-        total.add(tensors[name])
-    return total
-
-
 class _Scale:
     """Colours for the range that the cells have, by their logarithm."""
 
@@ -114,7 +107,7 @@ def _map(cells: Cells, tensors: Mapping[str, Sums], broken: Collection[str], sca
     def cell(layer: int, kind: str) -> str:
         if not (names := cells.get((layer, kind))):
             return "<td></td>"
-        sums = _summed(names, tensors)
+        sums = Sums.of(tensors[name] for name in names)
         told = (f"{heading}: {figure}" for heading, figure in zip(_HEADINGS, _figures(sums), strict=True))
         title = escape("\n".join([names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), *told]))
         if any(name in broken for name in names):

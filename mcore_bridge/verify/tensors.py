@@ -12,7 +12,7 @@ from mcore_bridge.mapping.store import BLOCK_BYTES, RenamedStore, Store
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.read_ahead import run_reads
 from mcore_bridge.transforms.finite import Findings, Watched, not_finite_in
-from mcore_bridge.transforms.floats import decode
+from mcore_bridge.transforms.floats import decode, scratch
 
 _STEP_ELEMENTS = 1 << 18
 _PAIR_BYTES = BLOCK_BYTES // 4  # of each side, so that both are still in the processor's cache
@@ -39,19 +39,14 @@ def side_by_side(
 
     All else of either store is looked at here.
     """
-    stores, thread = (first, second), threading.local()
+    stores = first, second
 
     def blocks(name: str) -> Iterator[Box]:
         return split(boxes[name], _PAIR_BYTES // max(store.tensors[name].dtype.itemsize for store in stores))
 
     def work(job: tuple[str, Box]) -> None:
         name, box = job
-        if not hasattr(thread, "buffers"):
-            thread.buffers = np.empty((2, _PAIR_BYTES), np.uint8)
-        pair = [
-            own.view(s.tensors[name].dtype.carrier)[: volume(box)]
-            for own, s in zip(thread.buffers, stores, strict=True)
-        ]
+        pair = [scratch(f"side {n}", (volume(box),), s.tensors[name].dtype.carrier) for n, s in enumerate(stores)]
         for store, bits in zip(stores, pair, strict=True):
             store.read_into(name, box, bits.reshape(shape_of(box)))
         visit(name, box, *pair)

@@ -72,6 +72,8 @@ def run_export(request: Request, progress: Progress, ranks: Ranks, earlier_peak:
             result.seconds = time.monotonic() - started
             if not request.dry_run and _passes_check(request, inputs, plan, delivery, result):
                 upload(request, delivery, result)
+            # Or the next start of `--iteration all` would count it as done, and exit with 0.
+            delivery.stays_unfinished = request.followed is not None and not result.passed
     return result
 
 

@@ -56,6 +56,7 @@ class Delivery:
                 "from there, or leave out --via model. save_weights takes a URL."
             )
         self.arrived = False  # the output is in place, perhaps since an earlier run
+        self.stays_unfinished = False  # in place, but the next run of the job takes it up again
         self.resumed_bytes = 0
         self.source_warnings: list[str] = []
         self._sink: Sink | None = None
@@ -105,7 +106,8 @@ class Delivery:
                 self._sink = shared
             ranks.on_all(lambda: self.sink.join() if ranks.rank and not self.arrived else None)
             yield
-            ranks.first(self.sink.remove)
+            if not self.stays_unfinished:
+                ranks.first(self.sink.remove)
         except BaseException as error:
             self._after_failure(error)
             raise

@@ -1,5 +1,6 @@
 """`--iteration`, on runs that are finished and on runs that are being written."""
 
+import math
 import os
 import shutil
 
@@ -132,6 +133,22 @@ def test_a_damaged_a_busy_and_a_rewritten_save(cli, run, at, tmp_path):
     cli.refuses(*words, saying="iter_0000030 was written again after")
     assert "Converted 1 of the 2 saves" in cli.ok(*words, "--exist_ok").out
     assert_same_bits(out / "iter_0000030", at(31)), assert_same_bits(out / "iter_0000020", at(20))
+
+
+@pytest.mark.slow
+def test_an_output_that_failed_its_check_fails_every_start(cli, run, at, tmp_path):
+    out, flags = tmp_path / "out", ("--iteration", "all", "--test_convert_precision", "--json")
+    shutil.rmtree(run / "checkpoints/iter_0000020")
+    edit_tensors(at(40), lambda own: own["model.norm.weight"].fill_(math.nan))
+    of_megatron(run / "checkpoints", 40, at(40))
+    for converted in (3, 1):
+        outcome = cli("convert", run, out, *flags)
+        assert outcome.code == 1 and len(outcome.json["converted"]) == converted
+        assert not (last := outcome.json["converted"][-1])["precision"]["passed"]
+    assert last["resumed_bytes"] >= last["bytes"]
+    cli.ok("convert", run, out, "--iteration", "all")
+    assert sorted(os.listdir(out)) == ["iter_0000010", "iter_0000030", "iter_0000040"]
+    assert not cli.ok("convert", run, out, *flags).json["converted"]
 
 
 def test_an_output_is_held_against_its_save(cli, run, at, tmp_path):

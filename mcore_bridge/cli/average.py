@@ -21,7 +21,7 @@ def request_for(flags: Namespace, request_of: Callable[[Namespace], Request]) ->
     if not all(abs(weight) < 1e6 for weight in weights) or math.fsum(weights) < 1e-6:
         raise BridgeError("--weights must each be below a million, and add up to more than a millionth.")
     vars(flags).setdefault("to_hf", not getattr(flags, "to_mcore", False))
-    requests = [request_of(Namespace(**vars(flags), source=name, output=None, merge_lora=True)) for name in names]
+    requests = [request_of(Namespace(**vars(flags), source=name, merge_lora=True)) for name in names]
     terms = [(request.reading, weight) for request, weight in zip(requests, weights, strict=True)]
     shaping = {
         **requests[0].shaping,

@@ -22,6 +22,7 @@ from mcore_bridge.formats.huggingface.hub import at_revision, is_hub_id
 from mcore_bridge.formats.huggingface.unfetched import without_downloads
 from mcore_bridge.formats.ledger import Ledger
 from mcore_bridge.formats.paths import path_of
+from mcore_bridge.lora import MEGATRON_ADAPTER, PEFT
 from mcore_bridge.registry import all_families, how_checked
 from mcore_bridge.transfer.memory import peak_bytes
 from mcore_bridge.transfer.ranks import Ranks
@@ -77,20 +78,16 @@ def _request_of_source(flags: Namespace) -> Request:
 
 
 def _name_the_source(flags: Namespace) -> None:
-    """Puts SOURCE and OUTPUT under the flags that `export` has for them."""
-    if flags.output and "output_dir" in flags:
-        raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
-    if flags.output:
-        flags.output_dir = flags.output
+    """Put SOURCE under the flag that `export` has for its format."""
     if is_hub_id(flags.source):
         flags.source = at_revision(flags.source, vars(flags).pop("revision", None))
     source_format = format_of(flags.source)
-    if source_format == "peft":
+    if source_format == PEFT:
         flags.adapters = [flags.source, *getattr(flags, "adapters", ())]
     elif source_format == huggingface.FORMAT and "model" not in flags:
         flags.model = flags.source
     else:
-        homes = {megatron.FORMAT: "mcore_model", "torch_dist adapter": "mcore_adapter"}
+        homes = {megatron.FORMAT: "mcore_model", MEGATRON_ADAPTER: "mcore_adapter"}
         if (home := homes.get(source_format, "checkpoint")) in flags:
             raise BridgeError(f"The source is given twice. Use either SOURCE or --{home}.")
         setattr(flags, home, flags.source)

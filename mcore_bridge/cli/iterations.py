@@ -27,7 +27,7 @@ from mcore_bridge.transfer.staging import Staging
 ALL = "all"
 # The flags that may name the run, in the order in which they are taken for it.
 _SOURCES = ("source", "adapters", "mcore_adapter", "mcore_model", "checkpoint", "model")
-_NOT_SHAPING = ("command", "json", "iteration", "output", "to_hf", *NOT_SHAPING)
+_NOT_SHAPING = ("command", "json", "iteration", "to_hf", *NOT_SHAPING)
 
 
 def pick_saves(flags: Namespace, *names: str) -> None:
@@ -65,9 +65,7 @@ class Run(NamedTuple):
 
     @property
     def output(self) -> Path | None:
-        if getattr(self.flags, "output", None) and "output_dir" in self.flags:
-            raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
-        name = getattr(self.flags, "output", None) or getattr(self.flags, "output_dir", None)
+        name = getattr(self.flags, "output_dir", None)
         return absolute(name, to_be_made=True) if name else None
 
     def beside(self, *words: str) -> Path:
@@ -83,7 +81,7 @@ class Run(NamedTuple):
     def flags_for(self, save: Path, output: Path) -> Namespace:
         flags = Namespace(**{name: value for name, value in vars(self.flags).items() if name != "iteration"})
         setattr(flags, self.flag, [*flags.adapters[:-1], str(save)] if self.flag == "adapters" else str(save))
-        flags.output, flags.output_dir = None, str(output)
+        flags.output_dir = str(output)
         vars(flags).setdefault("to_hf", not self.to_mcore)
         return flags
 

@@ -20,6 +20,7 @@ from mcore_bridge.formats.files import is_same_file
 from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.torch_dist.folders import root_of
+from mcore_bridge.lora import ADAPTER_FORMATS, PEFT
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import JoinedStore, Store, total_bytes
 from mcore_bridge.verify.report import ConfigDifference
@@ -57,7 +58,7 @@ def format_of(name: str) -> str:
     """As `detect_format`, but it knows adapters too. A folder that holds a model is spared the look for one."""
     if is_hub_id(name):
         folder = locate(name, weights=False)
-        return "peft" if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists() else detect_format(name)
+        return PEFT if (folder / ADAPTER_CONFIG).exists() and not (folder / CONFIG).exists() else detect_format(name)
     path = find(name, weights=False).path
     has_model = any((path / entry).exists() for entry in HUGGINGFACE_ENTRIES)
     if path.is_dir() and not has_model and ((path / ADAPTER_CONFIG).exists() or not (root_of(path) / CONFIG).exists()):
@@ -69,7 +70,7 @@ def format_of(name: str) -> str:
 
 
 def names_an_adapter(name: str) -> bool:
-    return format_of(name) in ("peft", "torch_dist adapter")
+    return format_of(name) in ADAPTER_FORMATS
 
 
 def _on_its_base(name: str, flags: Namespace) -> Checkpoint:

@@ -222,6 +222,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for name, given in vars(flags).items():
         for path in (given if isinstance(given, list) else [given]) if name in _PATHS and given is not None else ():
             require_path(path, _POSITIONAL.get(name, f"--{name}"))
+    if output := vars(flags).pop("output", None):
+        if "output_dir" in flags:
+            raise BridgeError("The output is given twice. Use either OUTPUT or --output_dir.")
+        flags.output_dir = output
     if argv[0] in ("verify", "diff", "inspect") and "revision" in flags:
         _pin_hub_ids(flags)
     return flags

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from mcore_bridge.conversion import ExportResult
 from mcore_bridge.errors import some_of
+from mcore_bridge.lora import ADAPTER_FORMATS
 from mcore_bridge.sizes import format_size
 
 _LISTED_DIFFERENCES = 50
@@ -58,7 +59,7 @@ def _finite(value: Any) -> Any:
 
 
 def export_lines(result: ExportResult) -> list[str]:
-    kind = "adapter" if result.output_format in ("peft", "torch_dist adapter") else "model"
+    kind = "adapter" if result.output_format in ADAPTER_FORMATS else "model"
     # Megatron stacks the layers, so its count of tensors would look like a loss beside the source's.
     count = "" if result.output_format.startswith("torch_dist") else f"{result.tensors:,} tensors, "
     what = f"a {result.family} {kind} ({count}{format_size(result.bytes)})"

@@ -13,7 +13,7 @@ from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.conversion.request import Checking, Request
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.manifest import read_checksums
-from mcore_bridge.lora import outputs, reference, sources
+from mcore_bridge.lora import PEFT, outputs, reference, sources
 from mcore_bridge.mapping.dtypes import FLOAT32
 from mcore_bridge.mapping.store import main_dtype
 from mcore_bridge.storage.bucket_path import afresh
@@ -57,7 +57,7 @@ def check_output(request: Request, checking: Checking, inputs: Inputs, plan: Pla
             if not report.passed:
                 return report
         unmerged = _unmerged(inputs, plain, scratch)
-        if plan.format == sources.PEFT:
+        if plan.format == PEFT:
             output = replace(unmerged, adapters=[written.view], unchecked=_passed_over(written))
         else:
             output = _merged_in_float32(inputs, plan, written, scratch, ranks, writing.text_only)

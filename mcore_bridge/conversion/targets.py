@@ -14,6 +14,7 @@ from mcore_bridge.conversion import other_tools
 from mcore_bridge.conversion.request import TargetName, Writing
 from mcore_bridge.formats.huggingface import writer as huggingface_writer
 from mcore_bridge.formats.output import Output, OutputFile
+from mcore_bridge.lora import MEGATRON_ADAPTER, PEFT
 from mcore_bridge.mapping.layout import Layout
 from mcore_bridge.mapping.store import JoinedStore, Store, main_dtype
 from mcore_bridge.registry import Model
@@ -100,15 +101,15 @@ def _run_config(
 def _peft_adapter(
     adapter: "Adapter", sites: "Sites", base: Checkpoint, settings: Mapping[str, Any], writing: Writing
 ) -> LaidOut:
-    from mcore_bridge.lora import outputs, sources  # A plain copy is spared the import.
+    from mcore_bridge.lora import outputs  # A plain copy is spared the import.
 
-    return LaidOut(sources.PEFT, *outputs.lay_out_peft(adapter, sites, settings, writing.dtype))
+    return LaidOut(PEFT, *outputs.lay_out_peft(adapter, sites, settings, writing.dtype))
 
 
 def _megatron_adapter(
     adapter: "Adapter", sites: "Sites", base: Checkpoint, settings: Mapping[str, Any], writing: Writing
 ) -> LaidOut:
-    from mcore_bridge.lora import outputs, sources
+    from mcore_bridge.lora import outputs
 
     run_config = None
     if writing.dialect == "megatron-bridge":
@@ -118,7 +119,7 @@ def _megatron_adapter(
     shape = _layout(base, writing, of_adapter=True), writing.parallel, writing.shard_size
     laid_out = outputs.lay_out_megatron(adapter, sites, settings, writing.dtype, *shape, run_config, base.account)
     other_tools.tell_of_adapter(sites.model, writing, base.account)
-    return LaidOut(sources.MEGATRON, *laid_out)
+    return LaidOut(MEGATRON_ADAPTER, *laid_out)
 
 
 def _layout(source: Checkpoint, writing: Writing, of_adapter: bool = False) -> Layout:

@@ -20,7 +20,7 @@ from mcore_bridge.formats.huggingface.hub import download_weights, is_hub_id, lo
 from mcore_bridge.formats.pickles import archive_reader, inert
 from mcore_bridge.formats.torch_dist import folders
 from mcore_bridge.formats.torch_dist.reader import TorchDist, open_torch_dist
-from mcore_bridge.lora import peft_config, side_weights, vocabulary
+from mcore_bridge.lora import MEGATRON_ADAPTER, PEFT, peft_config, side_weights, vocabulary
 from mcore_bridge.lora.adapter import Adapter
 from mcore_bridge.lora.alpha import require_alpha, with_alpha
 from mcore_bridge.lora.megatron_reader import is_adapter, read_megatron_adapter, saved_head_labels
@@ -33,7 +33,6 @@ from mcore_bridge.mapping.boxes import whole
 from mcore_bridge.mapping.dtypes import DType
 from mcore_bridge.mapping.store import JoinedStore, Store
 
-PEFT, MEGATRON = "peft", "torch_dist adapter"
 _PICKLED_WEIGHTS, _TOKENIZER_CONFIG = "adapter_model.bin", "tokenizer_config.json"
 
 
@@ -104,7 +103,7 @@ def adapter_format(path: Path) -> str | None:
         return None
     with index.open("rb") as file:  # Parsing a large model's index takes seconds, and it would be done twice.
         suspect = any(b"lora_" in block or b".adapter." in block for block in iter(lambda: file.read(1 << 24), b""))
-    return MEGATRON if suspect and is_adapter(open_torch_dist(index.parent)) else None
+    return MEGATRON_ADAPTER if suspect and is_adapter(open_torch_dist(index.parent)) else None
 
 
 def open_adapter(name: str) -> SavedAdapter:

@@ -80,6 +80,15 @@ def _works(attempt: Callable[[], object]) -> bool:
     return True
 
 
+def try_lock(descriptor: int) -> bool:
+    """Lock an open file or folder. False if another holds it; True too on a mount that has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
+    return True
+
+
 def wait_until_visible(path: Path) -> None:
     """Wait for what another machine has just made. This one may remember that it was absent."""
     deadline = time.monotonic() + _PATIENCE_SECONDS

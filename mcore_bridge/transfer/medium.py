@@ -1,7 +1,5 @@
 """Storage that takes a file only whole and from its start: a bucket, or a mount of one."""
 
-import errno
-import fcntl
 import os
 import shutil
 import uuid
@@ -16,12 +14,12 @@ from mcore_bridge.formats.output import OutputFile
 from mcore_bridge.storage.bucket import MAX_COPY_BYTES, PART_BYTES, Bytes, NotAsExpected
 from mcore_bridge.storage.bucket_path import BucketPath, afresh
 from mcore_bridge.storage.lease import Lease
-from mcore_bridge.storage.mounts import abilities_in, wait_until_visible
+from mcore_bridge.storage.mounts import abilities_in, try_lock, wait_until_visible
 from mcore_bridge.transfer.checksums import has_checksum
-from mcore_bridge.transfer.sink import LOCK, STAGING, is_being_written, read_record
+from mcore_bridge.transfer.moves import read_note
+from mcore_bridge.transfer.sink import LOCK, STAGING, is_being_written
 
 _TRIAL = "trial"
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
 
 
 class Medium(ABC):
@@ -92,7 +90,7 @@ class InBucket(Medium):
         return self._lease.is_ours()
 
     def shows_lock(self, folder: Path) -> bool:
-        return self._lease.is_held_by(read_record(afresh(folder) / STAGING / LOCK) or {})
+        return self._lease.is_held_by(read_note(afresh(folder) / STAGING / LOCK) or {})
 
     def unlock(self, along: Sequence[Path] = ()) -> None:
         self._lease.give_up(list(map(_key, along)))
@@ -176,11 +174,8 @@ class OnMount(Medium):
     def lock(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise is_being_written(self.output) from None
+        if not try_lock(self._descriptor):
+            raise is_being_written(self.output)
         token, trial = (self.folder / f"{LOCK}.{uuid.uuid4().hex}" for _ in range(2))
         for path in (trial, token):
             path.write_bytes(b"?")

@@ -1,27 +1,23 @@
 """What takes an output's files and makes them appear, on whatever storage, and what all kinds of it share."""
 
 import hashlib
-import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from mcore_bridge.errors import BridgeError, OutputBusy
 from mcore_bridge.formats.manifest import Checksums
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.mapping.store import Store
 from mcore_bridge.storage.bucket_path import in_bucket
+from mcore_bridge.transfer.moves import Moves
 from mcore_bridge.transfer.progress import Progress
 
 STAGING = ".mcore-bridge-partial"
 LOCK, BEGUN, SEALED = "lock", "begun", "sealed"
 _NAME_BYTES = 255  # the longest name on Linux's file systems
-# What a commit is to do: its `job`, the `files` and `markers` that come, the `stale` files that go, and the
-# state of each `old` file that it may replace or remove.
-Moves = dict[str, Any]
 
 
 class Writer(Protocol):
@@ -111,7 +107,7 @@ def is_sealed(output: Path) -> bool:
 
 
 def sealed_job(output: Path) -> str | None:
-    return next((moves["job"] for folder in places(output) if (moves := read_record(folder / SEALED))), None)
+    return next((moves.job for folder in places(output) if (moves := Moves.read(folder / SEALED))), None)
 
 
 def is_unfinished(output: Path) -> bool:
@@ -122,17 +118,6 @@ def is_unfinished(output: Path) -> bool:
 def is_being_replaced(output: Path) -> bool:
     """Whether a run has begun to put its files in the place of others, and not all have arrived."""
     return (output / STAGING / SEALED).exists() and any((output / STAGING).glob("*/*.part"))
-
-
-def read_record(path: Path) -> dict[str, Any] | None:
-    """None if it is missing, or if a kill has cut it short, as it may on a mount."""
-    with suppress(json.JSONDecodeError):
-        return json.loads(path.read_bytes()) if path.exists() else None
-    return None
-
-
-def coming(moves: Moves) -> list[str]:
-    return [*moves["files"], *moves["markers"]]
 
 
 def digest(text: str) -> str:

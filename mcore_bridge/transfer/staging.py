@@ -1,8 +1,5 @@
 """The hidden folder in which an output grows, and the renames that make it appear."""
 
-import errno
-import fcntl
-import json
 import os
 import shutil
 import uuid
@@ -13,10 +10,11 @@ from pathlib import Path
 from mcore_bridge.errors import BridgeError, OutputBusy
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.storage.bucket_path import in_bucket
-from mcore_bridge.storage.mounts import sync, wait_until_visible
+from mcore_bridge.storage.mounts import sync, try_lock, wait_until_visible
 from mcore_bridge.transfer.file_writer import FileWriter
+from mcore_bridge.transfer.moves import Moves, State
 from mcore_bridge.transfer.progress import Progress
-from mcore_bridge.transfer.sink import LOCK, SEALED, Moves, Sink, coming, is_being_written, places, read_record
+from mcore_bridge.transfer.sink import LOCK, SEALED, Sink, is_being_written, places
 
 _WHOLE = "whole"
 
@@ -49,12 +47,14 @@ class Staging(Sink):
 
     def acquire(self, job: str) -> bool:
         self.lock()
-        moves = read_record(self.folder / SEALED)
-        if moves is None or not (self.inside or moves["job"] == job):
+        moves = Moves.read(self.folder / SEALED)
+        if moves is None or not (self.inside or moves.job == job):
             return False
-        self.job = moves["job"]
-        if completed := self._can_complete(moves):
-            self._publish(moves, [name for name in coming(moves) if self.path_of(name).exists()])
+        self.job = moves.job
+        waiting = [name for name in moves.coming if self.path_of(name).exists()]
+        completed = not (moves.have_lost_a_file(waiting, self._target) or moves.changed_since(waiting, self._state))
+        if completed:
+            self._publish(moves, waiting)
         self._published = completed and self.job == job
         self.job = job if self._published else None
         return self._published
@@ -94,16 +94,9 @@ class Staging(Sink):
         finally:
             earlier.release()
 
-    def _can_complete(self, moves: Moves) -> bool:
-        """Whether a killed run's moves can be finished.
-
-        Not if someone has since deleted a file that had arrived, or changed one that is still to go.
-        """
-        waiting = {name for name in coming(moves) if self.path_of(name).exists()}
-        if not all(name in waiting or (self._target / name).exists() for name in coming(moves)):
-            return False
-        going = (*waiting, *moves["stale"]) if waiting and "old" in moves else ()
-        return all(_state(self._target / name) in (None, moves["old"].get(name)) for name in going)
+    def _state(self, name: str) -> State:
+        path = self._target / name
+        return [(status := path.lstat()).st_size, status.st_mtime_ns] if os.path.lexists(path) else None
 
     def _take_lock(self) -> None:
         if self.folder.is_symlink():
@@ -112,29 +105,25 @@ class Staging(Sink):
         path = self.folder / LOCK
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            taken = os.path.samestat(os.fstat(lock), path.stat())  # Not if its holder just removed it.
-        except OSError as error:
-            # Some network file systems are mounted without locks.
-            taken = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+            taken = try_lock(lock) and os.path.samestat(os.fstat(lock), path.stat())
+        except OSError:  # Its holder has just removed it.
+            taken = False
         if not taken:
             os.close(lock)
             raise is_being_written(self.output)
         self._lock = lock
 
     def commit(self, files: Sequence[str], markers: Sequence[str], stale: Sequence[str]) -> None:
-        """Put the staged files in place. From the moment that the moves are on disk, any later run completes them."""
-        moves: Moves = {"job": self.job, "files": [*files], "markers": [*markers], "stale": [*stale]}
-        moves["old"] = {name: _state(self._target / name) for name in (*files, *markers, *stale)}
-        draft = self.parts / SEALED
-        draft.write_text(json.dumps(moves))
+        old = {name: self._state(name) for name in (*files, *markers, *stale)}
+        moves, draft = Moves(str(self.job), files, markers, stale, old), self.parts / SEALED
+        draft.write_bytes(moves.note)
         sync(draft)
         sync(self.parts)
-        for name in coming(moves):
+        for name in moves.coming:
             self.path_of(name).stat()  # Raises before anything old is touched, if a file has gone.
         draft.replace(self.folder / SEALED)
         sync(self.folder)
-        self._publish(moves, coming(moves))
+        self._publish(moves, moves.coming)
         self._published = True
 
     @property
@@ -143,11 +132,11 @@ class Staging(Sink):
 
     def _publish(self, moves: Moves, waiting: Sequence[str]) -> None:
         target = self._target
-        files, markers = ([name for name in waiting if name in own] for own in ({*moves["files"]}, {*moves["markers"]}))
+        files, markers = moves.files_and_markers(waiting)
         if waiting:
             # The old markers go first, so that no reader ever finds a mixture.
-            self._set_aside([*reversed(markers), *moves["stale"], *files])
-        for folder in sorted({parent for name in moves["stale"] for parent in Path(name).parents[:-1]}, reverse=True):
+            self._set_aside([*reversed(markers), *moves.stale, *files])
+        for folder in sorted({parent for name in moves.stale for parent in Path(name).parents[:-1]}, reverse=True):
             with suppress(OSError):
                 (target / folder).rmdir()
         for names in (files, markers):
@@ -230,7 +219,3 @@ class Staging(Sink):
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
-
-
-def _state(path: Path) -> list[int] | None:
-    return [(status := path.lstat()).st_size, status.st_mtime_ns] if os.path.lexists(path) else None

@@ -1,23 +1,21 @@
 """The sink for buckets and their mounts, where a file is written once and in order, and no folder is renamed."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
 
-from mcore_bridge.errors import BridgeError, StorageError, Unreachable, some_of
+from mcore_bridge.errors import StorageError, Unreachable, some_of
 from mcore_bridge.formats.manifest import MANIFEST, listed_files
 from mcore_bridge.formats.output import Output, OutputFile
 from mcore_bridge.storage.bucket import Bytes
 from mcore_bridge.storage.bucket_path import afresh, in_bucket
 from mcore_bridge.storage.remote import concurrently
 from mcore_bridge.transfer.medium import Medium
+from mcore_bridge.transfer.moves import Moves, State, note_of, read_note
 from mcore_bridge.transfer.progress import Progress
 from mcore_bridge.transfer.sequence_writer import SequenceWriter
-from mcore_bridge.transfer.sink import BEGUN, LOCK, SEALED, Moves, Sink, Writer, coming, digest, read_record
-
-FORMAT_VERSION = 1
+from mcore_bridge.transfer.sink import BEGUN, LOCK, SEALED, Sink, Writer, digest
 
 
 class WholeFiles(Sink):
@@ -41,14 +39,16 @@ class WholeFiles(Sink):
     def acquire(self, job: str) -> bool:
         self.medium.lock()
         folder = afresh(self.folder)
-        if (moves := read_record(folder / SEALED)) is None:
-            if (begun := read_record(folder / BEGUN)) is None or not self._is_complete(begun):
+        if (moves := Moves.read(folder / SEALED)) is None:
+            if (begun := read_note(folder / BEGUN)) is None or not self._is_complete(begun):
                 return False
             # A kill came between the last marker and the seal.
-            self._note(self.folder / SEALED, moves := {"job": begun["job"], "files": [], "markers": [], "stale": []})
-        self.job = moves["job"]
-        if completed := self._can_complete(moves):
-            self._publish(moves, self._hidden(coming(moves)))
+            moves = Moves(begun["job"])
+            self._note(self.folder / SEALED, moves.note)
+        self.job = moves.job
+        waiting = self._hidden(moves.coming)
+        if completed := self._can_complete(moves, waiting):
+            self._publish(moves, waiting)
         self._published = self._sealed = completed and self.job == job
         self.job = job if self._published else None
         return self._published
@@ -56,9 +56,8 @@ class WholeFiles(Sink):
     def own_files(self) -> set[str]:
         output = afresh(self.output)
         folder = output / self.folder.name
-        if (begun := read_record(folder / BEGUN)) is None or read_record(folder / SEALED):
+        if (begun := read_note(folder / BEGUN)) is None or read_note(folder / SEALED):
             return set()
-        _require_known(begun, folder / BEGUN)
         if self._is_complete(begun):
             return set()
         if not self.medium.has_marks:
@@ -80,7 +79,7 @@ class WholeFiles(Sink):
     def start(self, job: str, resume: bool, output: Output, apart: bool) -> None:
         self.rehearse(output, apart)
         folder = afresh(self.folder)
-        begun = None if read_record(folder / SEALED) else read_record(folder / BEGUN)
+        begun = None if read_note(folder / SEALED) else read_note(folder / BEGUN)
         goes_on = bool(resume and begun and begun["job"] == job)
         self.job, self.apart, self.resumes, self._published, self._sealed = job, apart, resume, False, False
         self._waiting = dict.fromkeys(() if apart else (MANIFEST, *(file.name for file in output.markers)))
@@ -91,7 +90,7 @@ class WholeFiles(Sink):
         self._clear([*([self.parts] if resume else []), *([self.folder / BEGUN] if goes_on else [])])
         names = [MANIFEST, *(file.name for file in output.all_files)]
         if not apart and not (begun and goes_on and begun["names"] == names):
-            self._note(self.folder / BEGUN, {"job": job, "names": names})
+            self._note(self.folder / BEGUN, note_of({"job": job, "names": names}))
 
     def for_others(self) -> "WholeFiles":
         return copy(self)
@@ -105,7 +104,7 @@ class WholeFiles(Sink):
         receipts = {path.name for path in parts.glob("*.done")}
 
         def crc_if_whole(file: OutputFile) -> int | None:
-            receipt = read_record(parts / _receipt(file.name)) if _receipt(file.name) in receipts else None
+            receipt = read_note(parts / _receipt(file.name)) if _receipt(file.name) in receipts else None
             checksum = receipt and (file.size, receipt["crc"])
             return (
                 checksum[1] if checksum and self.medium.is_whole(self._place(file.name), self._mark, checksum) else None
@@ -124,7 +123,7 @@ class WholeFiles(Sink):
             yield from blocks
             self.medium.require_lock()  # A run that has lost it must not put its bytes over those of the next.
             if file.segments:  # Before the file appears, so that no finished file lacks one.
-                self._note(self.parts / _receipt(file.name), {"crc": crc()})
+                self._note(self.parts / _receipt(file.name), note_of({"crc": crc()}))
 
         self.medium.write(self._place(file.name), file.size, with_receipt(), self._mark, parallel)
 
@@ -135,8 +134,8 @@ class WholeFiles(Sink):
         return self.job is not None
 
     def commit(self, files: Sequence[str], markers: Sequence[str], stale: Sequence[str]) -> None:
-        moves: Moves = {"job": self.job, "files": [*files], "markers": [*markers], "stale": [*stale]}
-        written = [name for name in coming(moves) if name not in self._waiting and self.medium.has_marks]
+        coming = [*files, *markers]
+        written = [name for name in coming if name not in self._waiting and self.medium.has_marks]
         found = concurrently(lambda name: self.medium.is_marked(self._place(name), self._mark), written)
         self.medium.require_lock()
         if lost := [name for name, is_there in zip(written, found, strict=True) if not is_there]:
@@ -144,40 +143,38 @@ class WholeFiles(Sink):
                 f"What was written for {self.output} has been deleted or replaced: {some_of(lost, 3)}. See that "
                 "nothing else writes there, and run the command again."
             )
-        for name in (name for name in coming(moves) if name in self._waiting):
+        for name in (name for name in coming if name in self._waiting):
             content = self._waiting[name]
             assert content is not None
             self.medium.require_lock()
             self.medium.write(self.output / name, len(content), iter([content]), self._mark)
         output = afresh(self.output)
-        moves["old"] = {name: _state(output / name) for name in (*files, *markers, *stale) if self.apart}
-        self._sealed = True
-        self._note(self.folder / SEALED, moves)
-        self._publish(moves, coming(moves) if self.apart else [])
+        old = {name: _state(output / name) for name in (*coming, *stale) if self.apart}
+        moves, self._sealed = Moves(str(self.job), files, markers, stale, old), True
+        self._note(self.folder / SEALED, moves.note)
+        self._publish(moves, coming if self.apart else [])
         self._published = True
 
     def _hidden(self, names: Sequence[str]) -> list[str]:
         parts = afresh(self.parts)
         return [name for name in names if (parts / self.path_of(name).name).exists()]
 
-    def _can_complete(self, moves: Moves) -> bool:
-        """Not if someone has since deleted a file that had arrived, or changed one that is still to go."""
-        waiting, output = self._hidden(coming(moves)), afresh(self.output)
-        if not all(name in waiting or (output / name).exists() for name in coming(moves)):
+    def _can_complete(self, moves: Moves, waiting: Sequence[str]) -> bool:
+        output = afresh(self.output)
+        if moves.have_lost_a_file(waiting, output):
             return False
-        going = (*waiting, *moves["stale"]) if waiting else ()
-        changed = (name for name in going if _state(output / name) not in (None, moves["old"].get(name)))
+        changed = moves.changed_since(waiting, lambda name: _state(output / name))
         # A kill may have come between a copy and the deletion of its original.
         return all(self.medium.is_marked(output / name, self._mark) for name in changed)
 
     def _publish(self, moves: Moves, waiting: Sequence[str]) -> None:
         if not waiting:
             return
-        files, markers = ([name for name in waiting if name in own] for own in ({*moves["files"]}, {*moves["markers"]}))
+        files, markers = moves.files_and_markers(waiting)
         # The old markers go first, so that no reader ever finds a mixture. No other old file is deleted to make way: a
         # run that has stalled and lost its lock then finds nothing to move, and cannot harm what the next has written.
         try:
-            for doomed in (markers, moves["stale"]):
+            for doomed in (markers, moves.stale):
                 self.medium.require_lock()
                 self._delete_in_order(doomed)
             concurrently(lambda name: self.medium.move(self.path_of(name), self.output / name), files)
@@ -195,8 +192,7 @@ class WholeFiles(Sink):
         """Files of the output, the last one first."""
         self.medium.delete([self.output / name for name in reversed(names)])
 
-    def _note(self, path: Path, record: dict[str, Any]) -> None:
-        data = json.dumps({"format_version": FORMAT_VERSION, **record}).encode()
+    def _note(self, path: Path, data: bytes) -> None:
         self.medium.write(path, len(data), iter([data]), self._mark)
 
     def _clear(self, kept: Sequence[Path]) -> None:
@@ -225,16 +221,8 @@ def _receipt(name: str) -> str:
     return f"{digest(name)}.done"
 
 
-def _state(path: Path) -> list[Any] | None:
+def _state(path: Path) -> State:
     if not path.is_file():
         return None
     remote = in_bucket(path)
     return [path.stat().st_size, remote.version if remote else path.stat().st_mtime_ns]
-
-
-def _require_known(record: dict[str, Any], path: Path) -> None:
-    if record.get("format_version") != FORMAT_VERSION:
-        raise BridgeError(
-            f"{path} has format version {record.get('format_version')!r}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade mcore-bridge, or choose another output."
-        )

@@ -34,7 +34,7 @@ def test_every_field_is_a_flag_in_both_spellings():
 )
 def test_a_boolean_is_bare_or_has_a_value(words, value):
     flags = parse(["convert", *words.split()])
-    assert (flags.dry_run, flags.source, flags.output) == (value, "A", "B")
+    assert (flags.dry_run, flags.source, flags.output_dir) == (value, "A", "B")
 
 
 def test_the_flags_follow_the_parallel_sizes(cli, tiny, tmp_path):

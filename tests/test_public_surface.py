@@ -20,11 +20,11 @@ from mcore_bridge.verify.report import LogitsReport
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 RELEASED = sorted(PINNED.parent.glob(f"released/*/{PINNED.name}"))
-INTERNAL_FIELDS = ("deferred", "refusal")
+INTERNAL_FIELDS = ("deferred", "refusal", "more_blocks", "unlike", "hybrid", "halved")
 # Of these, only the listed members are public. docs/adding-a-family.md has the same list.
 MEMBERS = {
     mcore_bridge.Family: "model_type model_class defaults prefix aliases buffers stock partial_rope runs_as read "
-    "embedding attention mlp experts output",
+    "embedding attention mlp experts output module_prefixes",
     blocks: "embedding output attention fused_qkv norms_after mlp fused_gate_up router shared_expert separate_experts "
     "fused_experts",
     blocks.Scope: "arch linear",
@@ -61,9 +61,9 @@ def describe_member(name, value):
 def parts(kind):
     """`kind` and the dataclasses inside it, which a family builds. A vision tower is internal."""
     yield kind
-    for hint in get_type_hints(kind).values():
+    for name, hint in get_type_hints(kind).items():
         for inner in get_args(hint) or (hint,):
-            if is_dataclass(inner) and inner is not Tower:
+            if is_dataclass(inner) and inner is not Tower and name not in INTERNAL_FIELDS:
                 yield from parts(inner)
 
 

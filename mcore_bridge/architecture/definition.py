@@ -208,6 +208,7 @@ class Architecture:
     dialect: Dialect = field(default="megatron", compare=False)  # whose order of rows, where two are in use
     max_positions: int = field(default=2048, compare=False)
     attention_dropout: float = field(default=0.0, compare=False)
+    # The rest are internal: a family outside the package must not depend on them.
     # The config's settings that Megatron lacks. The other fields then describe the tensors, but not all the function.
     deferred: Mapping[str, Any] = field(default_factory=dict, hash=False)
     refusal: str = field(default="", compare=False)  # the error that names the first of those

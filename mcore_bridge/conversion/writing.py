@@ -1,5 +1,6 @@
 """Puts a planned output in its folder and on the hub, and adds to the result what that replaced."""
 
+from mcore_bridge.checkpoints import megatron
 from mcore_bridge.conversion.plan import Plan
 from mcore_bridge.conversion.request import Request
 from mcore_bridge.conversion.result import ExportResult
@@ -18,6 +19,12 @@ def rehearse(request: Request, plan: Plan, delivery: Delivery, result: ExportRes
         has_tokenizer, read = plan.source.description.tokenizer_folder is not None, request.ledger.stamps
         ranks.first(lambda: require_messages(checking.messages, has_tokenizer))
         ranks.first(lambda: require_place_for_report(checking.report, read, checking.messages, request.folder))
+    arch, runs_megatron = plan.source.model.arch, plan.layout is not None or plan.source.format == megatron.FORMAT
+    if checking and runs_megatron and any(block.needs > (0, 0) for block in arch.blocks):
+        from mcore_bridge.modeling.libraries import require_libraries, require_modules
+
+        ranks.on_all(require_libraries)
+        ranks.on_all(lambda: require_modules(arch))
     if request.dry_run or request.repository:  # A job that is refused here makes no repository.
         delivery.rehearse(plan.output)
     if request.dry_run:

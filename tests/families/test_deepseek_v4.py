@@ -146,13 +146,15 @@ def test_it_cannot_generate(tiny):
         model.eval()(tokens(), None, None, inference_context=cache, runtime_gather_output=True)
 
 
-def test_building_says_which_version_it_needs(tiny):
+def test_building_says_which_version_it_needs(cli, tiny, tmp_path):
     bridge = Bridge.from_pretrained(tiny(V4))
     if IS_NEWER:
         assert type(bridge.build_model()[0].decoder.layers[0]).__name__ == "HyperConnectionHybridLayer"
     else:
         with pytest.raises(BridgeError, match=r"needs megatron-core 0\.21 or later, not 0\.16"):
             bridge.build_model()
+        cli.refuses("convert", tiny(V4), tmp_path / "out", "--test_convert_precision", saying="0.21 or later")
+        assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -195,7 +195,8 @@ class Account:
         return RenamedStore(store, {name: name for name in store.tensors if name not in left_out})
 
     def skip_matching(self, store: Store, patterns: Sequence[str], reason: str = SKIPPED) -> Store:
-        names = [name for name in store.tensors if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        is_named = re.compile("|".join(map(translate, patterns))).match
+        names = list(filter(is_named, store.tensors)) if patterns else []
         self.warnings += loss_warnings(names)
         return self.skip(store, names, reason)
 

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from safetensors import safe_open
 
 from tests.support.cases import EP2, PP2, TP2
 from tests.support.manual import example
+from tests.support.servers import free_port
 from tests.support.torchrun import ROOT, torchrun
 
 pytestmark = [
@@ -35,12 +35,6 @@ MODELS = [pytest.param("llama-tied", TP2, id="dense-tp2"), pytest.param("qwen3_m
 def model(tiny):
     """In sizes that vLLM's kernels for the CPU have."""
     return lambda variant: tiny(variant, head_dim=32, **({"moe_intermediate_size": 64} if "moe" in variant else {}))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def train(function, ranks=2, **arguments):

@@ -18,13 +18,7 @@ from transformers import AutoTokenizer, BatchEncoding, GenerationConfig
 
 from mcore_bridge import BridgeError, training
 from tests.support.models import assert_same_bits, edit_json, load_model, randomise, read_json, tokens
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
+from tests.support.runs import put
 
 
 def test_the_package_is_lazy_and_a_scratch_folder_lasts_until_exit(tmp_path):
@@ -48,8 +42,8 @@ print(folder)
 
 
 def test_save_checkpoint_takes_each_file_from_the_first_source(own, tokenizer, tmp_path):
-    base = write(own("llama"), {"args.json": "base", "notes/deep/a.txt": "base", "preprocessor_config.json": "base"})
-    first = write(tmp_path / "first", {"preprocessor_config.json": "first", "head.bin": "first"})
+    base = put(own("llama"), {"args.json": "base", "notes/deep/a.txt": "base", "preprocessor_config.json": "base"})
+    first = put(tmp_path / "first", {"preprocessor_config.json": "first", "head.bin": "first"})
     model, output = load_model(base).bfloat16(), tmp_path / "out"
     with pytest.warns(UserWarning, match="absent was not saved"):
         training.save_checkpoint(model, tokenizer, output, True, "40KB", [None, first], ["notes", "head.bin", "absent"])
@@ -58,7 +52,7 @@ def test_save_checkpoint_takes_each_file_from_the_first_source(own, tokenizer, t
     assert AutoTokenizer.from_pretrained(output).convert_tokens_to_ids("stop") == 3
     names = ("args.json", "notes/deep/a.txt", "preprocessor_config.json", "head.bin")
     assert [(output / name).read_text() for name in names] == ["base", "base", "first", "first"]
-    write(first, {"args.json": "first"})
+    put(first, {"args.json": "first"})
     training.save_checkpoint(None, None, output, model_dirs=[output, first], additional_saved_files="notes")
     training.save_checkpoint(None, None, output, model_dirs=first)
     assert [(output / name).read_text() for name in names] == ["base", "base", "first", "first"]
@@ -88,7 +82,7 @@ def test_save_checkpoint_of_a_sentence_transformer(own, tokenizer, tmp_path):
 
 def test_get_ckpt_dir_prefers_adapters(tmp_path):
     model, plain, adapter = (str(tmp_path / name) for name in ("model", "plain", "adapter"))
-    write(tmp_path, {"model/args.json": "{}", "adapter/args.json": "{}", "plain/other.json": "{}"})
+    put(tmp_path, {"model/args.json": "{}", "adapter/args.json": "{}", "plain/other.json": "{}"})
     assert training.get_ckpt_dir(model, [plain, adapter]) == adapter
     assert training.get_ckpt_dir(model, [plain]) == training.get_ckpt_dir(model, None) == model
     assert training.get_ckpt_dir(None, plain) is None
@@ -137,7 +131,7 @@ def test_stop_words_on_export(cli, own, tokenizer, tmp_path, has_config):
 
 
 def test_additional_saved_files_on_export(cli, own, tmp_path):
-    source = write(own("llama"), {"head.bin": "head", "extra/deep/a.dat": "a", "unasked.bin": ""})
+    source = put(own("llama"), {"head.bin": "head", "extra/deep/a.dat": "a", "unasked.bin": ""})
     words = ("convert", source, tmp_path / "out", "--torch_dtype", "fp16", "--additional_saved_files")
     cli.refuses(*words, "absent.bin", saying=["absent.bin", source])
     cli.refuses(*words, "../llama/head.bin", saying="inside the source")
@@ -184,7 +178,7 @@ def test_any_order_of_roles_survives_as_a_history(roles):
 
 def test_reading_messages(tmp_path):
     messages = [{"role": "user", "content": "hi"}]
-    file = write(tmp_path, {"m.json": json.dumps({"messages": messages})}) / "m.json"
+    file = put(tmp_path, {"m.json": json.dumps({"messages": messages})}) / "m.json"
     for value in (messages, json.dumps(messages), file, str(file), '[["hi", null]]'):
         assert training.read_messages(value) == messages
     for value in ("[]", "[1]", '[{"content": ""}]', "[oops", "{}", str(tmp_path / "absent")):

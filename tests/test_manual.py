@@ -107,7 +107,7 @@ def optimizer_state(here):
     return optimizer
 
 
-def weekly_work(here):
+def two_saves(here):
     for step in (100, 200):
         save_megatron(Path(f"run/iter_{step:07d}"), here(f"at-{step}", "llama"), args={})
     put(Path("run"), {"latest_checkpointed_iteration.txt": "200"})
@@ -116,12 +116,14 @@ def weekly_work(here):
 SETTINGS = {
     "README.md": readme,
     "docs/adding-a-family.md": lambda here: here("path/to/acme", "qwen2"),
+    "docs/checking.md": two_saves,
+    "docs/commands.md": two_saves,
     "docs/deepspeed.md": deepspeed,
     "docs/lora.md": lora,
     "docs/mindspore.md": mindspore_runs,
     "docs/optimizer-state.md": optimizer_state,
     "docs/quantised.md": quantised,
-    "docs/weekly-work.md": weekly_work,
+    "docs/runs.md": two_saves,
 }
 
 
@@ -206,7 +208,7 @@ def test_a_training_run(tiny, tokenizer, one_rank, tmp_path):
         exec(example("docs/training.md", "bridge.wrap"), names)
         names["train_step"] = lambda _: megatron.train_step(names["models"], names["optimizer"], ids)
         for steps in (1, 3):
-            exec(example("docs/resuming.md", "load_checkpoint"), names := names | {"steps": steps})
+            exec(example("docs/training.md", "load_checkpoint"), names := names | {"steps": steps})
         exec(example("docs/training.md", "reference,"), names)
     assert names["start"] == 1
     assert_same_bits(dict(bridge.export_weights(reference)), dict(bridge.export_weights(policy)))
@@ -245,11 +247,11 @@ def test_the_training_helpers(here, tokenizer):
         (base / name).write_text("{}")
     names = {name: getattr(training, name) for name in training.__all__} | {"GenerationConfig": GenerationConfig}
     names |= {"model": load_model(base), "processor": tokenizer, "base_dir": base, "model_dir": base}
-    exec(example("docs/training-helpers.md", "get_ckpt_dir"), names := names | {"adapter_dirs": []})
+    exec(example("docs/python.md", "get_ckpt_dir"), names := names | {"adapter_dirs": []})
     assert_same_bits(Path("out"), base)
     assert Path("out/head.bin").exists() and Path(names["run_dir"]) == base
-    exec(example("docs/training-helpers.md", "add_stop_words"), names)
+    exec(example("docs/python.md", "add_stop_words"), names)
     assert names["config"].max_new_tokens == 64
     names["model"] = load_model(here("vision", "qwen2_5_vl"))
-    stacks = eval(code := example("docs/training-helpers.md", "vision_tower"), names)
+    stacks = eval(code := example("docs/python.md", "vision_tower"), names)
     assert stacks == eval(code.partition("#")[2].strip())

@@ -13,7 +13,7 @@ from mcore_bridge.formats.contents import TRAINER_STATE
 from mcore_bridge.formats.deepspeed import folders as zero_folders
 from mcore_bridge.formats.files import read_json, read_pointer
 from mcore_bridge.formats.fsdp.rank_files import holds_rank_files
-from mcore_bridge.formats.huggingface.assets import CONFIG, TOKENIZER_CONFIG
+from mcore_bridge.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
 from mcore_bridge.formats.safetensors import store_of
 from mcore_bridge.formats.torch_dist.folders import TRACKER, root_of
 
@@ -33,6 +33,12 @@ def _last_iteration(run: Path) -> int | None:
     return _tracked_step(run)
 
 
+def _linked_step(run: Path) -> int | None:
+    """ms-swift moves a link when a save is whole. On Megatron it writes the save's own tracker long before."""
+    link = run / "last-checkpoint"
+    return _TRAINER.step_of(link.resolve()) if link.is_symlink() and (run / link.resolve().name).is_dir() else None
+
+
 @dataclass(frozen=True)
 class Level:
     """Subfolders that a trainer makes on the way from the top of a run to its weights."""
@@ -49,12 +55,15 @@ class Level:
 
 
 _BESIDE_RANK_FILES = ("huggingface", "lora_adapter")
-_TRAINER = Level("the Trainer or ms-swift", r"checkpoint-(\d+)", last_files=(TRAINER_STATE, TRACKER))
+_TRAINER = Level(
+    "the Trainer or ms-swift", r"checkpoint-(\d+)", pointer=_linked_step, last_files=(TRAINER_STATE, TRACKER)
+)
+_CRITIC = Level("verl", "critic")
 # In a folder with several of these, the first wins.
 LEVELS = (
     Level("verl", r"global_step_(\d+)", pointer=_tracked_step),
     Level("verl", "actor"),
-    Level("verl", "critic"),
+    _CRITIC,
     Level("verl", "dist_ckpt", beside=("../huggingface", "../../huggingface", "..")),
     Level("verl", "huggingface"),
     Level("NeMo 2", "weights", beside=("../context", "../context/nemo_tokenizer")),
@@ -64,7 +73,7 @@ LEVELS = (
     _TRAINER,
     Level("ms-swift", r"checkpoint-(\d+)-merged"),
     Level("accelerate", r"pytorch_model_fsdp_\d+", beside=("..",)),
-    Level("accelerate", r"checkpoint_(\d+)", last_files=("random_states_*.pkl",)),
+    Level("accelerate", r"checkpoint_(\d+)", last_files=("random_states_0.pkl",)),
     Level("torchtitan", r"step-(\d+)", last_files=(".metadata",)),
     Level("DeepSpeed", r"global_step(\d+)", beside=("..",)),
     Level("ms-swift", r"v\d+-\d{8}-\d{6}"),
@@ -127,6 +136,25 @@ def is_under_way(save: Path) -> bool:
     return save.with_name(f"{save.name}-unfinished").exists()
 
 
+def has_lost_its_actor(save: Path) -> bool:
+    """Whether it is what remains of an old step of verl's, which deletes the actor and the critic each on its own."""
+    files = {path.name for path in save.iterdir() if not path.is_dir()} if save.is_dir() else set()
+    left = files | {folder.name for folder in (_subfolders(save) if save.is_dir() else ())}
+    return bool(left) and left <= {"data.pt", _CRITIC.name}
+
+
+def awaits_its_export(save: Path) -> bool:
+    """Whether it is ms-swift's on Megatron, without Megatron's weights and as yet without the config of others."""
+    signs = ("*/*.distcp", "*/mp_rank_*", CONFIG, ADAPTER_CONFIG)
+    return (save / TRACKER).exists() and not any(any(save.glob(pattern)) for pattern in signs)
+
+
+def where_the_weights_are(save: Path) -> Path:
+    """Some of ms-swift's adapters are saved only merged, in the folder beside their save."""
+    merged = save.with_name(f"{save.name}-merged")
+    return merged if awaits_its_export(save) and merged.is_dir() else save
+
+
 def is_critic(weights: Path) -> bool:
     return weights.name == "dist_ckpt" and "critic" in (weights.parent.name, weights.parent.parent.name)
 
@@ -139,7 +167,13 @@ def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
         folders = folders_of(level, path)
         if not any(level.step_of(folder) is not None or _leads_to_a_save(folder, is_save) for folder in folders):
             continue
-        chosen, why = _choose(level, path, folders, is_save)
+        if level is _CRITIC:
+            raise BridgeError(
+                f"{path} holds a critic, and no actor that can be read: verl may have deleted that. Name another "
+                f"step, or {folders[0]} if you mean the critic."
+            )
+        newest, why = _choose(level, path, folders, is_save)
+        chosen = where_the_weights_are(newest)
         found = find_save(chosen, is_save)
         if found.path == chosen and not is_save(chosen):
             cause = why_unreadable(chosen) or "Its save did not finish, or its files were not all copied."
@@ -148,7 +182,7 @@ def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
         passed = f" Also there, and not read: {some_of(others, 8)}." if others else ""
         note = f"Took {chosen.name}, {why}, from {path}.{passed}"
         notes = [note, *found.notes] if others or not found.notes else found.notes
-        return Found(found.path, notes, [*found.warnings, *_files_lacking(chosen, folders)])
+        return Found(found.path, notes, [*found.warnings, *_files_lacking(newest, folders)])
     return Found(path)
 
 

@@ -5,11 +5,20 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from mcore_bridge.checkpoints.layouts import LEVELS, Level, folders_of, is_under_way
+from mcore_bridge.checkpoints.layouts import (
+    LEVELS,
+    Level,
+    awaits_its_export,
+    folders_of,
+    has_lost_its_actor,
+    is_under_way,
+    where_the_weights_are,
+)
 from mcore_bridge.checkpoints.sources import is_save
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.deepspeed.folders import POINTERS
 from mcore_bridge.formats.files import read_pointer
+from mcore_bridge.formats.huggingface.assets import CONFIG
 from mcore_bridge.formats.manifest import MANIFEST
 from mcore_bridge.transfer.sink import is_unfinished
 
@@ -43,7 +52,8 @@ def _saves_in(run: Path, depth: int) -> Iterator[Save]:
     for level in LEVELS:
         folders = folders_of(level, run)
         if folders and level.step_of(folders[0]) is not None:
-            yield from _judged(run, level, {folder: level.step_of(folder) or 0 for folder in folders})
+            kept = (folder for folder in folders if not has_lost_its_actor(folder))
+            yield from _judged(run, level, {where_the_weights_are(save): level.step_of(save) or 0 for save in kept})
             return
     if named := {path: int(match[1]) for path in run.iterdir() if (match := _OF_MMENGINE.fullmatch(path.name))}:
         yield from _judged(run, Level("mmengine", _OF_MMENGINE.pattern), named)
@@ -57,7 +67,8 @@ def _saves_in(run: Path, depth: int) -> Iterator[Save]:
 
 def _judged(run: Path, level: Level, steps: dict[Path, int]) -> Iterator[Save]:
     """A trainer moves its pointer, or writes its last file, only when all else of a save is there."""
-    last = level.pointer(run) if level.pointer else _step_pointed_at(run, steps)
+    last = level.pointer(run) if level.pointer else None
+    last = _step_pointed_at(run, steps) if last is None else last
     closed = {path for path in steps if any(any(path.glob(pattern)) for pattern in level.last_files)}
     for path, step in steps.items():
         why = None
@@ -65,6 +76,8 @@ def _judged(run: Path, level: Level, steps: dict[Path, int]) -> Iterator[Save]:
             why = "it is marked as unfinished"
         elif last is not None:
             why = f"the run names step {last} as its last" if step > last else None
+        elif step == max(steps.values()) and awaits_its_export(path):
+            why = f"it has no {CONFIG} yet"
         elif path not in closed and not (path / MANIFEST).exists() and (closed or step == max(steps.values())):
             sign = f"has no {level.last_files[0]}" if level.last_files else "is not yet named as the run's last"
             why = f"it {sign}, so it may not be finished"

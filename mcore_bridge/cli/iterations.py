@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mcore_bridge.checkpoints.layouts import is_name_of_a_save
+from mcore_bridge.checkpoints.layouts import has_lost_its_actor, is_name_of_a_save
 from mcore_bridge.checkpoints.saves import Save, save_at, saves_of
 from mcore_bridge.checkpoints.sources import is_save
 from mcore_bridge.cli import failures, render
@@ -201,7 +201,8 @@ def _excuse(save: Save, output: Path, error: Exception) -> str | None:
         return "another run is converting it"
     if isinstance(error, FileExistsError) and _is_done(afresh(output)):
         return _DONE
-    return None if afresh(save.path).exists() else "the trainer has deleted it"
+    is_gone = not (now := afresh(save.path)).exists() or has_lost_its_actor(now)
+    return "the trainer has deleted it" if is_gone else None
 
 
 def _lines(run: Run, results: list[ExportResult], passed_over: dict[str, str], failed: dict[str, str]) -> Iterator[str]:

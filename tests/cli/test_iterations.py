@@ -1,10 +1,12 @@
 """`--iteration`, on runs that are finished and on runs that are being written."""
 
+import json
 import math
 import os
 import shutil
 
 import pytest
+import torch
 
 from mcore_bridge.transfer.staging import Staging
 from tests.support.adapters import ATTENTION, peft_logits, save_adapter
@@ -133,6 +135,51 @@ def test_a_damaged_a_busy_and_a_rewritten_save(cli, run, at, tmp_path):
     cli.refuses(*words, saying="iter_0000030 was written again after")
     assert "Converted 1 of the 2 saves" in cli.ok(*words, "--exist_ok").out
     assert_same_bits(out / "iter_0000030", at(31)), assert_same_bits(out / "iter_0000020", at(20))
+
+
+def test_verl_deletes_its_actors_and_leaves_the_rest(cli, at, tmp_path):
+    run, out = put(tmp_path / "ppo", {TRACKER: "30"}), tmp_path / "out"
+    for step, role in ((10, "actor"), (10, "critic"), (20, "actor"), (30, "actor")):
+        save_megatron(run / f"global_step_{step}/{role}/dist_ckpt", at(step if role == "actor" else 0))
+        save_config(put(run / f"global_step_{step}", {"data.pt": ""}) / role / "huggingface", at(0))
+    cli.ok("convert", run, out, "--iteration", "all")
+    for step in (10, 20):
+        shutil.rmtree(run / f"global_step_{step}/actor")
+    assert "Converted 0 of the 1 saves" in cli.ok("convert", run, out, "--iteration", "all", "--exist_ok").out
+    assert_same_bits(out / "global_step_10", at(10))
+    cli.refuses("convert", run, "--iteration", 10, saying="no save of step 10")
+    cli.refuses("convert", run / "global_step_10", tmp_path / "never", saying="if you mean the critic")
+
+
+@pytest.mark.parametrize("twin", ["", "-merged"])
+def test_ms_swift_on_megatron_writes_its_tracker_first_and_its_link_last(cli, at, tmp_path, twin):
+    run, out = tmp_path / "run", tmp_path / "out"
+
+    def converted():
+        results = cli.ok("convert", run, out, "--iteration", "all", "--json").json["converted"]
+        return [os.path.basename(result["output_dir"]) for result in results]
+
+    for step in (10, 20):
+        for name in (f"checkpoint-{step}", f"checkpoint-{step}{twin}"):
+            save = put(run / name, {TRACKER: str(step), "args.json": json.dumps({"model": str(at(0))})})
+            (save / f"iter_{step:07d}").mkdir(exist_ok=True)
+            torch.save({}, save / f"iter_{step:07d}/common.pt")
+            assert not converted()
+        shutil.copy(at(step) / "model.safetensors", save)
+        assert not converted()
+        shutil.copy(at(step) / "config.json", save)
+        assert step == 10 or not converted()
+        (run / "last-checkpoint").unlink(missing_ok=True)
+        (run / "last-checkpoint").symlink_to(f"checkpoint-{step}")
+        assert converted() == [save.name]
+        assert_same_bits(out / save.name, at(step))
+    cli.ok("convert", run, tmp_path / "last", "--to_hf")
+    assert_same_bits(tmp_path / "last", at(20))
+
+
+def test_accelerates_other_ranks_do_not_wait_for_the_first(cli, tmp_path):
+    run = put(tmp_path / "run", {"checkpoint_0/random_states_1.pkl": ""})
+    assert list(cli.ok("convert", run, "--iteration", "all", "--json").json["passed_over"]) == ["checkpoint_0"]
 
 
 @pytest.mark.slow

@@ -49,8 +49,9 @@ class Hub(BaseHTTPRequestHandler):
             modes = {
                 f["path"]: "lfs" if f["path"].endswith("safetensors") else "regular" for f in json.loads(body)["files"]
             }
+            ignored = hub.ignored.pop(0) if hub.ignored else ()
             self.reply(
-                {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
+                {"files": [{"path": p, "uploadMode": m, "shouldIgnore": p in ignored} for p, m in modes.items()]}
             )
         elif self.path.endswith("/objects/batch"):
             upload = {"actions": {"upload": {"href": f"{hub.url}/large"}}}
@@ -75,6 +76,7 @@ def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.large = f"http://127.0.0.1:{server.server_port}", {}
         server.failures, server.commits, server.created, server.read_only = [], 0, None, False
+        server.ignored = []  # what .gitignore matches, for each next request
         server.files = {"model-00001-of-00009.safetensors": b"stale", "README.md": b"mine"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -108,6 +110,14 @@ def test_the_token_is_tried_before_converting(hub, mcore, tmp_path, token):
     done = push(hub, mcore("llama"), tmp_path / "out", token)
     assert done.returncode == 2 and "hf auth login" in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_what_the_repository_ignores_is_never_left_out_in_silence(hub, mcore, tmp_path, from_the_start):
+    hub.ignored = [["model.safetensors"] * from_the_start, ["model.safetensors"]]
+    done = push(hub, mcore("llama"), tmp_path / "out")
+    assert done.returncode == 2 and ".gitignore" in done.stderr and "model.safetensors" in done.stderr
+    assert (hub.commits == 0 and not hub.large and not (tmp_path / "out").exists()) == from_the_start
 
 
 @pytest.mark.slow

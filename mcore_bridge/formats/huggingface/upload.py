@@ -39,8 +39,14 @@ class Push:
                     raise
                 api.whoami()
                 return Replacement(None)
-            # It only asks how such a file would be stored, which takes the right to write.
-            api.preupload_lfs_files(self.repo_id, [CommitOperationAdd(assets.CONFIG, b"{}")])
+            # Of an empty file it only asks how it would be stored, which takes the right to write.
+            trials = [CommitOperationAdd(name, b"") for name in files if name not in _LOCAL]
+            api.preupload_lfs_files(self.repo_id, trials)
+        if ignored := [trial.path_in_repo for trial in trials if getattr(trial, "_should_ignore", False)]:
+            raise BridgeError(
+                f"The .gitignore of {self.repo_id} matches {some_of(ignored, 3)}, which the hub would leave out. "
+                "Mend that file, or push to another repository."
+            )
         return replacement
 
     def upload(self, folder: Path, files: Collection[str]) -> tuple[str, Replacement]:
@@ -55,6 +61,11 @@ class Push:
             replacement = self._replacement(api, files)
             deletions = [CommitOperationDelete(name, is_folder=False) for name in replacement.removed]
             api.create_commit(self.repo_id, [*deletions, *additions], commit_message="Upload with mcore-bridge")
+            if lacking := sorted(paths.keys() - set(api.list_repo_files(self.repo_id))):
+                raise BridgeError(
+                    f"The hub has left {some_of(lacking, 3)} out of {self.repo_id}, as it does with what a .gitignore "
+                    "matches. Mend that file and push again. The repository's history has the earlier model."
+                )
             return replacement
 
         way_out = "Run the same command again: it finds the output, and only uploads it."

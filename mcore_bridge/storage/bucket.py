@@ -21,6 +21,8 @@ _MAX_PARTS, _PIECE_BYTES = 10_000, 128 << 10
 _MARK = "mcorebridgejob"  # Azure allows no hyphen in the name.
 _PAUSES = (0.2, 1, 3)  # before each further try of a request that obstore does not repeat, such as a cut listing
 _PASSING = ("RequestTimeout", "ConditionalRequestConflict", "NoSuchUpload", "IncompleteBody", "BadDigest")
+# Azure answers these with 409 or 412 too, though no condition of ours has failed.
+_HELD_BACK = r"Lease|BlobArchived|BlobBeingRehydrated|BlobImmutable|SnapshotsPresent"
 _WRONG_REGION = r"AuthorizationHeaderMalformed|PermanentRedirect|IllegalLocationConstraint|redirect without LOCATION"
 
 
@@ -91,7 +93,7 @@ class Bucket:
             if done != len(target):
                 raise ConnectionError("the answer was cut short")
 
-        self._ask(key, "read", request)
+        self._ask(key, "read", request, conditional=True)
 
     def put(
         self, key: str, data: bytes, mark: str | None = None, only_if: Stored | bool = True, kind: str = ""
@@ -102,7 +104,13 @@ class Bucket:
             mode = {"e_tag": only_if.etag} | ({"version": only_if.generation} if only_if.generation else {})
         attributes = {name: value for name, value in ((_MARK, mark), ("Content-Type", kind)) if value}
         options = {"mode": mode, "use_multipart": False, "attributes": attributes or None}
-        result = self._ask(key, "written", lambda store: store.put(key, data, **options), missing=False)
+        result = self._ask(
+            key,
+            "written",
+            lambda store: store.put(key, data, **options),
+            missing=False,
+            conditional=only_if is not True,
+        )
         return Stored(len(data), result["e_tag"] or "", time.time(), result["version"], mark)
 
     def upload(self, key: str, size: int, blocks: Iterator[Bytes], mark: str, parallel: int) -> None:
@@ -157,7 +165,9 @@ class Bucket:
             for key in keys if keys[1:] else ():
                 self.delete([key])
 
-    def _ask(self, key: str, verb: str, request: Callable[[Any], Answer], missing: bool = True) -> Answer:
+    def _ask(
+        self, key: str, verb: str, request: Callable[[Any], Answer], missing: bool = True, conditional: bool = False
+    ) -> Answer:
         """Make a request. Unless its object may be `missing`, a 404 means that the bucket is."""
         store, pauses = client_of(self.url, self.patient).store, iter(_PAUSES if self.patient else ())
         while True:
@@ -168,7 +178,7 @@ class Bucket:
             except Exception as error:
                 status, code = _status(error), _code(error)
                 is_absent = status == 404 and missing and code not in ("NoSuchBucket", "ContainerNotFound")
-                if is_absent or status == 412 or type(error).__name__ in ("AlreadyExistsError", "PreconditionError"):
+                if is_absent or (conditional and _failed_its_condition(error)):
                     raise NotAsExpected from None
                 failure = self._explained(error, key, verb)
                 if not isinstance(failure, Setback) or (pause := next(pauses, None)) is None:
@@ -196,6 +206,11 @@ class Bucket:
             return StorageError(
                 f"{lead}: access is denied{at} ({answer}). Check {cloud.credentials}, and that they allow it."
             )
+        if status in (409, 412) and code not in _PASSING:
+            return StorageError(
+                f"{lead}: the store{at} refuses it ({answer}). It may be archived, leased or immutable, or have "
+                "snapshots. Undo that, and try again."
+            )
         if status and status < 500 and status not in (408, 429) and code not in _PASSING:
             return StorageError(f"{lead}: the store{at} refuses the request ({answer}). Check the name and endpoint.")
         cause = answer or _innermost_cause(text)
@@ -212,8 +227,13 @@ def _stored(meta: Any, mark: str | None = None) -> Stored:
     return Stored(meta["size"], meta["e_tag"] or "", meta["last_modified"].timestamp(), meta["version"], mark)
 
 
+def _failed_its_condition(error: Exception) -> bool:
+    refused = _status(error) == 412 or type(error).__name__ in ("AlreadyExistsError", "PreconditionError")
+    return refused and not re.match(_HELD_BACK, _code(error) or "")
+
+
 def _status(error: Exception) -> int | None:
-    found = re.search(r"status code: (\d{3})", str(error))
+    found = re.search(r"(?:status |\()code: (\d{3})", str(error))
     return int(found[1]) if found else 404 if isinstance(error, FileNotFoundError) else None
 
 

@@ -17,14 +17,15 @@ from tests.support.models import assert_same_bits
 pytestmark = pytest.mark.slow
 
 
-def make_container(endpoint, name):
-    """obstore makes none."""
+def put_to_azure(endpoint, path, query, **more):
+    """For what obstore cannot do, such as making a container."""
     headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
-    resource = f"/{servers.AZURE_ACCOUNT}{urlsplit(endpoint).path}/{name}\nrestype:container"
+    headers = dict(sorted((headers | {f"x-ms-{key.replace('_', '-')}": value for key, value in more.items()}).items()))
+    resource = f"/{servers.AZURE_ACCOUNT}{urlsplit(endpoint).path}/{path}\n{query.replace('=', ':')}"
     text = "PUT" + "\n" * 12 + "".join(f"{key}:{value}\n" for key, value in headers.items()) + resource
     signature = base64.b64encode(hmac.digest(servers.SECRET.encode(), text.encode(), "sha256")).decode()
     headers["Authorization"] = f"SharedKey {servers.AZURE_ACCOUNT}:{signature}"
-    urlopen(Request(f"{endpoint}/{name}?restype=container", headers=headers, method="PUT"), timeout=30).close()
+    urlopen(Request(f"{endpoint}/{path}?{query}", headers=headers, method="PUT"), timeout=30).close()
 
 
 def there_and_back(cli, home, large, tiny, tmp_path):
@@ -41,10 +42,19 @@ def test_azure(cli, large, tiny, tmp_path, monkeypatch):
     if not shutil.which("azurite-blob"):
         pytest.skip("needs azurite-blob on the PATH; .ci/servers installs it")
     with servers.azurite() as endpoint:
-        make_container(endpoint, "models")
+        put_to_azure(endpoint, "models", "restype=container")
         set_cloud_variables(monkeypatch, servers.azure_variables(endpoint))
         there_and_back(cli, "az://models", large, tiny, tmp_path)
         cli.refuses("inspect", "az://absent/hf", saying="The bucket az://absent does not exist")
+        for name, file, query, headers in (
+            ("archived", "model.safetensors", "comp=tier", {"access_tier": "Archive"}),
+            ("leased", "model.safetensors", "comp=lease", {"lease_action": "acquire", "lease_duration": "-1"}),
+            ("snapshots", "config.json", "comp=snapshot", {}),
+        ):
+            cli.ok("convert", tiny("llama"), place := f"az://models/{name}", "--to_hf")
+            put_to_azure(endpoint, f"models/{name}/{file}", query, **headers)
+            pair = (place, tmp_path / "never") if name == "archived" else (tiny("qwen3"), place)
+            cli.refuses("convert", *pair, "--to_hf", "--exist_ok", saying="archived, leased or immutable")
         account = {"AZURE_STORAGE_ACCOUNT": servers.AZURE_ACCOUNT, "AZURE_STORAGE_ENDPOINT": endpoint}
         set_cloud_variables(monkeypatch, account | {"AZURE_STORAGE_KEY": servers.AZURE_KEY})
         cli.ok("inspect", "az://models/mcore")

@@ -1,5 +1,6 @@
 """`ExportArguments`: a conversion's settings. Its fields are the command line's flags."""
 
+import math
 import os
 import re
 from contextlib import nullcontext, suppress
@@ -151,6 +152,8 @@ class ExportArguments:
     optimizer_state: bool = _flag(WHAT, "carry Adam's master weights, moments, step and settings too", False)
     to_deepspeed: bool = _flag(WHAT, "as to_hf, with the optimizer's state as a universal checkpoint", False)
     global_batch_size: int | None = _flag(WHAT, "the run's, for its place in Megatron's schedule, if it is not saved")
+    lr: float | None = _flag(WHAT, "the peak of Megatron's schedule, for another trainer's run; default: the run's")
+    min_lr: float | None = _flag(WHAT, "the floor of that schedule; default: 0")
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -196,6 +199,9 @@ class ExportArguments:
     def _check_optimizer_state(self) -> None:
         if self.global_batch_size is not None and not (self.optimizer_state and self.global_batch_size > 0):
             raise BridgeError("global_batch_size must be positive, and belongs to --optimizer_state.")
+        for name, rate in (("lr", self.lr), ("min_lr", self.min_lr)):
+            if rate is not None and not (self.optimizer_state and self.to_mcore and 0 <= rate < math.inf):
+                raise BridgeError(f"{name} must be 0 or more, and belongs to --optimizer_state with --to_mcore.")
         others = {"--via model": self.via == "model", "--text_only": self.text_only}
         others["--quant_method"] = bool(self.quant_method)
         others["--dialect megatron-bridge"] = self.dialect == "megatron-bridge"

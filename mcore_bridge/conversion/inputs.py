@@ -77,21 +77,23 @@ def open_inputs(request: Request) -> Inputs:
 
 def _with_optimizer_state(inputs: Inputs) -> Checkpoint:
     from mcore_bridge.optimizer.reading import with_state  # A plain copy is spared the import.
+    from mcore_bridge.optimizer.to_megatron import with_limits
 
     if inputs.adapters:
         raise BridgeError("The optimizer state of an adapter is not carried. Leave --optimizer_state out.")
     inputs.base.require_fit()
-    base, batch = with_state(inputs.base), inputs.reading.global_batch_size
+    base, reading = with_state(inputs.base), inputs.reading
     assert base.optimizer is not None
-    if batch is None:
-        return base
     run = base.optimizer.run
-    samples = batch * run.position
-    if run.samples and run.samples != samples:
-        raise BridgeError(
-            f"{base.path} has taken {run.samples:,} samples, not {samples:,}. Leave --global_batch_size out."
-        )
-    return replace(base, optimizer=replace(base.optimizer, run=replace(run, samples=samples)))
+    if reading.global_batch_size is not None:
+        samples = reading.global_batch_size * run.position
+        if run.samples and run.samples != samples:
+            raise BridgeError(
+                f"{base.path} has taken {run.samples:,} samples, not {samples:,}. Leave --global_batch_size out."
+            )
+        run = replace(run, samples=samples)
+    run = with_limits(run, reading.lr_limits) if reading.lr_limits else run
+    return replace(base, optimizer=replace(base.optimizer, run=run))
 
 
 def _refuse_flags_without_effect(request: Request, inputs: Inputs) -> None:

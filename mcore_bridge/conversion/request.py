@@ -29,6 +29,7 @@ class Reading:
     settings_folder: Path | None  # of the adapter whose args.json counts
     optimizer_state: bool
     global_batch_size: int | None
+    lr_limits: Mapping[str, float]  # those that were given, as `max_lr` and `min_lr`
 
     @property
     def source_is_model(self) -> bool:

@@ -75,6 +75,7 @@ def _reading(args: ExportArguments, origins: Origins) -> Reading:
         settings_folder=origins.settings_folder,
         optimizer_state=args.optimizer_state,
         global_batch_size=args.global_batch_size,
+        lr_limits={name: rate for name, rate in (("max_lr", args.lr), ("min_lr", args.min_lr)) if rate is not None},
     )
 
 

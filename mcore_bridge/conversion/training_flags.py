@@ -34,6 +34,8 @@ def training_flags(request: Request, source: Checkpoint) -> list[str]:
     if source.optimizer:
         from mcore_bridge.optimizer import to_megatron  # A plain copy is spared the import.
 
+        if not to_megatron.has_settings(source.optimizer.run):
+            return []
         settings |= to_megatron.flags(source.optimizer.run, source.model, parallel.tensor)
     if source.description.tokenizer_folder:
         settings |= {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": folder}

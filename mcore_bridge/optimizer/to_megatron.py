@@ -77,6 +77,21 @@ def resumable(
     return Resumable(run.position, JoinedStore(*stores), places, aliases, common, args, content, [record])
 
 
+def with_limits(run: Run, limits: Mapping[str, float]) -> Run:
+    """The run with this peak or floor. Megatron takes both from the saved groups, whatever its flags say."""
+    if run.megatron_schedule or not has_settings(run) or any("wd_mult" in group.settings for group in run.groups):
+        raise BridgeError("--lr and --min_lr are for another trainer's run, and this is Megatron's. Leave them out.")
+    for own in (_limits({**group.settings, **limits}) for group in run.groups):
+        if own["min_lr"] > own["max_lr"]:
+            raise BridgeError(f"--min_lr is above the peak learning rate of {own['max_lr']}. Lower it, or raise --lr.")
+    return replace(run, groups=[Group({**group.settings, **limits}, group.tensors) for group in run.groups])
+
+
+def _limits(settings: Mapping[str, Any]) -> dict[str, float]:
+    peak = settings.get("max_lr", settings.get("initial_lr") or settings["lr"])
+    return {"max_lr": peak, "min_lr": settings.get("min_lr", 0.0)}
+
+
 def padding_warnings(model: Model, tensor_parallel: int) -> list[str]:
     if (rows := model.arch.vocab_size) % tensor_parallel == 0:
         return []
@@ -86,21 +101,24 @@ def padding_warnings(model: Model, tensor_parallel: int) -> list[str]:
     ]
 
 
+def has_settings(run: Run) -> bool:
+    """The `Bridge` leaves them to the training code, and Megatron-LM cannot go on without them."""
+    return all(key in group.settings for group in run.groups for key in SETTINGS)
+
+
 def flags(run: Run, model: Model, tensor_parallel: int) -> dict[str, Any]:
     """Megatron-LM's settings, with which it goes on."""
     (main, *_), iteration = _groups(run, model, Account()), run.position
     settings: dict[str, Any] = {"use_distributed_optimizer": True}
     if not padding_warnings(model, tensor_parallel):  # Rows of padding would get a share of the probability.
         settings["padded_vocab_size"] = model.arch.vocab_size
-    if not all(key in main for key in SETTINGS):
-        return settings
     settings |= {"lr": main["max_lr"], "min_lr": main["min_lr"], "weight_decay": main["weight_decay"]}
     settings |= {"adam_beta1": main["betas"][0], "adam_beta2": main["betas"][1], "adam_eps": main["eps"]}
     if run.samples and run.samples % iteration == 0:
         settings["global_batch_size"] = run.samples // iteration
     if run.megatron_schedule:
         return settings | {"use_checkpoint_opt_param_scheduler": True}
-    constant = {"lr_decay_style": "constant"} if main["lr"] == main["max_lr"] else {}
+    constant = {"lr_decay_style": "constant"} if main["lr"] == main["max_lr"] and not main["min_lr"] else {}
     return settings | constant | {"override_opt_param_scheduler": True}
 
 
@@ -117,7 +135,7 @@ def _groups(run: Run, model: Model, account: Account) -> list[dict[str, Any]]:
         account.warnings.append(f"{some_of(run.other_steps)} had missed steps, and Megatron has one count for all.")
     if "wd_mult" in main:
         return [dict(group.settings) for group in by_size]
-    if not all(key in main for key in SETTINGS):  # The `Bridge` leaves them to the training code.
+    if not has_settings(run):
         account.warnings.append(
             "The run did not save its optimizer's settings, so only Bridge.load_checkpoint can go on from the output."
         )
@@ -127,7 +145,7 @@ def _groups(run: Run, model: Model, account: Account) -> list[dict[str, Any]]:
             f"The run's Adam adds its weight decay to the gradient, and Megatron's is AdamW. {WEIGHTS_ALONE}"
         )
     _warn_of_changes(run.groups, main, decayed, account)
-    shared = {key: main[key] for key in SETTINGS} | {"max_lr": main.get("initial_lr") or main["lr"], "min_lr": 0.0}
+    shared = {key: main[key] for key in SETTINGS} | _limits(main)
     return [_MATCHED_BY | shared, _MATCHED_BY | shared | {"wd_mult": 0.0, "weight_decay": 0.0}]
 
 
@@ -161,11 +179,18 @@ def _optimizer(groups: list[dict[str, Any]], step: int, is_expert: bool) -> dict
 def _schedule(run: Run, main: Mapping[str, Any], account: Account) -> dict[str, Any]:
     if run.megatron_schedule:
         return dict(run.megatron_schedule)
-    place = run.samples or run.position
-    account.warnings.append(
-        f"The run recorded its place in the schedule, but not its shape. Its last learning rate was {main.get('lr')}. "
-        "Give Megatron the run's own warm-up and decay."
-        + ("" if run.samples else " Megatron counts that place in samples, so convert with --global_batch_size.")
-    )
-    limits = {"max_lr": main.get("max_lr", 0.0), "min_lr": 0.0, "lr_decay_style": "constant"}
-    return limits | {"lr_warmup_steps": 0, "lr_decay_steps": place + 1, "num_steps": place}
+    place, limits = run.samples or run.position, {key: main.get(key, 0.0) for key in ("max_lr", "min_lr")}
+    if has_settings(run):
+        account.warnings.append(
+            f"The run recorded its place in the schedule, but not its shape. Its last learning rate was {main['lr']}. "
+            f"Give Megatron the run's own warm-up and decay. The peak of {limits['max_lr']} and the floor of "
+            f"{limits['min_lr']} are in the checkpoint, where Megatron-LM's flags cannot change them: for others, "
+            "convert with --lr and --min_lr."
+            + ("" if run.samples else " Megatron counts the place in samples, so convert with --global_batch_size.")
+        )
+    return limits | {
+        "lr_decay_style": "constant",
+        "lr_warmup_steps": 0,
+        "lr_decay_steps": place + 1,
+        "num_steps": place,
+    }

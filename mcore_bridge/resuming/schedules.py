@@ -12,20 +12,26 @@ from mcore_bridge.errors import BridgeError
 def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     """Also sets the learning rates that follow from it."""
     if hasattr(scheduler, "num_steps"):
+        _require_same_schedule(scheduler, state)
         scheduler.num_steps = 0  # Megatron's adds the saved position to its own.
-    try:
-        scheduler.load_state_dict(state)
-    except AssertionError as error:
-        raise BridgeError(
-            f"The schedule differs from the saved one ({error}). Make it the same, or make it with "
-            "override_opt_param_scheduler=True and use_checkpoint_opt_param_scheduler=False."
-        ) from error
+    scheduler.load_state_dict(state)
     if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
         groups, rates = scheduler.optimizer.param_groups, scheduler.get_last_lr()
         if len(rates) != len(groups):
             raise BridgeError(f"The saved schedule has {len(rates)} groups of parameters, and this has {len(groups)}.")
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
+
+
+def _require_same_schedule(scheduler: Any, state: dict[str, Any]) -> None:
+    """By default Megatron's takes the saved shape in silence, and still the new optimizer's peak and floor."""
+    own = {} if scheduler.override_opt_param_scheduler else scheduler.state_dict()
+    if other := [key for key in own if key != "num_steps" and state.get(key, own[key]) != own[key]]:
+        listed = "; ".join(f"{key} is {own[key]}, and was {state[key]}" for key in other)
+        raise BridgeError(
+            f"The schedule differs from the saved one: {listed}. Make it the same, or make it with "
+            "override_opt_param_scheduler=True and use_checkpoint_opt_param_scheduler=False."
+        )
 
 
 def replay_schedule(scheduler: Any, run: Run) -> None:

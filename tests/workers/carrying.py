@@ -84,7 +84,7 @@ class Fsdp(Plain):
 
 
 class Megatron:
-    def __init__(self, source, sizes, dtype="float32", ddp=None, frozen=(), lr=LR, weights=True):
+    def __init__(self, source, sizes, dtype="float32", ddp=None, frozen=(), lr=LR, weights=True, min_lr=0.0):
         parallel_state.destroy_model_parallel()
         self.bridge = Bridge.from_pretrained(source, torch_dtype=dtype, moe_aux_loss_coeff=0.0, **sizes)
         models, ddp = self.bridge.build_model(), {"use_distributed_optimizer": True} | (ddp or {})
@@ -102,10 +102,10 @@ class Megatron:
         }
         precision = {"bf16": config.bf16, "params_dtype": config.params_dtype}
         self.is_split = ddp["use_distributed_optimizer"]
-        settings = OptimizerConfig(lr=lr, min_lr=0.0, use_distributed_optimizer=self.is_split, **adam, **precision)
+        settings = OptimizerConfig(lr=lr, min_lr=min_lr, use_distributed_optimizer=self.is_split, **adam, **precision)
         self.optimizer = get_megatron_optimizer(settings, self.models)
         self.scheduler = OptimizerParamScheduler(
-            self.optimizer, 0.0, lr, 0.0, 0, 99, "constant", DECAY, DECAY, 99, "constant"
+            self.optimizer, 0.0, lr, min_lr, 0, 99, "constant", DECAY, DECAY, 99, "constant"
         )
         self.state = {"optimizer": self.optimizer, "scheduler": self.scheduler}
 

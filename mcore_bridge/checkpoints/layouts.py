@@ -156,7 +156,8 @@ def where_the_weights_are(save: Path) -> Path:
 
 
 def is_critic(weights: Path) -> bool:
-    return weights.name == "dist_ckpt" and "critic" in (weights.parent.name, weights.parent.parent.name)
+    homes = (weights.parent, weights.parent.parent) if weights.name == "dist_ckpt" else (weights,)
+    return any(home.name == _CRITIC.name for home in homes)
 
 
 def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:

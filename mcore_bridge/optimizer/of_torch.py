@@ -3,14 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mcore_bridge.checkpoints.checkpoint import Checkpoint
-from mcore_bridge.checkpoints.optimizer_state import MOMENTS
+from mcore_bridge.checkpoints.optimizer_state import MASTER, MOMENTS
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.contents import TRAINER_STATE
-from mcore_bridge.formats.files import DIFFERENT_SAVES, parsing, read_json
+from mcore_bridge.formats.files import DIFFERENT_SAVES, folder_of, parsing, read_json
 from mcore_bridge.formats.fsdp import rank_files
 from mcore_bridge.formats.fsdp.distributed import optimizers_in
 from mcore_bridge.formats.safetensors import store_of
@@ -103,9 +104,12 @@ def of_rank_files(folder: Path, checkpoint: Checkpoint) -> ByModuleName:
         return moments
 
     store = rank_files.joined(files, moments_in)
-    extra = files[0].with_name(files[0].name.replace("optim", "extra_state", 1))
-    schedule = plain(load_table(extra).get("lr_scheduler"), extra) if extra.exists() else None
-    return _of_state_dict(load_table(files[0]), store, files, checkpoint, {"torch_schedule": schedule})
+    schedule = plain(rank_files.schedule_beside(files[0]), files[0])
+    saved = _of_state_dict(load_table(files[0]), store, files, checkpoint, {"torch_schedule": schedule})
+    if folder_of(checkpoint.path) == folder:
+        return saved
+    masters, read = rank_files.join_ranks(folder)  # The weights are verl's gathered copy, which may be rounded.
+    return replace(saved, stores={**saved.stores, MASTER: masters}, files=[*saved.files, *read])
 
 
 def _moments_of(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:

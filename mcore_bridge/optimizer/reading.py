@@ -60,8 +60,9 @@ def find_state(format_name: str, path: Path) -> Found | None:
         save = zero_folders.last_save(folder)
         if is_universal(save) or (save.is_dir() and zero_folders.rank_files(save, "optim")):
             return named("DeepSpeed's", partial(of_zero, save))
-    if any(folder.glob("optim_world_size_*.pt")):
-        return named("verl's", lambda checkpoint: of_torch.of_rank_files(folder, checkpoint))
+    actor = folder.parent if folder.name == "huggingface" else folder
+    if any(actor.glob("optim_world_size_*.pt")):
+        return named("verl's", partial(of_torch.of_rank_files, actor))
     is_inner = folder.name == "model" or folder.name.startswith("pytorch_model_fsdp")
     home = folder.parent if is_inner else folder
     number = folder.name.rpartition("_")[2] if is_inner else "0"

@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from transformers import AutoModelForTokenClassification
 
 from mcore_bridge.training import load_optimizer_state
 from tests.support.adapters import peft_logits
 from tests.support.cases import Case, Tiny, by_name, out
 from tests.support.models import assert_close, assert_same_bits, load_model, logits_of, read_json
+from tests.support.runs import save_config
 
 ACTOR, LORA = "verl/global_step_1/actor", {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "down_proj"]}
 MESHES = {
@@ -97,6 +99,37 @@ def test_an_optimizers_rank_file_of_another_step_is_refused(cli, launched, tmp_p
         state["step"] += 1
     torch.save(saved, file)
     cli.refuses("convert", actor, "--optimizer_state", saying=[f"{file} is of step", "different saves"])
+
+
+@needs("tied")
+def test_a_rank_of_another_step_shows_in_its_scheduler(cli, launched, tmp_path):
+    actor = shutil.copytree(launched(CASES["tied"]) / ACTOR, tmp_path / "actor")
+    files = [actor / f"extra_state_world_size_2_rank_{rank}.pt" for rank in range(2)]
+    for file, step in zip(files, (10, 8), strict=True):
+        torch.save({"lr_scheduler": {"last_epoch": step}, "rng": {"cpu": torch.get_rng_state()}}, file)
+    cli.refuses("convert", actor, saying=["rank_1.pt of step 8", "different saves"])
+    files[1].write_bytes(b"PK")
+    cli.ok("convert", actor)
+
+
+@needs("tied")
+def test_beside_verls_gathered_copy_the_masters_are_the_ranks(cli, launched, tmp_path):
+    actor = shutil.copytree(launched(CASES["tied"]) / ACTOR, tmp_path / "actor")
+    cli.ok("convert", actor, tmp_path / "exact", "--optimizer_state")
+    load_model(tmp_path / "exact").bfloat16().save_pretrained(actor / "huggingface")
+    result = cli.ok("convert", actor, tmp_path / "hf", "--to_hf", "--optimizer_state", "--json").json
+    assert result["source"].endswith("huggingface")
+    assert_same_bits(tmp_path / "hf/optimizer_state", tmp_path / "exact/optimizer_state")
+
+
+def test_verls_critic_keeps_the_config_of_a_language_model(cli, tiny, tmp_path):
+    trained = tiny("llama", auto_class=AutoModelForTokenClassification, num_labels=1)
+    save_config(tmp_path / "critic/huggingface", tiny("llama"))
+    expected = load_model(trained, AutoModelForTokenClassification)
+    torch.save(expected.state_dict(), tmp_path / "critic/model_world_size_1_rank_0.pt")
+    cli.ok("convert", tmp_path / "critic", tmp_path / "hf")
+    assert read_json(tmp_path / "hf/config.json")["architectures"] == ["LlamaForTokenClassification"]
+    assert_same_bits(load_model(tmp_path / "hf", AutoModelForTokenClassification).state_dict(), expected.state_dict())
 
 
 @needs("tied")

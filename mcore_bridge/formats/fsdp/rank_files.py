@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,26 @@ def every_rank(folder: Path, kind: str = "model") -> list[Path]:
 def join_ranks(folder: Path) -> tuple[Store, list[Path]]:
     """The model's whole tensors, and the files."""
     files = every_rank(folder)
+    _require_one_step(files)
     return joined(files, load_table), files
+
+
+def schedule_beside(file: Path) -> Any:
+    """The state of the scheduler, which verl saves beside each rank's files, or None."""
+    extra = file.with_name("extra_state" + file.name[file.name.index("_world_size") :])
+    return load_table(extra).get("lr_scheduler") if extra.exists() else None
+
+
+def _require_one_step(files: Sequence[Path]) -> None:
+    """The model's files record none, but the schedulers do. The weights do not depend on one that is damaged."""
+    steps: dict[int, Path] = {}
+    for file in files:
+        with suppress(BridgeError):
+            if isinstance(saved := schedule_beside(file), dict) and isinstance(step := saved.get("last_epoch"), int):
+                steps.setdefault(step, file)
+    if len(steps) > 1:
+        listed = some_of(f"{file.name} of step {step}" for step, file in steps.items())
+        raise BridgeError(f"By its extra_state files, {files[0].parent} has {listed}. {DIFFERENT_SAVES}")
 
 
 def joined(files: Sequence[Path], table_of: Callable[[Path], Mapping[Any, Any]]) -> Store:

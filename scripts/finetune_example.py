@@ -53,7 +53,7 @@ with cpu_support():
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=rate, min_lr=0.0, use_distributed_optimizer=True), models)
     scheduler = OptimizerParamScheduler(optimizer, rate, rate, 0.0, 0, 1000, "cosine", 0.01, 0.01, 1000, "constant")
     state = {"optimizer": optimizer, "scheduler": scheduler}
-    for step in range(bridge.load_checkpoint(models, run, **state, missing_ok=True), args.steps):
+    for step in range(start := bridge.load_checkpoint(models, run, **state, missing_ok=True), args.steps):
         packed = DataCollatorWithFlattening()([tokenizer(text) for text in TEXTS])
         padded = tokenizer([TEXTS[0], TEXTS[1 + step % 2]], padding=True)
         batches = iter([packed, {**padded, "labels": padded.input_ids}])
@@ -67,7 +67,7 @@ with cpu_support():
             print(f"step {step}: loss {reports[0]['loss']}", flush=True)
         if (step + 1) % args.save_every == 0:
             bridge.save_checkpoint(models, run, iteration=step + 1, **state)
-bridge.save_weights(models, args.output_dir)
+bridge.save_weights(models, args.output_dir, exist_ok=start > 0)
 torch.distributed.destroy_process_group()
 
 if int(os.environ.get("RANK", 0)) == 0:

@@ -134,6 +134,11 @@ def require_rows_for_tokenizer(description: Description, is_named: bool, account
         return
     facts, rows = TokenizerFacts(description.assets), description.model.arch.vocab_size
     tokens = (facts.size if is_named or resized else facts.end_of_added) or 0
+    if is_named and 0 < tokens < (trained := min(TokenizerFacts(_files_beside(description)).end_of_added or 0, rows)):
+        account.warnings.append(
+            f"--tokenizer has {tokens} tokens, and the one beside {description.origin} has {trained}. The model can "
+            "generate tokens that the output's tokenizer lacks."
+        )
     if tokens <= rows or (not resized and tokens <= TokenizerFacts(_files_beside(description)).end_of_added):
         return
     if is_named:

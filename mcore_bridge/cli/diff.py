@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from mcore_bridge.checkpoints.checkpoint import Checkpoint, Description
+from mcore_bridge.checkpoints.checkpoint import Checkpoint
 from mcore_bridge.checkpoints.transformers4 import with_older_spellings
 from mcore_bridge.cli import render
 from mcore_bridge.cli.iterations import pick_saves
@@ -107,16 +107,13 @@ def _differing_keys(first: Checkpoint, second: Checkpoint) -> dict[str, dict[str
     """Every key in which the two config.json differ, whether or not that changes what they compute."""
     if not (first.known_description and second.known_description):
         return {}
-    ours, theirs = (dict(_leaves(_in_all_spellings(side.description))) for side in (first, second))
+    sides = first.description, second.description
+    # A conversion adds transformers 4's keys to a config, which is no difference.
+    respells = all(side.is_supported for side in sides)
+    configs = (with_older_spellings(side.config, side.model) if respells else side.config for side in sides)
+    ours, theirs = (dict(_leaves(config)) for config in configs)
     pairs = {key: (ours.get(key), theirs.get(key)) for key in sorted(ours | theirs)}
     return {key: {"first": one, "second": two} for key, (one, two) in pairs.items() if one != two}
-
-
-def _in_all_spellings(description: Description) -> dict[str, Any]:
-    """A conversion adds transformers 4's keys to a config, which is no difference."""
-    return (
-        with_older_spellings(description.config, description.model) if description.is_supported else description.config
-    )
 
 
 def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,7 @@ from mcore_bridge.cli import failures, render
 from mcore_bridge.conversion import ExportResult
 from mcore_bridge.conversion.followed import Followed
 from mcore_bridge.conversion.resolve import NOT_SHAPING
-from mcore_bridge.errors import BridgeError, OutputBusy
+from mcore_bridge.errors import BridgeError, OutputBusy, some_of
 from mcore_bridge.formats import contents
 from mcore_bridge.formats.huggingface.hub import is_hub_id, locate
 from mcore_bridge.formats.ledger import Ledger
@@ -211,4 +211,6 @@ def _lines(run: Run, results: list[ExportResult], passed_over: dict[str, str], f
     total, done = len(results) + len(passed_over) + len(failed), list(passed_over.values()).count(_DONE)
     counts = [f"{verb} {len(results)} of the {total} saves in {run.path}"] if total else [f"{run.path} has no save yet"]
     counts += [f"{done} had an output already"] * bool(done) + [f"{len(failed)} failed"] * bool(failed)
+    unproven = [Path(result.output_dir).name for result in results if not result.passed]
+    counts += [f"the logits check failed for {some_of(unproven)}"] if unproven else []
     yield "; ".join(counts) + "."

@@ -110,7 +110,7 @@ def differing_settings(first: Checkpoint, second: Checkpoint) -> list[ConfigDiff
     except BridgeError as error:
         ours, theirs = (side.known_description and side.known_description.config for side in (first, second))
         if ours != theirs:
-            first.account.warnings.append(f"The configs were not compared: {error}")
+            first.account.warnings.append(f"What the configs compute was not compared: {error}")
         return []
 
 

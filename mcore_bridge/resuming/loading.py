@@ -93,6 +93,9 @@ class SavedIteration:
             ranks.on_all(lambda: schedules.replay_schedule(scheduler, run))
         elif scheduler is not None:
             ranks.on_all(lambda: schedules.restore_scheduler(scheduler, self.record.scheduler or {}))
+        if optimizer is not None and self._run:
+            own = optimizers.other_settings(optimizer, self._run)
+            warnings += dict.fromkeys(message for messages in ranks.gather(own) for message in messages)
         if self.record.sizes == current_sizes():
             ranks.on_all(lambda: random_state.restore(self._small(record.random_key(ranks.rank))))
         return warnings

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
 
+from mcore_bridge.checkpoints.optimizer_state import Run
 from mcore_bridge.errors import BridgeError
 from mcore_bridge.live.shards import Name
 
@@ -85,6 +86,18 @@ def _inner(leaf: Any) -> Any:
 def algorithms(optimizer: Any) -> set[str]:
     """A fused optimizer can go on from torch's, and the other way round."""
     return {type(_inner(leaf)).__name__.removeprefix("Fused").replace("AdamW", "Adam") for leaf in _leaves(optimizer)}
+
+
+def other_settings(optimizer: Any, run: Run) -> list[str]:
+    """A warning for each of Adam's settings that differs from those of a converted run. The optimizer keeps its own."""
+    groups, warnings = [group for leaf in _leaves(optimizer) for group in _inner(leaf).param_groups], []
+    for key in ("betas", "eps", "weight_decay"):
+        # The largest, since some groups have no decay.
+        had = max(run.values_of(key).values(), default=None)
+        has = max((tuple(g[key]) if key == "betas" else g[key] for g in groups if key in g), default=had)
+        if had is not None and has != had:
+            warnings.append(f"The run had {key} {had}, and this optimizer goes on with {has}. Make it as the run did.")
+    return warnings
 
 
 def loss_scalers(optimizer: Any) -> list[Any]:

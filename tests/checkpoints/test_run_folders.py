@@ -238,3 +238,10 @@ def test_an_index_is_parsed_once(cli, models, tmp_path, monkeypatch, command):
     for source in (tmp_path / "run", models[0]):
         cli.ok(command, source)
     assert len(parsed) >= 2 and set(parsed.values()) == {1}
+
+
+def test_a_tokenizer_that_lacks_the_runs_added_tokens_is_remarked(cli, own, tmp_path):
+    (fast := AutoTokenizer.from_pretrained(older := save_tokenizer(tmp_path / "older", 200))).add_tokens(["a", "b"])
+    fast.save_pretrained(model := own("llama"))
+    assert "--tokenizer has 200 tokens" in cli.ok("convert", model, "--tokenizer", older, "--dry_run").out
+    assert "--tokenizer has" not in cli.ok("convert", model, "--tokenizer", model, "--dry_run").out

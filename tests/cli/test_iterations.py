@@ -193,6 +193,7 @@ def test_an_output_that_failed_its_check_fails_every_start(cli, run, at, tmp_pat
         assert outcome.code == 1 and len(outcome.json["converted"]) == converted
         assert not (last := outcome.json["converted"][-1])["precision"]["passed"]
     assert last["resumed_bytes"] >= last["bytes"]
+    assert "the logits check failed for iter_0000040" in cli("convert", run, out, *flags[:-1]).out
     cli.ok("convert", run, out, "--iteration", "all")
     assert sorted(os.listdir(out)) == ["iter_0000010", "iter_0000030", "iter_0000040"]
     assert not cli.ok("convert", run, out, *flags).json["converted"]

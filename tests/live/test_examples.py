@@ -28,4 +28,5 @@ def test_the_fine_tuning_example_resumes_exactly_and_at_other_sizes(tmp_path):
     shutil.copytree(tmp_path / "killed-run", tmp_path / "stages-run")
     assert losses("killed", 2) == later
     assert_same_bits(tmp_path / "killed", tmp_path / "whole")
+    shutil.copytree(source, tmp_path / "stages")  # as if it had finished once
     assert losses("stages", 1) == pytest.approx(later, rel=0, abs=1e-5)

@@ -37,6 +37,12 @@ def test_another_trainers_run_gets_the_peak_and_the_floor_that_are_asked_for(cli
     assert [group["lr"] for group in second.optimizer.param_groups] == pytest.approx([0.003] * 2)
     second.scheduler.step(100)
     assert [group["lr"] for group in second.optimizer.param_groups] == [0.001] * 2
+    for group in second.optimizer.param_groups:
+        group["betas"] = (0.9, 0.999)
+    with cpu_support(), pytest.warns(UserWarning, match="The run had") as caught:
+        second.bridge.load_checkpoint(second.models, mcore, optimizer=second.optimizer)
+    (told,) = (str(own.message) for own in caught if "The run had" in str(own.message))
+    assert "betas (0.9, 0.95), and this optimizer goes on with (0.9, 0.999)" in told
 
 
 def test_a_resumed_run_has_the_saved_schedule_or_the_new_one_and_never_a_mixture(cli, tiny, tmp_path):

@@ -111,4 +111,4 @@ def test_configs_that_no_family_reads_are_said_to_be_uncompared(cli, own, tmp_pa
     second = shutil.copytree(first, tmp_path / "second")
     assert "not compared" not in cli.ok("verify", first, second).out
     edit_json(second / "config.json", rms_norm_eps=0.5)
-    assert "The configs were not compared" in cli.ok("verify", first, second).out
+    assert "What the configs compute was not compared" in cli.ok("verify", first, second).out

@@ -1,5 +1,7 @@
 """The entry point of the command line."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -16,6 +18,8 @@ from mcore_bridge.variables import variables
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # The process is ours. With torch imported, the last collections would take a second.
+        atexit.register(gc.freeze)
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     return failures.guarded(
         lambda: _run(words), _wants_json(words), words[0] in ("inspect", "diff", "families", "doctor")

@@ -7,6 +7,7 @@ from mcore_bridge.architecture.definition import Architecture
 from mcore_bridge.errors import BridgeError, BrokenInstallation, first_line
 from mcore_bridge.modeling.notices import without_notices
 from mcore_bridge.pairings import Installation, import_obstacle, installed_versions
+from mcore_bridge.transfer.collector import collector_paused
 
 # Each with the modules that draw in what a model needs of it.
 _MODULES = {
@@ -25,7 +26,7 @@ def require_libraries() -> None:
 
 def require_library(name: str) -> None:
     try:
-        with without_notices():
+        with without_notices(), collector_paused():
             for module in _MODULES[name]:
                 import_module(module)
     except Exception as error:  # A library that lacks its compiled part raises OSError, RuntimeError and more.

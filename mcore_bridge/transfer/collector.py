@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of planning."""
+"""Keeps Python's cycle collector out of planning and of large imports."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ from contextlib import contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause Python's garbage collector.
 
-    A large plan is millions of objects and no garbage, and the collector would walk them again and again.
+    A large plan, like torch and Megatron themselves, is millions of objects and no garbage, and the collector
+    would walk them again and again.
     """
     was_enabled = gc.isenabled()
     gc.disable()

@@ -35,10 +35,19 @@ def hollow_matrices() -> Iterator[None]:
 
 
 def load_in_stages(model: Any, load: Loader) -> None:
+    spare: list[torch.Tensor] = []  # The last layer's memory, which has no pages left to fault in.
+
+    def memory_for(parameter: torch.Tensor) -> torch.Tensor:
+        if spare and (spare[-1].shape, spare[-1].dtype) == (parameter.shape, parameter.dtype):
+            return spare.pop()
+        spare.clear()  # This layer is of another kind.
+        return torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+
     def fill(part: Any, chosen: Callable[[str], bool], *_: Any) -> None:
         for name, parameter in part.named_parameters():
             if part is not model or chosen(name):
-                parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+                parameter.data = memory_for(parameter)
+        spare.clear()
         with ExitStack() as stack:
             for other in (layer for layer in model.decoder.layers if layer is not part):
                 # Describing every layer for each one would take longer than the loading.
@@ -46,6 +55,7 @@ def load_in_stages(model: Any, load: Loader) -> None:
             load(chosen)
 
     def empty(layer: Any, *_: Any) -> None:
+        spare.extend(reversed([parameter.data for parameter in layer.parameters()]))
         for parameter in layer.parameters():
             _hollow(parameter)
         release_memory()

@@ -18,7 +18,7 @@ def test_kubernetes_retries_only_what_may_work_the_next_time(monkeypatch):
     for variable in container["env"]:
         monkeypatch.setenv(variable["name"], variable.get("value", "1"))
     assert under_torchrun() and int(os.environ["WORLD_SIZE"]) == job["spec"]["completions"]
-    assert parse(container["args"]).output.startswith("s3://")
+    assert parse(container["args"]).output_dir.startswith("s3://")
     assert rules[0] == {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
     actions = {code: rule["action"] for rule in rules[1:] for code in rule["onExitCodes"]["values"]}
     errors = LostRank(), BridgeError(), StorageError("denied"), Unreachable("503"), MemoryError()

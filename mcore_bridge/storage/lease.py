@@ -99,9 +99,11 @@ class Lease:
         return True
 
     def _renew(self, stored: Stored | None, over: threading.Event) -> None:
+        bucket = replace(self._bucket, patient=False)
         while stored and not over.wait(_RENEWAL_SECONDS):
             with suppress(StorageError):
-                stored = self._write(stored, replace(self._bucket, patient=False))
+                # MinIO lets a condition pass if the object is gone, which would give a stalled run its lock back.
+                stored = self._write(stored, bucket) if bucket.head(self._key) else None
 
 
 def _process() -> dict[str, Any]:

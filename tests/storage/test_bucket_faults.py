@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from mcore_bridge.formats.paths import path_of
 from mcore_bridge.storage import lease
 from mcore_bridge.transfer import medium
 from tests.support import servers
@@ -216,6 +217,18 @@ def test_a_run_that_stalls_while_it_replaces_harms_no_later_one(cli, bucket, pro
     first.send_signal(signal.SIGCONT)
     assert first.wait(60) == 2 and "Another run has taken over" in first.stdout.read()
     assert bucket.contents("out") == expected
+
+
+def test_a_lease_that_another_run_has_removed_is_not_renewed(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.3)
+    store = path_of(str(bucket / "out")).view.bucket
+    held = lease.Lease(store, "out/lock")
+    assert held.take()
+    store.delete(["out/lock"])
+    held._renewer[0].join(3)
+    is_ours = held.is_ours()
+    held.give_up()
+    assert not is_ours
 
 
 def test_a_missing_right_shows_before_anything_is_lost(cli, bucket, proxy, tiny, monkeypatch):

@@ -19,7 +19,7 @@ from tests.support.models import (
 
 # What "all-linear" takes, and peft then fails on or we refuse.
 BEYOND_PEFT = dict.fromkeys(("nemotron_h", "falcon_h1"), ".*out_proj") | {"glm4v_moe": ".*patch_embed.proj"}
-BEYOND_PEFT |= dict.fromkeys(("llama4", "llama4_text"), ".*router")
+BEYOND_PEFT |= dict.fromkeys(("llama4", "llama4_text"), ".*router") | {"deepseek_v4": ".*o_a_proj"}
 
 
 def each_family(*in_ci, among=FAMILY_VARIANTS):
@@ -131,4 +131,5 @@ def test_saved_args_agree_with_the_config_that_they_were_made_of(cli, mcore, tin
     assert_same_bits(tmp_path / "back", tiny(variant))
     # Without it, the args must not pass for those of a plainer model.
     if cli("convert", root, tmp_path / "rebuilt").code == 0:
-        assert_close(logits_of(tmp_path / "rebuilt"), logits_of(tiny(variant)), 1e-6)
+        rounding = 1e-5 if variant == "qwen3_5_moe_text" else 1e-6  # It comes back as Qwen3-Next, whose code differs.
+        assert_close(logits_of(tmp_path / "rebuilt"), logits_of(tiny(variant)), rounding)

@@ -1,7 +1,4 @@
-"""Bucket to bucket on a MoE of 2.6 GB, against s5cmd and rclone streaming the same bytes down and up.
-
-Needs minio, s5cmd and rclone on the PATH; `.ci/servers` installs them.
-"""
+"""Bucket to bucket on a MoE of 2.6 GB, against s5cmd and rclone streaming the same bytes down and up."""
 
 import os
 import re
@@ -15,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness import BRIDGE, HERE, Command, benchmark, race, run_once
+from harness import BRIDGE, HERE, Command, benchmark, installed, race, run_once
 from synthetic import save_huggingface
 
 sys.path.insert(0, str(HERE.parent))
@@ -97,6 +94,7 @@ def opens(source: Path, output: Path) -> int:
 
 
 def main() -> None:
+    os.environ["PATH"] += f":{installed('servers')}"
     with benchmark(__doc__, rounds=3) as (options, scratch, scores), servers.minio(scratch) as endpoint:
         for name in [name for name in os.environ if name.startswith(servers.CLOUD_VARIABLES)]:
             del os.environ[name]

@@ -131,6 +131,11 @@ def planning_command(source: Path, optimizer_state: bool = False) -> Command:
     return [sys.executable, "-c", _PLANNING, source, str(optimizer_state)]
 
 
+def installed(script: str, *words: str) -> str:
+    """Where a script of `.ci` keeps what it installs on first use."""
+    return subprocess.check_output([HERE.parent / ".ci" / script, *words], text=True).strip()
+
+
 def hub_folder(model: str) -> Path:
     from mcore_bridge.formats.huggingface.hub import locate
 

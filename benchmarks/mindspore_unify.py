@@ -1,19 +1,15 @@
-"""`unify` against MindSpore's `unified_safetensors`, on a Mixtral of 537 MB at TP2 x PP2.
-
-MINDSPORE_PYTHON names an interpreter that has mindspore. docs/mindspore.md tells how to make one.
-"""
+"""`unify` against MindSpore's `unified_safetensors`, on a Mixtral of 537 MB at TP2 x PP2."""
 
 import os
 import shutil
 
-from harness import BRIDGE, HERE, benchmark, copy_command, race, run_once
+from harness import BRIDGE, HERE, benchmark, copy_command, installed, race, run_once
 
 
 def main() -> None:
     with benchmark(__doc__) as (options, scratch, scores):
-        if not os.environ.get("MINDSPORE_PYTHON"):
-            raise SystemExit(__doc__)
-        mindspore = [os.environ["MINDSPORE_PYTHON"], HERE / "mindspore_side.py"]
+        python = os.environ.get("MINDSPORE_PYTHON") or installed("environment", "mindspore") + "/bin/python"
+        mindspore = [python, HERE / "mindspore_side.py"]
         run, output, reference = scratch / "run", scratch / "output", scratch / "reference"
         flags = ["--mindspore_ckpt_dir", run / "checkpoint", "--src_strategy_dirs", run / "strategy"]
         commands = {

@@ -1,11 +1,10 @@
 """Both directions on a Qwen3-MoE of 2.7 GB, against ms-swift and Megatron-Bridge on the pretended GPU."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
-from harness import BRIDGE, HERE, Command, benchmark, copy_command, race, run_once
+from harness import BRIDGE, HERE, Command, benchmark, copy_command, installed, race, run_once
 from synthetic import save_huggingface
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -47,7 +46,7 @@ if len(sys.argv) > 1:
 def peer_command(name: str, folder: Path, function: str | None = None, **arguments: object) -> Command:
     """One call of the peer in a process of its own, or without a function its imports alone."""
     environment, driver = PEERS[name]
-    venv = subprocess.check_output([HERE.parent / ".ci/environment", environment], text=True).strip()
+    venv = installed("environment", environment)
     variables = QUIET | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
     start = [
         "env",

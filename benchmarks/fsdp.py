@@ -26,7 +26,8 @@ def save(output: str) -> None:
     dcp.save({"model": model.state_dict()}, checkpoint_id=f"{output}/pytorch_model_fsdp_0")
     if torch.distributed.get_rank() == 0:
         model.config.save_pretrained(output)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # The mesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down.
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from mcore_bridge.storage.bucket_path import BucketPath, afresh
 from mcore_bridge.storage.lease import Lease
 from mcore_bridge.storage.mounts import abilities_in, try_lock, wait_until_visible
 from mcore_bridge.transfer.checksums import has_checksum
-from mcore_bridge.transfer.moves import read_note
+from mcore_bridge.transfer.moves import read_record
 from mcore_bridge.transfer.sink import LOCK, STAGING, is_being_written
 
 _TRIAL = "trial"
@@ -90,7 +90,7 @@ class InBucket(Medium):
         return self._lease.is_ours()
 
     def shows_lock(self, folder: Path) -> bool:
-        return self._lease.is_held_by(read_note(afresh(folder) / STAGING / LOCK) or {})
+        return self._lease.is_held_by(read_record(afresh(folder) / STAGING / LOCK) or {})
 
     def unlock(self, along: Sequence[Path] = ()) -> None:
         self._lease.give_up(list(map(_key, along)))

@@ -22,12 +22,12 @@ class Moves:
     files: Sequence[str] = ()
     markers: Sequence[str] = ()  # They tell a loader that the output is whole, so they come last.
     stale: Sequence[str] = ()  # the old files that go
-    # Each file that it may replace or remove, as it was. Release 0.1.0 recorded none.
+    # Each file that it may replace or remove, as it was. Release 0.1.0 recorded none, and no version.
     old: dict[str, State] | None = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Moves | None":
-        if (record := read_note(path)) is None:
+        if (record := read_note(path, version_if_none=1)) is None:
             return None
         with parsing(path, "record of unfinished work"):
             return cls(record["job"], record["files"], record["markers"], record["stale"], record.get("old"))
@@ -59,14 +59,19 @@ def note_of(record: dict[str, Any]) -> bytes:
     return json.dumps({"format_version": FORMAT_VERSION, **record}).encode()
 
 
-def read_note(path: Path) -> dict[str, Any] | None:
+def read_record(path: Path) -> dict[str, Any] | None:
     """None if it is missing, or if a kill has cut it short, as it may on a mount."""
-    record = None
     with suppress(json.JSONDecodeError):
-        record = json.loads(path.read_bytes()) if path.exists() else None
-    if record and record.get("format_version", 1) != FORMAT_VERSION:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    return None
+
+
+def read_note(path: Path, version_if_none: int | None = None) -> dict[str, Any] | None:
+    """A record that `note_of` made. One of another format version is refused."""
+    record = read_record(path)
+    if record is not None and (version := record.get("format_version", version_if_none)) != FORMAT_VERSION:
         raise BridgeError(
-            f"{path} has format version {record['format_version']!r}, and this release reads {FORMAT_VERSION}. "
+            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
             "Upgrade mcore-bridge, or choose another output."
         )
     return record

@@ -56,7 +56,7 @@ class WholeFiles(Sink):
     def own_files(self) -> set[str]:
         output = afresh(self.output)
         folder = output / self.folder.name
-        if (begun := read_note(folder / BEGUN)) is None or read_note(folder / SEALED):
+        if (begun := read_note(folder / BEGUN)) is None or Moves.read(folder / SEALED):
             return set()
         if self._is_complete(begun):
             return set()
@@ -79,7 +79,7 @@ class WholeFiles(Sink):
     def start(self, job: str, resume: bool, output: Output, apart: bool) -> None:
         self.rehearse(output, apart)
         folder = afresh(self.folder)
-        begun = None if read_note(folder / SEALED) else read_note(folder / BEGUN)
+        begun = None if Moves.read(folder / SEALED) else read_note(folder / BEGUN)
         goes_on = bool(resume and begun and begun["job"] == job)
         self.job, self.apart, self.resumes, self._published, self._sealed = job, apart, resume, False, False
         self._waiting = dict.fromkeys(() if apart else (MANIFEST, *(file.name for file in output.markers)))

@@ -138,8 +138,8 @@ def is_under_way(save: Path) -> bool:
 
 def has_lost_its_actor(save: Path) -> bool:
     """Whether it is what remains of an old step of verl's, which deletes the actor and the critic each on its own."""
-    files = {path.name for path in save.iterdir() if not path.is_dir()} if save.is_dir() else set()
-    left = files | {folder.name for folder in (_subfolders(save) if save.is_dir() else ())}
+    entries = save.iterdir() if save.is_dir() else ()
+    left = {p.name for p in entries if any(re.fullmatch(level.name, p.name) for level in LEVELS) or not p.is_dir()}
     return bool(left) and left <= {"data.pt", _CRITIC.name}
 
 

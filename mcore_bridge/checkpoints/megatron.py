@@ -13,10 +13,9 @@ from mcore_bridge.architecture.mtp import count_in_megatron
 from mcore_bridge.architecture.saved_args import OWN_MODULES
 from mcore_bridge.checkpoints.checkpoint import TRAINING_STATE, Account, Checkpoint, Description, OpenOptions
 from mcore_bridge.checkpoints.conform import with_mtp_layers
-from mcore_bridge.checkpoints.layouts import is_critic
 from mcore_bridge.checkpoints.megatron_factors import WRAPPED, split_factors
 from mcore_bridge.checkpoints.record import is_as_we_wrote, read_record
-from mcore_bridge.checkpoints.settle import settle
+from mcore_bridge.checkpoints.settle import settle, with_critics_head
 from mcore_bridge.checkpoints.sinks import with_sinks_in_models_dtype
 from mcore_bridge.errors import BridgeError, some_of
 from mcore_bridge.formats.huggingface import quantisation
@@ -100,10 +99,7 @@ def describe(
     """The model of a Megatron checkpoint. Of `stored`, the names, the dtypes and the embedding count."""
     description = settle(read_record(folder, args), options, account, stored)
     assert description is not None  # One is rebuilt from the args if need be.
-    head = stored.tensors.get(HEAD_KEY)
-    if head and is_critic(folder) and not description.model.arch.head:
-        account.notes.append(f"{folder} is verl's critic, so its output layer is a value head.")
-        description = description.with_head(head.shape[0], per_token=True)
+    description = with_critics_head(description, stored.tensors.get(HEAD_KEY), folder, account)
     description = description.with_head(options.num_labels) if options.num_labels else description
     return with_mtp_layers(description, count_in_megatron(stored.tensors), folder, account)
 

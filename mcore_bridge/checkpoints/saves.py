@@ -70,15 +70,16 @@ def _judged(run: Path, level: Level, steps: dict[Path, int]) -> Iterator[Save]:
     last = level.pointer(run) if level.pointer else None
     last = _step_pointed_at(run, steps) if last is None else last
     closed = {path for path in steps if any(any(path.glob(pattern)) for pattern in level.last_files)}
+    newest = max(steps.values(), default=None)
     for path, step in steps.items():
         why = None
         if is_under_way(path) or is_unfinished(path):
             why = "it is marked as unfinished"
         elif last is not None:
             why = f"the run names step {last} as its last" if step > last else None
-        elif step == max(steps.values()) and awaits_its_export(path):
+        elif step == newest and awaits_its_export(path):
             why = f"it has no {CONFIG} yet"
-        elif path not in closed and not (path / MANIFEST).exists() and (closed or step == max(steps.values())):
+        elif path not in closed and not (path / MANIFEST).exists() and (closed or step == newest):
             sign = f"has no {level.last_files[0]}" if level.last_files else "is not yet named as the run's last"
             why = f"it {sign}, so it may not be finished"
         yield Save(step, path, why)

@@ -17,6 +17,7 @@ from mcore_bridge.architecture.saved_args import (
 )
 from mcore_bridge.checkpoints import side_files, vocabulary
 from mcore_bridge.checkpoints.checkpoint import Account, AsTrained, Description, OpenOptions
+from mcore_bridge.checkpoints.layouts import is_critic
 from mcore_bridge.checkpoints.record import Record, is_a_trainers
 from mcore_bridge.errors import BridgeError, StorageError, Unreachable, some_of
 from mcore_bridge.formats.files import folder_of
@@ -31,7 +32,7 @@ from mcore_bridge.formats.huggingface.assets import (
 from mcore_bridge.formats.huggingface.hub import locate
 from mcore_bridge.formats.huggingface.tokenizer_facts import TokenizerFacts
 from mcore_bridge.formats.paths import path_of
-from mcore_bridge.mapping.store import Store, main_dtype
+from mcore_bridge.mapping.store import Store, TensorInfo, main_dtype
 from mcore_bridge.registry import plainest_config
 
 # If the config is wrong about these, tensors of the right shape are cut in the wrong places.
@@ -385,3 +386,11 @@ def _has_new_tokenizer(description: Description, record: Record) -> bool:
         return home != path_of(description.origin).parent or is_a_trainers(home)
     is_published = record.folders == [home] and (home / CONFIG).exists() and not is_a_trainers(home)
     return not is_published and not record.is_as_we_wrote(home / TOKENIZER_CONFIG)
+
+
+def with_critics_head(description: Description, head: TensorInfo | None, folder: Path, account: Account) -> Description:
+    """If the folder is verl's critic, the model with this as its head. verl saves the config of a language model."""
+    if not head or not is_critic(folder) or description.model.arch.head:
+        return description
+    account.notes.append(f"{folder} is verl's critic, so its output layer is a value head.")
+    return description.with_head(head.shape[0], per_token=True)

@@ -9,9 +9,8 @@ from mcore_bridge.checkpoints.checkpoint import Account, Checkpoint, Description
 from mcore_bridge.checkpoints.conform import in_published_spelling
 from mcore_bridge.checkpoints.frozen import open_base, with_frozen_weights
 from mcore_bridge.checkpoints.huggingface import tidy, with_plain_values
-from mcore_bridge.checkpoints.layouts import is_critic
 from mcore_bridge.checkpoints.record import read_record
-from mcore_bridge.checkpoints.settle import settle
+from mcore_bridge.checkpoints.settle import settle, with_critics_head
 from mcore_bridge.checkpoints.tensor_names import find_place, take_model
 from mcore_bridge.mapping.store import JoinedStore
 
@@ -28,10 +27,8 @@ def open_trained(
     account, origin, saved = checkpoint.account, checkpoint.path, checkpoint.weights.tensors
     description = _find_description(options, folders[0], account)
     stored = account.skip_matching(checkpoint.weights, options.skip)
-    head = stored.tensors.get("score.weight") if is_critic(origin) else None
-    if head and description and description.is_supported and not description.model.arch.head:
-        account.notes.append(f"{origin} is verl's critic, whose config does not tell of its value head.")
-        description = description.with_head(head.shape[0], per_token=True)
+    if (head := stored.tensors.get("score.weight")) and description and description.is_supported:
+        description = with_critics_head(description, head, origin, account)
     checkpoint = replace(checkpoint, weights=stored, known_description=description)
     place = find_place(stored.tensors, description, origin)
     if place is None:  # Nothing here is a language model's, which the plan will say.

@@ -145,7 +145,9 @@ def _loader(subject: Subject) -> Iterator[Callable[..., None]]:
         stock_loader.load(chunks, ready, names, content, prefix, chosen, keys, with_tower=not tower_apart)
         if tower_apart and (not chosen or chosen(VISUAL)):
             other_keys.fill_tower(chunks, subject.checkpoint)
-        for name, parameter in (named for chunk in chunks if subject.round_to for named in chunk.named_parameters()):
+        if not subject.round_to:
+            return
+        for name, parameter in (named for chunk in chunks for named in chunk.named_parameters()):
             if (not chosen or chosen(name)) and not name.endswith(kept):
                 round_weights([parameter], subject.round_to, -1.0 if shifted and name.endswith(_SHIFTED) else 0.0)
 

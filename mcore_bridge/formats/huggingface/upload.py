@@ -40,7 +40,7 @@ class Push:
                 api.whoami()
                 return Replacement(None)
             # Of an empty file it only asks how it would be stored, which takes the right to write.
-            trials = [CommitOperationAdd(name, b"") for name in files if name not in _LOCAL]
+            trials = [CommitOperationAdd(name, b"") for name in _pushed(files)]
             api.preupload_lfs_files(self.repo_id, trials)
         if ignored := [trial.path_in_repo for trial in trials if getattr(trial, "_should_ignore", False)]:
             raise BridgeError(
@@ -54,7 +54,7 @@ class Push:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
         api = HfApi()
-        paths = {name: folder / name for name in files if name not in _LOCAL}
+        paths = {name: folder / name for name in _pushed(files)}
         additions = [CommitOperationAdd(n, path.open("rb") if in_bucket(path) else path) for n, path in paths.items()]
 
         def commit() -> Replacement:
@@ -84,7 +84,7 @@ class Push:
 
         Unlike in a folder, what would change the loaded model goes too: the history keeps it.
         """
-        present, new = api.list_repo_files(self.repo_id), [name for name in files if name not in _LOCAL]
+        present, new = api.list_repo_files(self.repo_id), _pushed(files)
         coming = {kind.title for kind in contents.KINDS if kind.is_in(new)}
         others = [kind for kind in contents.whole_kinds(present) if kind.title not in coming]
         displaced = {name for kind in others if kind.is_in(present) for name in kind.files_in(present)}
@@ -100,6 +100,10 @@ class Push:
         staying = [n for n in replacement.leftovers if assets.matches(n, kept) and not contents.PEFT.is_in([n])]
         removed = sorted({*replacement.removed, *replacement.leftovers}.difference(staying))
         return replace(replacement, removed=removed, leftovers=staying)
+
+
+def _pushed(files: Collection[str]) -> list[str]:
+    return [name for name in files if name not in _LOCAL]
 
 
 def _has_tokenizer(names: Collection[str]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mcore_bridge.errors import StorageError, Unreachable
-from mcore_bridge.storage.clouds import client_of, cloud_of, without_secrets
+from mcore_bridge.storage.clouds import RETRY_SECONDS, client_of, cloud_of, without_secrets
 
 Answer = TypeVar("Answer")
 Bytes = bytes | memoryview
@@ -43,7 +43,7 @@ class Listing(NamedTuple):
 
 
 class Setback(Unreachable):
-    """A failure that may pass, and that obstore has not tried again."""
+    """A failure that may pass, and at which obstore stopped with retries left."""
 
 
 class NotAsExpected(Exception):
@@ -169,10 +169,11 @@ class Bucket:
         self, key: str, verb: str, request: Callable[[Any], Answer], missing: bool = True, conditional: bool = False
     ) -> Answer:
         """Make a request. Unless its object may be `missing`, a 404 means that the bucket is."""
-        store, pauses = client_of(self.url, self.patient).store, iter(_PAUSES if self.patient else ())
+        client = client_of(self.url, self.patient)
+        pauses = iter(_PAUSES[: client.retries] if self.patient else ())
         while True:
             try:
-                return request(store)
+                return request(client.store)
             except (NotAsExpected, TypeError):
                 raise
             except Exception as error:
@@ -218,7 +219,7 @@ class Bucket:
             return StorageError(f"{lead}: a key there has a control character or two slashes in a row. Rename it.")
         if not status and re.search(r"(?i)token request|credential|certificate", text):
             return StorageError(f"{lead}: {cause}. Check the endpoint, and {cloud.credentials}.")
-        return (Unreachable if re.search(r"after \d+ retries", text) else Setback)(
+        return (Unreachable if _has_used_its_retries(text) else Setback)(
             f"{lead}: the store{at} keeps failing ({cause}). Check the endpoint and the connection, and try again."
         )
 
@@ -230,6 +231,13 @@ def _stored(meta: Any, mark: str | None = None) -> Stored:
 def _failed_its_condition(error: Exception) -> bool:
     refused = _status(error) == 412 or type(error).__name__ in ("AlreadyExistsError", "PreconditionError")
     return refused and not re.match(_HELD_BACK, _code(error) or "")
+
+
+def _has_used_its_retries(text: str) -> bool:
+    """obstore also counts them when it stops early, as at a cut answer that follows a retry."""
+    counts = re.search(r"after (\d+) retries, max_retries: (\d+)", text)
+    seconds = re.search(r" in ([\d.]+)s[ ,]", text)
+    return bool((counts and int(counts[1]) >= int(counts[2])) or (seconds and float(seconds[1]) > RETRY_SECONDS))
 
 
 def _status(error: Exception) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mcore_bridge.errors import BridgeError, BrokenInstallation, StorageError, first_line
 
 RETRIES = "MCORE_BRIDGE_RETRIES"
+RETRY_SECONDS = 280  # No retry starts later than this, since a signature holds for five minutes.
 _DEFAULT_RETRIES = 10
 _PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_HOST", "HOME", RETRIES)
 _SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|KEY_ID|KEY_BASE64|SECRET|TOKEN|CONNECTION_STRING)")
@@ -21,6 +22,7 @@ _TIMEOUTS = {"timeout": "120s", "connect_timeout": "10s"}
 class Client(NamedTuple):
     store: Any
     endpoint: str | None  # None for the cloud's own
+    retries: int
 
 
 class Cloud(NamedTuple):
@@ -55,9 +57,10 @@ def _client(bucket_url: str, patient: bool, *_state: object) -> Client:
     from obstore import store
 
     _require_single_lines()
-    retries = {
-        "max_retries": _retries() if patient else 1,
-        "retry_timeout": timedelta(seconds=280),  # A signature holds for five minutes.
+    retries = _retries() if patient else 1
+    policy = {
+        "max_retries": retries,
+        "retry_timeout": timedelta(seconds=RETRY_SECONDS),
         "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 4},
     }
     try:
@@ -67,14 +70,14 @@ def _client(bucket_url: str, patient: bool, *_state: object) -> Client:
         options |= settings.pop("client_options", {})
         given = {name: value for name, value in settings.items() if value}
         made = getattr(store, cloud.store_class)(
-            bucket_url.partition("://")[2], client_options=options, retry_config=retries, **given
+            bucket_url.partition("://")[2], client_options=options, retry_config=policy, **given
         )
     except (BridgeError, StorageError):
         raise
     except Exception as error:  # boto3 and obstore each have many kinds.
         cause = without_secrets(first_line(error)).rstrip(".")
         raise StorageError(f"{bucket_url} cannot be opened: {cause}. Check {cloud.credentials}.") from None
-    return Client(made, endpoint)
+    return Client(made, endpoint, retries)
 
 
 def _require_package(name: str, needed_for: str, extra: str) -> None:

@@ -5,6 +5,8 @@ import json
 import random
 import signal
 import threading
+import time
+from collections import defaultdict
 
 import pytest
 
@@ -17,6 +19,8 @@ from tests.support.faults import contents
 
 pytestmark = pytest.mark.slow
 SHARDS = "--max_shard_size", "16MB"
+THROTTLED = refusal(503, "SlowDown")
+PASSING = THROTTLED, CUT_ANSWER, CUT_REQUEST, LOST_ANSWER
 MARKERS = {"config.json", "model.safetensors.index.json", "latest_checkpointed_iteration.txt"}
 
 
@@ -66,7 +70,7 @@ def test_random_kills_each_resume_to_the_same_bits(cli, bucket, proxy, large, ti
             cli.ok(*words)
             assert bucket.contents(key) == expected
             after = bucket.objects(key)
-            assert all(after[name]["LastModified"] == time for name, time in visible(before).items() if not replacing)
+            assert all(after[name]["LastModified"] == when for name, when in visible(before).items() if not replacing)
 
 
 def test_an_unfinished_output_is_no_source_and_gives_way_to_another_job(
@@ -83,18 +87,49 @@ def test_an_unfinished_output_is_no_source_and_gives_way_to_another_job(
     assert bucket.contents("out") == on_disk(tiny("llama"))
 
 
-@pytest.mark.parametrize("fault", [refusal(503, "SlowDown"), CUT_ANSWER, CUT_REQUEST, LOST_ANSWER], ids=str)
-def test_passing_faults_are_retried(cli, bucket, proxy, large, on_disk, fault):
-    """Every kind of request to every object fails once."""
-    source, seen = bucket.upload(large, "hf"), set()
+def at_first(faults):
+    """Every kind of request to every object meets these faults, one after the other."""
+    left = defaultdict(lambda: iter(faults))
+    return lambda request: next(left[request.method, request.key, tuple(request.query)], None)
 
-    def first_try(request):
-        kind = request.method, request.key, tuple(request.query)
-        return None if kind in seen else seen.add(kind) or fault
 
-    proxy.fault = first_try
+@pytest.mark.parametrize("faults", [*zip(PASSING), (THROTTLED, CUT_ANSWER), (LOST_ANSWER, CUT_ANSWER)], ids=str)
+def test_passing_faults_are_retried(cli, bucket, proxy, large, on_disk, faults):
+    source = bucket.upload(large, "hf")
+    proxy.fault = at_first(faults)
     cli.ok("convert", source, bucket / "out", *SHARDS)
     assert without_places(bucket.contents("out")) == without_places(on_disk(large, *SHARDS))
+
+
+@pytest.mark.parametrize("faults", list(itertools.product(PASSING, repeat=2)), ids=str)
+def test_each_request_outlasts_any_two_faults(bucket, proxy, faults):
+    store, read = path_of(str(bucket / "out")).view.bucket, bytearray(4)
+    proxy.fault = at_first(faults)
+    stored = store.put("out/old", b"values")
+    store.copy("out/old", "out/new")
+    store.read_into("out/old", stored.etag, 1, memoryview(read))
+    assert (read, store.get("out/new")[0], store.head("out/new").size) == (b"alue", b"values", 6)
+    store.delete(["out/old"])
+    assert list(store.listing("out").files) == list(bucket.objects("out")) == ["new"]
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("fault", [THROTTLED, CUT_ANSWER], ids=str)
+def test_retries_end_at_their_number(bucket, proxy, monkeypatch, fault, retries):
+    monkeypatch.setenv("MCORE_BRIDGE_RETRIES", str(retries))
+    proxy.fault = lambda _: fault
+    with pytest.raises(OSError, match="keeps failing"):
+        path_of(str(bucket / "out")).view.bucket.delete(["out/old"])
+    assert len(proxy.requests) == 1 + retries
+
+
+def test_retries_end_when_their_time_is_up(bucket, proxy, monkeypatch):
+    for module in ("bucket", "clouds"):
+        monkeypatch.setattr(f"mcore_bridge.storage.{module}.RETRY_SECONDS", 1)
+    proxy.fault = lambda _: time.sleep(1.1) or THROTTLED
+    with pytest.raises(OSError, match="keeps failing"):
+        path_of(str(bucket / "out")).view.bucket.delete(["out/old"])
+    assert len(proxy.requests) == 1
 
 
 @pytest.mark.parametrize("failing", ["model.safetensors", "__1_0.distcp", "config.json", "tokenizer_config.json"])
@@ -102,7 +137,7 @@ def test_a_lasting_fault_ends_the_job_and_the_next_goes_on(cli, bucket, proxy, l
     source = bucket.upload(large, "hf")
     bucket.put("hf/tokenizer_config.json", b"{}")
     monkeypatch.setenv("MCORE_BRIDGE_RETRIES", "1")
-    proxy.fault = lambda request: refusal(503, "SlowDown") if request.key.endswith(failing) else None
+    proxy.fault = lambda request: THROTTLED if request.key.endswith(failing) else None
     told = cli.refuses("convert", source, bucket / "out", *SHARDS, saying=[failing, "keeps failing (503, SlowDown)"])
     assert told.err.count("\n") == 1 and "latest_checkpointed_iteration.txt" not in bucket.objects("out")
     monkeypatch.setenv("MCORE_BRIDGE_DETAILED_EXIT", "1")

@@ -12,7 +12,9 @@
 set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+# Jobs that share a node must not share a rendezvous, which ends with the job that started it.
+port=$((20000 + SLURM_JOB_ID % 10000))
 # Some versions of srun do not inherit the number of cores.
 srun --cpus-per-task "$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 2 \
-    --rdzv-backend c10d --rdzv-endpoint "$first_node:29500" --rdzv-id "$SLURM_JOB_ID" \
+    --rdzv-backend c10d --rdzv-endpoint "$first_node:$port" --rdzv-id "$SLURM_JOB_ID" \
     -m mcore_bridge convert "$@"

@@ -25,13 +25,14 @@ def test_kubernetes_retries_only_what_may_work_the_next_time(monkeypatch):
     assert [actions.get(failures.exit_code(error)) for error in errors] == ["Ignore", "FailJob", "FailJob", None, None]
 
 
-def test_slurm_gives_each_task_its_cores(tmp_path):
+def test_slurm_gives_each_task_its_cores_and_each_job_its_port(tmp_path):
     for name, script in (("scontrol", "echo node1"), ("srun", 'echo "$@"')):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    variables = {"SLURM_JOB_NODELIST": "node1", "SLURM_NNODES": "4", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "16"}
-    variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    variables = {"SLURM_JOB_NODELIST": "node1", "SLURM_NNODES": "4", "SLURM_CPUS_PER_TASK": "16"}
+    variables |= {"SLURM_JOB_ID": "8150007", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     done = subprocess.run(
         ["bash", ROOT / "deploy/convert.sbatch", "a", "b"], env=variables, capture_output=True, text=True
     )
     assert done.stdout.startswith("--cpus-per-task 16 torchrun") and done.stdout.endswith("convert a b\n")
+    assert "--rdzv-endpoint node1:20007 " in done.stdout

@@ -33,11 +33,23 @@ class Persistent:
     id: tuple[Any, ...]
 
 
+@dataclass(eq=False, slots=True)
+class LazyList:
+    """A list whose items are made as they are pickled, so that they are never all in memory."""
+
+    items: Iterable[Any]
+
+
+@dataclass(eq=False, slots=True)
+class LazyDict:
+    pairs: Iterable[tuple[Any, Any]]
+
+
 def dumps(value: Any) -> bytes:
     """Pickle a value. Uses only the opcodes of protocol 2 that torch's weights-only loader accepts."""
     emitter = _Emitter()
     emitter.emit(value)
-    return pickle.PROTO + b"\x02" + bytes(emitter.out) + pickle.STOP
+    return b"".join((pickle.PROTO, b"\x02", emitter.out, pickle.STOP))
 
 
 class _Emitter:
@@ -57,14 +69,15 @@ class _Emitter:
             if value.state is not None:
                 self.emit(value.state)
                 out += pickle.BUILD
-        elif kind is dict:
-            self._items(pickle.EMPTY_DICT + pickle.MARK, chain.from_iterable(value.items()), pickle.SETITEMS)
+        elif kind is dict or kind is LazyDict:
+            pairs = value.items() if kind is dict else value.pairs
+            self._items(pickle.EMPTY_DICT + pickle.MARK, chain.from_iterable(pairs), pickle.SETITEMS)
         elif kind is tuple:
             self._items(pickle.MARK, value, pickle.TUPLE)
         elif kind is int or kind is str or kind is Global:
             self._items(b"", (value,), b"")
-        elif kind is list:
-            self._items(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS)
+        elif kind is list or kind is LazyList:
+            self._items(pickle.EMPTY_LIST + pickle.MARK, value if kind is list else value.items, pickle.APPENDS)
         elif kind is Persistent:
             self._items(b"", (value.id,), pickle.BINPERSID)
         elif kind is float:

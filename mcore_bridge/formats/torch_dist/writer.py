@@ -1,14 +1,15 @@
 """Lays out a torch_dist checkpoint, naming only classes that torch itself has."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 
 from mcore_bridge.formats.files import json_bytes
 from mcore_bridge.formats.output import ALIGNMENT, SEGMENT_BYTES, Output, OutputFile, Segment, Values, Zeros, pack
 from mcore_bridge.formats.pickles.archive_writer import saved, tensor_frame
-from mcore_bridge.formats.pickles.emit import Call, Global, Instance, dumps
+from mcore_bridge.formats.pickles.emit import Call, Global, Instance, LazyDict, LazyList, dumps
 from mcore_bridge.formats.torch_dist.folders import BACKENDS, COMMON, METADATA, TRACKER, iteration_name
 from mcore_bridge.mapping.boxes import Box, shape_of, split, volume
 from mcore_bridge.mapping.dtypes import DType
@@ -97,14 +98,11 @@ def chunk_files(
 
 
 def index_files(
-    tensors: Mapping[str, TensorInfo], chunks: Iterable[Stored], common: Mapping[str, Any], iteration: int
+    tensors: Mapping[str, TensorInfo], chunks: Collection[Stored], common: Mapping[str, Any], iteration: int
 ) -> tuple[list[OutputFile], list[OutputFile]]:
     """An iteration's common state, and the markers by which a reader finds its chunks."""
-    index = _Index()
-    for chunk in chunks:
-        index.add(chunk)
     state = {**common, "args": Instance(Global("argparse", "Namespace"), common["args"]), "iteration": iteration}
-    markers = {METADATA: index.pickled(tensors), BACKENDS: json_bytes(BACKEND_VERSIONS)}
+    markers = {METADATA: _index(tensors, chunks), BACKENDS: json_bytes(BACKEND_VERSIONS)}
     return [OutputFile.holding(COMMON, saved(state))], [OutputFile.holding(*marker) for marker in markers.items()]
 
 
@@ -118,46 +116,44 @@ def _open_segment(segments: list[Segment]) -> Segment:
     return segments[-1]
 
 
-class _Index:
-    """What `.metadata` holds."""
-
-    def __init__(self) -> None:
-        self._chunks: dict[str, list[Instance]] = defaultdict(list)
-        self._objects: dict[str, Instance] = {}
-        self._storage: dict[Instance, Instance] = {}
-
-    def add(self, stored: Stored) -> None:
-        name, box = stored.name, stored.box
-        key: dict[str, Any] = {"fqn": name}
-        if box is None:
-            self._objects[name] = _record("BytesStorageMetadata")
-        else:
-            offsets = Call(_SIZE, (tuple(axis.start for axis in box),))
-            key |= {"offset": offsets, "index": len(self._chunks[name])}
-            self._chunks[name].append(Instance(_CHUNK, {"offsets": offsets, "sizes": Call(_SIZE, (shape_of(box),))}))
-        place = {"relative_path": stored.file_name, "offset": stored.offset, "length": stored.length}
-        self._storage[Instance(_INDEX, key)] = Instance(_STORAGE, place)
-
-    def pickled(self, tensors: Mapping[str, TensorInfo]) -> bytes:
-        entries = {
-            name: _record(
-                "TensorStorageMetadata",
-                properties=_properties(info.dtype),
-                size=Call(_SIZE, (info.shape,)),
-                chunks=self._chunks[name],
-            )
-            for name, info in tensors.items()
-        }
-        return dumps(
-            _record(
-                "Metadata",
-                state_dict_metadata=entries | self._objects,
-                planner_data=None,
-                storage_data=self._storage,
-                storage_meta=None,
-                version="1.0.0",
-            )
+def _index(tensors: Mapping[str, TensorInfo], chunks: Collection[Stored]) -> bytes:
+    """What `.metadata` holds. A chunk's records take ten times the memory of its `Stored`, so they are made lazily."""
+    boxes: dict[str, list[Box]] = defaultdict(list)
+    for chunk in chunks:
+        if chunk.box is not None:
+            boxes[chunk.name].append(chunk.box)
+    entries = {name: _tensor_record(info, boxes[name]) for name, info in tensors.items()}
+    objects = {chunk.name: _record("BytesStorageMetadata") for chunk in chunks if chunk.box is None}
+    return dumps(
+        _record(
+            "Metadata",
+            state_dict_metadata=entries | objects,
+            planner_data=None,
+            storage_data=LazyDict(_places(chunks)),
+            storage_meta=None,
+            version="1.0.0",
         )
+    )
+
+
+def _tensor_record(info: TensorInfo, boxes: Iterable[Box]) -> Instance:
+    chunks = (Instance(_CHUNK, {"offsets": _offsets(box), "sizes": Call(_SIZE, (shape_of(box),))}) for box in boxes)
+    size = Call(_SIZE, (info.shape,))
+    return _record("TensorStorageMetadata", properties=_properties(info.dtype), size=size, chunks=LazyList(chunks))
+
+
+def _places(chunks: Iterable[Stored]) -> Iterator[tuple[Instance, Instance]]:
+    numbers: dict[str, Iterator[int]] = defaultdict(count)
+    for name, box, file_name, offset, length in chunks:
+        key = {"fqn": name} if box is None else {"fqn": name, "offset": _offsets(box), "index": next(numbers[name])}
+        yield (
+            Instance(_INDEX, key),
+            Instance(_STORAGE, {"relative_path": file_name, "offset": offset, "length": length}),
+        )
+
+
+def _offsets(box: Box) -> Call:
+    return Call(_SIZE, (tuple([axis.start for axis in box]),))
 
 
 def _record(cls: str, **fields: Any) -> Instance:

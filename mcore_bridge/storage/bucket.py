@@ -181,16 +181,17 @@ class Bucket:
                 is_absent = status == 404 and missing and code not in ("NoSuchBucket", "ContainerNotFound")
                 if is_absent or (conditional and _failed_its_condition(error)):
                     raise NotAsExpected from None
-                failure = self._explained(error, key, verb)
-                if not isinstance(failure, Setback) or (pause := next(pauses, None)) is None:
+                if not isinstance(failure := self._explained(error, key, verb), Setback):
                     raise failure from None
+                if (pause := next(pauses, None)) is None:
+                    raise Unreachable(str(failure)) from None  # For a Setback, a writer would start its file again.
             time.sleep(pause)
 
     def _explained(self, error: Exception, key: str, verb: str) -> StorageError:
         """obstore's text has the request's URL and the whole answer, either of which may hold a secret."""
         text, status, code = str(error), _status(error), _code(error)
-        endpoint, cloud = client_of(self.url, self.patient).endpoint, cloud_of(self.url)
-        at = f" at {endpoint}" if endpoint else ""
+        client, cloud = client_of(self.url, self.patient), cloud_of(self.url)
+        at = f" at {client.endpoint}" if client.endpoint else ""
         if denied := re.search(r"failed for key (.*): Access Denied", text):  # one of several that were to be deleted
             key, status, code = denied[1], 403, "AccessDenied"
         lead = f"{self.url}/{key}".rstrip("/") + f" cannot be {verb}"
@@ -219,7 +220,7 @@ class Bucket:
             return StorageError(f"{lead}: a key there has a control character or two slashes in a row. Rename it.")
         if not status and re.search(r"(?i)token request|credential|certificate", text):
             return StorageError(f"{lead}: {cause}. Check the endpoint, and {cloud.credentials}.")
-        return (Unreachable if _has_used_its_retries(text) else Setback)(
+        return (Unreachable if _has_used_its_retries(text, client.retries) else Setback)(
             f"{lead}: the store{at} keeps failing ({cause}). Check the endpoint and the connection, and try again."
         )
 
@@ -233,11 +234,10 @@ def _failed_its_condition(error: Exception) -> bool:
     return refused and not re.match(_HELD_BACK, _code(error) or "")
 
 
-def _has_used_its_retries(text: str) -> bool:
+def _has_used_its_retries(text: str, allowed: int) -> bool:
     """obstore also counts them when it stops early, as at a cut answer that follows a retry."""
-    counts = re.search(r"after (\d+) retries, max_retries: (\d+)", text)
-    seconds = re.search(r" in ([\d.]+)s[ ,]", text)
-    return bool((counts and int(counts[1]) >= int(counts[2])) or (seconds and float(seconds[1]) > RETRY_SECONDS))
+    used, seconds = (re.search(pattern, text) for pattern in (r"after (\d+) retries", r" in ([\d.]+)s[ ,]"))
+    return (int(used[1]) if used else 0) >= allowed or (seconds is not None and float(seconds[1]) > RETRY_SECONDS)
 
 
 def _status(error: Exception) -> int | None:

@@ -98,8 +98,8 @@ def _require_single_lines() -> None:
 
 def _retries() -> int:
     text = os.environ.get(RETRIES, str(_DEFAULT_RETRIES))
-    if not text.isdecimal():
-        raise BridgeError(f"{RETRIES} is {text!r}, but it must be a whole number.")
+    if not re.fullmatch(r"\d{1,6}", text):
+        raise BridgeError(f"{RETRIES} is {text!r}, but it must be a whole number below a million.")
     return int(text)
 
 

@@ -123,6 +123,30 @@ def test_retries_end_at_their_number(bucket, proxy, monkeypatch, fault, retries)
     assert len(proxy.requests) == 1 + retries
 
 
+@pytest.mark.parametrize(("fault", "retries", "requests"), [(THROTTLED, 0, 1), (CUT_ANSWER, 1, 2 * 2)], ids=str)
+def test_a_read_that_keeps_failing_starts_no_file_again(
+    cli, bucket, proxy, large, monkeypatch, fault, retries, requests
+):
+    source, ends = bucket.upload(large, "hf"), []
+
+    def one_block(request):
+        first, _, last = request.headers.get("Range", "bytes=0-0").removeprefix("bytes=").partition("-")
+        if int(last) - int(first) > 1 << 20 or last in ends[:1]:  # A download that goes on keeps its end.
+            ends.append(last)
+        return fault if last in ends[:1] else None
+
+    monkeypatch.setenv("MCORE_BRIDGE_RETRIES", str(retries))
+    proxy.fault = one_block
+    cli.refuses("convert", source, bucket / "out", saying="keeps failing")
+    assert ends.count(ends[0]) == requests
+
+
+def test_no_part_is_repeated_without_retries(cli, bucket, proxy, large, monkeypatch):
+    monkeypatch.setenv("MCORE_BRIDGE_RETRIES", "0")
+    proxy.fault = once(lambda request: request.query.get("partNumber") == "3", lambda: THROTTLED)
+    cli.refuses("convert", large, bucket / "out", saying="keeps failing (503, SlowDown)")
+
+
 def test_retries_end_when_their_time_is_up(bucket, proxy, monkeypatch):
     for module in ("bucket", "clouds"):
         monkeypatch.setattr(f"mcore_bridge.storage.{module}.RETRY_SECONDS", 1)

@@ -52,6 +52,7 @@ def test_without_obstore_the_error_names_the_extra(cli, tiny, monkeypatch, schem
         ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1:1", "not of the form https://HOST"),
         ("AWS_ACCESS_KEY_ID", "", "No credentials for S3"),
         ("MCORE_BRIDGE_RETRIES", "few", "whole number"),
+        ("MCORE_BRIDGE_RETRIES", "9" * 30, "below a million"),
         ("MCORE_BRIDGE_RETRIES", "1", "keeps failing (Connection refused)"),
     ],
 )

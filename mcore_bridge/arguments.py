@@ -197,11 +197,15 @@ class ExportArguments:
         super().__setattr__(name, value)
 
     def _check_optimizer_state(self) -> None:
-        if self.global_batch_size is not None and not (self.optimizer_state and self.global_batch_size > 0):
-            raise BridgeError("global_batch_size must be positive, and belongs to --optimizer_state.")
-        for name, rate in (("lr", self.lr), ("min_lr", self.min_lr)):
-            if rate is not None and not (self.optimizer_state and self.to_mcore and 0 <= rate < math.inf):
-                raise BridgeError(f"{name} must be 0 or more, and belongs to --optimizer_state with --to_mcore.")
+        if (size := self.global_batch_size) is not None and not self.optimizer_state:
+            raise BridgeError("--global_batch_size belongs to --optimizer_state. Add that, or leave it out.")
+        if size is not None and size <= 0:
+            raise BridgeError(f"--global_batch_size is {size}, but it must be positive.")
+        for flag, rate in (("--lr", self.lr), ("--min_lr", self.min_lr)):
+            if rate is not None and not (self.optimizer_state and self.to_mcore):
+                raise BridgeError(f"{flag} belongs to --optimizer_state with --to_mcore. Give both, or leave it out.")
+            if rate is not None and not 0 <= rate < math.inf:
+                raise BridgeError(f"{flag} is {rate}, but it must be finite, and 0 or more.")
         others = {"--via model": self.via == "model", "--text_only": self.text_only}
         others["--quant_method"] = bool(self.quant_method)
         others["--dialect megatron-bridge"] = self.dialect == "megatron-bridge"

@@ -160,6 +160,11 @@ def is_critic(weights: Path) -> bool:
     return any(home.name == _CRITIC.name for home in homes)
 
 
+def is_in_a_critic(save: Path, run: Path) -> bool:
+    """Whether the way down from `run` leads through verl's critic, which is no stand-in for a policy."""
+    return _CRITIC.name in save.relative_to(run).parts
+
+
 def find_save(path: Path, is_save: Callable[[Path], bool]) -> Found:
     """`path` itself if it is a save, or else the save below it that its trainer would resume from."""
     if not path.is_dir() or is_save(path):

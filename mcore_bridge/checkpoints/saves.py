@@ -44,7 +44,7 @@ def save_at(run: Path, step: int) -> Save:
         raise BridgeError(f"{run} has several saves of step {step}: {some_of(s.path.name for s in found)}. Name one.")
     if not found:
         steps = some_of(dict.fromkeys(str(save.step) for save in reversed(saves)), 20)
-        raise BridgeError(f"{run} has no save of step {step}. It has {steps}.")
+        raise BridgeError(f"{run} has no save of step {step}. Its steps: {steps}.")
     return found[0]
 
 

@@ -18,7 +18,15 @@ from mcore_bridge.checkpoints import (
 )
 from mcore_bridge.checkpoints.checkpoint import Checkpoint, OpenOptions, PeftTensors
 from mcore_bridge.checkpoints.conform import conform
-from mcore_bridge.checkpoints.layouts import TRAIN_STATE, Found, find_save, runs_below, saves_below, why_unreadable
+from mcore_bridge.checkpoints.layouts import (
+    TRAIN_STATE,
+    Found,
+    find_save,
+    is_in_a_critic,
+    runs_below,
+    saves_below,
+    why_unreadable,
+)
 from mcore_bridge.checkpoints.record import read_record
 from mcore_bridge.checkpoints.survey import Survey
 from mcore_bridge.checkpoints.vocabulary import with_rows_as_stored
@@ -179,7 +187,7 @@ def _naming_other_saves(run: Path, options: OpenOptions | None = None) -> Iterat
     try:
         yield
     except BridgeError as error:
-        saves = list(saves_below(run, is_save))
+        saves = [save for save in saves_below(run, is_save) if not is_in_a_critic(save, run)]
         with Ledger().recording():
             sound = next((save for save in saves[:_TRIED_SAVES] if _opens(save, options)), None)
         if sound is None:

@@ -207,6 +207,8 @@ def _excuse(save: Save, output: Path, error: Exception) -> str | None:
 
 def _lines(run: Run, results: list[ExportResult], passed_over: dict[str, str], failed: dict[str, str]) -> Iterator[str]:
     yield from (f"Passed over {name}: {reason}." for name, reason in passed_over.items() if reason != _DONE)
+    if failed:
+        yield f"Each start will try {some_of(failed)} again. If a save is beyond repair, move it out of the run."
     verb = "Would convert" if getattr(run.flags, "dry_run", False) else "Converted"
     total, done = len(results) + len(passed_over) + len(failed), list(passed_over.values()).count(_DONE)
     counts = [f"{verb} {len(results)} of the {total} saves in {run.path}"] if total else [f"{run.path} has no save yet"]

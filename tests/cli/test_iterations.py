@@ -93,7 +93,7 @@ def test_one_save_is_picked(cli, run, at, tmp_path):
     cli.ok("verify", run, tmp_path / "run-iter_0000020-hf", "--iteration", 20)
     assert cli.ok("diff", at(10), run, "--iteration", 10, "--json").json["moved"] == 0
     assert cli.ok("inspect", run, "--iteration", 10, "--json").json["path"].endswith("iter_0000010")
-    cli.refuses("convert", run, "--iteration", 25, saying="It has 30, 20, 10.")
+    cli.refuses("convert", run, "--iteration", 25, saying="Its steps: 30, 20, 10.")
     cli.refuses("convert", run, "--iteration", "last", saying="`all`")
     for step in (10, "all"):
         cli.refuses("convert", at(0), "--iteration", step, saying="has none")
@@ -149,6 +149,20 @@ def test_verl_deletes_its_actors_and_leaves_the_rest(cli, at, tmp_path):
     assert_same_bits(out / "global_step_10", at(10))
     cli.refuses("convert", run, "--iteration", 10, saying="no save of step 10")
     cli.refuses("convert", run / "global_step_10", tmp_path / "never", saying="if you mean the critic")
+    put(run, {TRACKER: "10"})
+    shutil.copytree(run / "global_step_10", run / "global_step_40")
+    cli.refuses("convert", run, tmp_path / "never", saying=f"whole, name {run}/global_step_30/actor/dist_ckpt.")
+
+
+def test_an_abandoned_save_fails_until_it_is_moved_away(cli, at, tmp_path):
+    run, words = tmp_path / "run", ("--iteration", "all", "--model", at(0))
+    for step in (10, 20):
+        of_megatron(run, step, at(step))
+    (run / "iter_0000010/.metadata").unlink()
+    told = cli("convert", run, *words)
+    assert told.code == 2 and "Each start will try iter_0000010 again" in told.out
+    (run / "iter_0000010").rename(tmp_path / "abandoned")
+    assert "1 had an output already" in cli.ok("convert", run, *words).out
 
 
 @pytest.mark.parametrize("twin", ["", "-merged"])

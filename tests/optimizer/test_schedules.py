@@ -27,7 +27,9 @@ def test_another_trainers_run_gets_the_peak_and_the_floor_that_are_asked_for(cli
     assert f"The peak of {LR} and the floor of 0.0" in cli.ok(*words, "--dry_run").out
     cli.refuses(*words, "--min_lr", 2 * LR, saying="above the peak")
     cli.refuses(*words, "--lr", "nan", saying="0 or more")
-    cli.refuses(*words, "--lr", LR, "--to_hf", saying="belongs to")
+    cli.refuses(*words, "--lr", LR, "--to_hf", saying="--lr belongs to")
+    cli.refuses(*words, "--lr", "inf", saying="--lr is inf, but it must be finite")
+    cli.refuses(*words, "--global_batch_size", 0, saying="--global_batch_size is 0")
     flags = cli.ok(*words, "--lr", 0.005, "--min_lr", 0.001, "--json").json["megatron_flags"]
     assert {"--lr 0.005", "--min-lr 0.001"} <= set(flags) and "--lr-decay-style constant" not in flags
     with cpu_support():
